@@ -1,0 +1,65 @@
+"""Reads a config from a Python file with `get_config()`, or from a saved `config.json`."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from ml_collections import ConfigDict
+
+from meshfit.configs import stored
+from meshfit.configs.errors import UsageError, suggest
+from meshfit.configs.validation import complete
+
+
+def load_config(path: str | os.PathLike[str]) -> ConfigDict:
+    """The config in a `.py` file, a `.json` file or a run directory.
+
+    `file.py:text` calls `get_config("text")`, as ml_collections does.
+    """
+    name, has_argument, argument = os.fspath(path).partition(".py:")
+    file = Path(name + ".py" if has_argument else name).expanduser()
+    if file.is_dir():
+        file /= "config.json"
+    if not file.is_file():
+        near = [str(p) for p in file.parent.glob("*") if p.suffix in (".py", ".json")]
+        hint = suggest(str(file), near) if near else "Check the path."
+        raise UsageError(f"The config file {file} does not exist. {hint}")
+    if file.suffix.lower() == ".json":
+        saved = stored.parse_json(file.read_bytes(), file)
+        stored.expose_trainer(saved)
+        return stored.from_json(saved)
+    if file.suffix != ".py":
+        raise UsageError(f"{file} is not a config: give a .py file or a saved config.json.")
+    module = _import_file(file.resolve())
+    if not callable(getattr(module, "get_config", None)):
+        raise UsageError(f"{file} has no get_config(). Add one that returns the config.")
+    config = module.get_config(*[argument] * bool(has_argument))
+    if config is None:
+        raise UsageError(f"get_config() in {file} returned None. End it with `return config`.")
+    return complete(config)
+
+
+def _import_file(file: Path) -> ModuleType:
+    if str(file.parent) not in sys.path:
+        # Last, so that a config called `jax.py` or `trainer.py` shadows nothing.
+        sys.path.append(str(file.parent))
+    name = file.stem.replace(".", "_")
+    taken = None if name == "__main__" else importlib.util.find_spec(name)
+    if taken and not (taken.origin and Path(taken.origin).resolve() == file):
+        name += "_config"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        if error.filename not in (None, str(file)):
+            raise
+        if file.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            raise UsageError(
+                f"{file} is UTF-16, which Python cannot run. Save it as UTF-8."
+            ) from None
+        raise UsageError(f"{file}, line {error.lineno}: {error.msg}.") from None
+    return module

@@ -1,0 +1,137 @@
+"""Every config key: its default, what it accepts and what it means. docs/config.md is written
+from this table."""
+
+from typing import Any, NamedTuple
+
+from meshfit.configs import values as v
+
+
+class Key(NamedTuple):
+    default: Any
+    read: v.Reader
+    meaning: str
+
+
+# Sections whose keys belong to the user.
+OPEN_SECTIONS = {
+    "model": "Yours: any keys, read by `make_model`.",
+    "data": "Yours: any keys, read by `make_data`.",
+    "optimizer.options": "Further arguments for the Optax alias, such as `momentum` or `b2`.",
+}
+
+KEYS = {
+    "trainer": Key(
+        None,
+        v.optional(v.class_or_name),
+        'The `Trainer` subclass, or `"module:Class"`. Only the command line needs it.',
+    ),
+    "workdir": Key(None, v.optional(v.path), "The run directory. `None` writes nothing."),
+    "seed": Key(0, v.whole(0, 2**32 - 1), "Fixes the weights, the data order and every draw."),
+    "steps": Key(1000, v.whole(0, 2**31 - 1), "Batches to train on in total, across resumes."),
+    "epochs": Key(
+        None, v.optional(v.number()), "Passes over the training split. If set, replaces `steps`."
+    ),
+    "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
+    "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
+    "microbatches": Key(1, v.whole(1), "Parts that a batch is computed in, to save memory."),
+    "steps_per_call": Key(
+        None,
+        v.optional(v.whole(1, 1024)),
+        "Steps in one compiled call. `None` picks it from the step's size.",
+    ),
+    "strategy.name": Key(
+        "jit",
+        v.class_or_name,
+        '`"jit"`, `"pmap"`, `"zero1"`, `"fsdp"`, `"auto"`, a registered name or `"module:Class"`.',
+    ),
+    "strategy.devices": Key((), v.several(v.whole(0)), "Device ids to use. Empty means all."),
+    "strategy.replicas": Key(
+        1, v.whole(1), "Copies of the group that `fsdp` or `zero1` shards over."
+    ),
+    "strategy.tensor": Key(1, v.whole(1), "Tensor-parallel width."),
+    "strategy.rules": Key(
+        (), v.rules, "(path pattern, axes) pairs that say which axes `tensor` splits."
+    ),
+    "strategy.memory": Key(
+        None,
+        v.optional(v.size),
+        'Memory per device for `"auto"` and `plan`, such as `"16GiB"`. `None` asks the device.',
+    ),
+    "optimizer.name": Key("adam", v.text, 'An Optax alias: `"sgd"`, `"adam"`, `"adamw"`, ...'),
+    "optimizer.learning_rate": Key(1e-3, v.number(zero=True), "The peak learning rate."),
+    "optimizer.schedule": Key(
+        "constant",
+        v.one_of("constant", "cosine", "linear"),
+        '`"constant"`, or `"cosine"` or `"linear"` decay to 0 at the end of the run.',
+    ),
+    "optimizer.warmup_steps": Key(0, v.whole(0), "Steps of linear warm-up from 0."),
+    "optimizer.weight_decay": Key(
+        0.0, v.number(zero=True), "Decoupled weight decay. It skips biases and norms."
+    ),
+    "optimizer.clip_norm": Key(
+        None, v.optional(v.number()), "The largest global norm of the gradient."
+    ),
+    "precision": Key(
+        "float32",
+        v.one_of("float32", "bfloat16"),
+        '`"bfloat16"` runs the layers\' matmuls in bfloat16; weights and sums stay float32.',
+    ),
+    "remat": Key(
+        (),
+        v.several(v.class_or_name),
+        "Block classes, or their names, whose activations are recomputed instead of kept.",
+    ),
+    "ema_decay": Key(
+        None,
+        v.optional(v.number(below=1)),
+        "Keep a moving average of the weights, and evaluate and export that.",
+    ),
+    "freeze": Key(
+        (),
+        v.several(v.text),
+        'Path patterns of parameters not to train. A later `"!pattern"` takes some back.',
+    ),
+    "init_from": Key(
+        None,
+        v.optional(v.path),
+        "Starting weights: a run directory, one of its checkpoints, safetensors or `.npz`.",
+    ),
+    "skip_nonfinite": Key(
+        0, v.whole(0), "Steps with a non-finite loss or gradient to skip before the run stops."
+    ),
+    "log_every": Key(100, v.whole(1), "Steps between log lines; each gives their mean."),
+    "eval_every": Key(
+        1000,
+        v.optional(v.whole(0)),
+        "Steps between evaluations of the other splits; also at the end. 0 or `None`: never.",
+    ),
+    "writers": Key(
+        ("tensorboard",),
+        v.several(v.one_of("tensorboard", "wandb")),
+        'Where logs go besides `metrics.jsonl`: `"tensorboard"`, `"wandb"`.',
+    ),
+    "checkpoint.every": Key(
+        1000, v.optional(v.whole(0)), "Steps between saves. The last step is always saved."
+    ),
+    "checkpoint.every_seconds": Key(
+        None, v.optional(v.number()), "Also save when this long has passed since the last save."
+    ),
+    "checkpoint.keep": Key(
+        3, v.optional(v.whole(1)), "How many of the newest steps to keep. `None` keeps all."
+    ),
+    "checkpoint.best": Key(
+        None,
+        v.optional(v.text),
+        'Also keep the best step by a metric: `"loss"`, `"test/accuracy"`, `"max:test/score"`.',
+    ),
+    "loader.workers": Key(0, v.whole(0), "Workers that read and transform examples in parallel."),
+    "loader.processes": Key(
+        False, v.flag, "Make the workers processes, for Python code that holds the GIL."
+    ),
+    "profile.start": Key(
+        None, v.optional(v.whole(0)), "Record a profiler trace once this many steps are done."
+    ),
+    "profile.steps": Key(5, v.whole(1), "Steps in that trace."),
+}
+
+SECTIONS = {key.rpartition(".")[0] for key in KEYS} - {""}

@@ -1,0 +1,29 @@
+"""Path patterns, as `freeze` and `strategy.rules` use them."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+from meshfit.configs.errors import UsageError, some_of
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether a shell-style pattern names `path` or a module above it. `*` crosses slashes."""
+    pattern = pattern.strip("/")
+    return any(fnmatchcase(p, pattern + tail) for p in (path, "/" + path) for tail in ("", "/*"))
+
+
+def select(patterns: Iterable[str], paths: Collection[str], key: str) -> set[str]:
+    """The paths that the patterns name, in order; `!pattern` takes paths back."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        bare = pattern.removeprefix("!")
+        found = {path for path in paths if matches(bare, path)}
+        if not found:
+            guesses = (bare.replace(".", "/"), f"*/{bare}", f"*{bare}*")
+            guess = next((g for g in guesses if any(matches(g, path) for path in paths)), None)
+            hint = f" Did you mean {guess!r}?" if guess else ""
+            raise UsageError(
+                f"{key}: {pattern!r} matches no parameter.{hint} The model has {some_of(paths)}."
+            )
+        chosen = chosen | found if bare == pattern else chosen - found
+    return chosen

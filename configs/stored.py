@@ -1,0 +1,140 @@
+"""A config as JSON, and back.
+
+Values are plain JSON. What JSON cannot tell (that a string names a function, say) is listed
+under one extra key, so the file is easy to read with any tool and still reloads.
+"""
+
+import functools
+import inspect
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from meshfit.configs.defaults import flatten
+from meshfit.configs.errors import UsageError
+from meshfit.configs.keys import KEYS
+from meshfit.configs.names import name_of, resolve
+from meshfit.configs.validation import complete
+
+_NOTES = "__meshfit__"
+
+
+def to_json(config: ConfigDict) -> dict[str, Any]:
+    types: dict[str, str] = {}
+    saved = _encode(config, "", types)
+    ours = {key for key in types if key in KEYS or key.rpartition(".")[0] in KEYS}
+    saved[_NOTES] = {"types": {key: kind for key, kind in types.items() if key not in ours}}
+    if file := getattr(inspect.getmodule(config.trainer), "__file__", None):
+        saved[_NOTES]["trainer_folder"] = str(Path(file).resolve().parent)
+    return saved
+
+
+def _encode(value: Any, key: str, types: dict[str, str]) -> Any:
+    def inner(name: Any) -> str:
+        return f"{key}.{name}".lstrip(".")
+
+    if isinstance(value, ConfigDict | Mapping):
+        for name in value:
+            if isinstance(name, int):
+                types[inner(name) + "#key"] = "int"
+        return {str(name): _encode(item, inner(name), types) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        if isinstance(value, list):
+            types[key] = "list"
+        return [_encode(item, inner(i), types) for i, item in enumerate(value)]
+    if name := name_of(value):
+        types[key] = "name"
+        return name
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike | np.dtype):
+        types[key] = "dtype" if isinstance(value, np.dtype) else "path"
+        return str(value)
+    if isinstance(value, np.ndarray) and value.size <= 1024 and value.dtype.kind in "biuf":
+        types[key] = f"array:{value.dtype}"
+        return value.tolist()
+    types[key] = "opaque"
+    # Addresses and set order differ between processes, which would look like a changed config.
+    shown = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(shown))[:200]
+
+
+def from_json(saved: Mapping[str, Any]) -> ConfigDict:
+    types = saved.get(_NOTES, {}).get("types", {})
+    return complete({k: _decode(v, k, types) for k, v in saved.items() if k != _NOTES})
+
+
+def _decode(value: Any, key: str, types: Mapping[str, str]) -> Any:
+    kind = types.get(key, "")
+    if kind.startswith("array:"):
+        return np.asarray(value, kind.removeprefix("array:"))
+    if isinstance(value, dict):
+        return {
+            int(k) if f"{key}.{k}#key" in types else k: _decode(v, f"{key}.{k}", types)
+            for k, v in value.items()
+        }
+    if isinstance(value, list):
+        items = [_decode(item, f"{key}.{i}", types) for i, item in enumerate(value)]
+        return items if kind == "list" else tuple(items)
+    if kind in ("path", "dtype"):
+        return Path(value) if kind == "path" else np.dtype(value)
+    if kind == "name" and "<" not in value:
+        return resolve(value, key)
+    if kind in ("name", "opaque"):
+        warnings.warn(
+            f"{key} was saved as the text {value!r} and cannot be rebuilt from it. If it is "
+            "needed, make the trainer from the config file instead.",
+            stacklevel=2,
+        )
+    return value
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys on which two saved configs differ, with both values."""
+    a, b = flat_values(old), flat_values(new)
+    text = functools.partial(json.dumps, sort_keys=True)
+    return {k: (a.get(k), b.get(k)) for k in sorted(a | b) if text(a.get(k)) != text(b.get(k))}
+
+
+def flat_values(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(flatten({key: value for key, value in saved.items() if key != _NOTES}))
+
+
+def parse_json(content: bytes, where: object) -> dict[str, Any]:
+    """A JSON object from a user's file, in UTF-8, -16 or -32, with or without a BOM."""
+
+    def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if len(set(keys)) < len(keys):
+            raise UsageError(f"{where} sets {max(keys, key=keys.count)!r} twice. Keep one.")
+        return dict(pairs)
+
+    try:
+        saved = json.loads(content, object_pairs_hook=no_repeats)
+    except UnicodeDecodeError:
+        raise UsageError(f"{where} is not in a Unicode encoding. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{where}, line {error.lineno}: not valid JSON ({error.msg}). JSON allows no "
+            "comments, trailing commas or single quotes."
+        ) from None
+    if not isinstance(saved, dict):
+        raise UsageError(f"{where} must hold one JSON object, not a {type(saved).__name__}.")
+    return saved
+
+
+def expose_trainer(saved: Mapping[str, Any]) -> None:
+    """Lets the saved trainer's module be imported from where it was, as a last resort."""
+    folder = saved.get(_NOTES, {}).get("trainer_folder")
+    if folder and folder not in sys.path:
+        sys.path.append(folder)

@@ -1,0 +1,57 @@
+"""Checks a whole config before anything is built."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from meshfit.configs.defaults import default_config
+from meshfit.configs.errors import UsageError
+from meshfit.configs.keys import KEYS
+
+
+def read_key(name: str, value: Any) -> Any:
+    """The value of one of meshfit's keys, in its standard form."""
+    try:
+        return KEYS[name].read(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{name}={value!r} is not valid: it must be {error}.") from None
+
+
+def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+    """A copy of `config` with the missing keys at their defaults."""
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UsageError(
+            f"Expected a config, not {type(config).__name__}. Start from meshfit.default_config()."
+        )
+    result = default_config()
+    for key, value in (config.to_dict() if isinstance(config, ConfigDict) else config).items():
+        result[key] = value
+    return result
+
+
+def validate(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+    """A complete, checked copy of `config`, with each value in its standard form."""
+    result = complete(config)
+    for name in KEYS:
+        result[name] = read_key(name, result[name])
+    if result.microbatches > result.batch_size:
+        raise UsageError(
+            f"microbatches={result.microbatches} is more than batch_size={result.batch_size}. "
+            "batch_size is the whole batch, which microbatches splits: lower microbatches."
+        )
+    devices = result.strategy.devices
+    if len(set(devices)) < len(devices):
+        raise UsageError(f"strategy.devices={devices} repeats a device. Name each one once.")
+    for name in ("checkpoint.best", "profile.start"):
+        if result[name] is not None and result.workdir is None:
+            raise UsageError(f"{name}={result[name]!r} needs somewhere to write. Set workdir.")
+    return result
+
+
+def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+    """A checked copy of `config` with some dotted keys replaced."""
+    result = complete(config)
+    for name, value in changes.items():
+        result[name] = value
+    return validate(result)

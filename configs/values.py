@@ -1,0 +1,123 @@
+"""Readers for config values. Each returns the value in its one standard form, or raises
+`ValueError` with what it expected."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
+}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def whole(least: int, most: float = math.inf) -> Reader:
+    def read(value: Any) -> int:
+        if not (_is_number(value) and value == int(value) and least <= value <= most):
+            limit = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ValueError(f"a whole number {limit}")
+        return int(value)
+
+    return read
+
+
+def number(*, zero: bool = False, below: float = math.inf) -> Reader:
+    def read(value: Any) -> float:
+        if not (_is_number(value) and 0 <= value < below and (zero or value > 0)):
+            lower = "of at least 0" if zero else "above 0"
+            raise ValueError(f"a number {lower}" + (f" and below {below}" * (below < math.inf)))
+        return float(value)
+
+    return read
+
+
+def optional(reader: Reader) -> Reader:
+    def read(value: Any) -> Any:
+        try:
+            return None if value is None else reader(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or None") from None
+
+    return read
+
+
+def one_of(*options: str) -> Reader:
+    def read(value: Any) -> str:
+        if value not in options:
+            raise ValueError("one of " + ", ".join(map(repr, options)))
+        return value
+
+    return read
+
+
+def several(reader: Reader) -> Reader:
+    """A tuple; one bare item counts as a tuple of one, and None as an empty one."""
+
+    def read(value: Any) -> tuple[Any, ...]:
+        if value is None:
+            return ()
+        items = value if isinstance(value, tuple | list | range) else (value,)
+        try:
+            return tuple(reader(item) for item in items)
+        except ValueError as error:
+            raise ValueError(f"a tuple, each item {error}") from None
+
+    return read
+
+
+def flag(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("a non-empty string")
+    return value
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a path")
+    return os.fspath(value)
+
+
+def class_or_name(value: Any) -> type | str:
+    if not (isinstance(value, type | str) and value):
+        raise ValueError("a class or its name")
+    return value
+
+
+def size(value: Any) -> int:
+    """A number of bytes. GB is 10^9 and GiB is 2^30; a bare G is GiB, as in Slurm."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*(?:e\d+)?)\s*([a-z]*)\s*", value.lower())
+        if match and (match[2] or "b") in _UNITS:
+            value = float(match[1]) * _UNITS[match[2] or "b"]
+    # A bare 16 is far more likely to be a forgotten unit than sixteen bytes.
+    if not (_is_number(value) and value >= 1000):
+        raise ValueError("a size with its unit, such as '16GiB' or '500MB'")
+    return int(value)
+
+
+def rules(value: Any) -> tuple[tuple[str, Any], ...]:
+    def rule(item: Any) -> tuple[str, Any]:
+        match item:
+            case [str(pattern), str(axis)]:
+                return pattern, axis
+            case [str(pattern), axes] if not isinstance(axes, numbers.Number | None):
+                return pattern, tuple(axes)
+        raise ValueError("a (path pattern, axes) pair such as ('*/up/kernel', (None, 'tensor'))")
+
+    return several(rule)(value)

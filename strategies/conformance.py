@@ -1,0 +1,115 @@
+"""Checks that a strategy keeps the contract, against arithmetic done in NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshfit.configs.defaults import default_config
+from meshfit.configs.validation import with_changes
+from meshfit.strategies.contract import ArrayInfo, Role, Strategy
+from meshfit.strategies.registry import make_strategy
+
+_ROLES: Sequence[Role] = ("parameter", "gradient", "optimizer", "variable")
+_AWKWARD_SHAPES = [(), (1,), (0, 4), (7,), (1001, 1003), (50257, 768), (3, 3, 16, 32)]
+
+
+def check_strategy(strategy: str | type[Strategy], **options: Any) -> None:
+    """Raises `AssertionError`, naming the method at fault, unless `strategy` keeps the contract.
+
+    `options` are keys of `config.strategy`. The trial model has the parameters "up/kernel"
+    (24 × 48) and "down/kernel" (48 × 24), annotated for tensor parallelism.
+    """
+    changes = {f"strategy.{key}": value for key, value in {"name": strategy, **options}.items()}
+    built = make_strategy(with_changes(default_config(), changes).strategy)
+    _require(
+        len(built.devices) > 1,
+        "The check needs several devices. Set JAX_NUM_CPU_DEVICES=8 before importing jax.",
+    )
+    _require(
+        sorted(d.id for d in built.mesh.devices.flat) == sorted(d.id for d in built.devices),
+        "make_mesh must use each of self.devices once.",
+    )
+    for role in _ROLES:
+        for shape in _AWKWARD_SHAPES:
+            array = ArrayInfo("odd/kernel", shape, np.dtype("float32"), role)
+            try:
+                same = built.sharding(array) == built.sharding(array)
+            except ValueError as error:
+                raise AssertionError(str(error)) from None
+            _require(same, "layout must be a pure function of its argument.")
+    _check_steps(built)
+
+
+def _require(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _close(got: Any, expected: np.ndarray, message: str) -> None:
+    got = np.asarray(got)
+    _require(got.shape == expected.shape and np.allclose(got, expected, 1e-3, 1e-4), message)
+
+
+def _check_steps(strategy: Strategy) -> None:
+    rng = np.random.default_rng(0)
+    arrays = {
+        "up": ArrayInfo("up/kernel", (24, 48), np.float32, "parameter", (None, "tensor")),
+        "down": ArrayInfo("down/kernel", (48, 24), np.float32, "parameter", ("tensor", None)),
+    }
+    strategy.check(list(arrays.values()))
+    shardings = {name: strategy.sharding(array) for name, array in arrays.items()}
+    expected = {n: rng.normal(0, 0.2, a.shape).astype(np.float32) for n, a in arrays.items()}
+    state = {name: _place(expected[name], shardings[name]) for name in arrays}
+    x = rng.normal(size=(strategy.shards * 2, 24)).astype(np.float32)
+    batch = _place(x.reshape(strategy.shards, 2, 24), strategy.batch_sharding)
+    rate = _place(np.array(0.01, np.float32), strategy.replicated)
+
+    def step(state: Any, batch: jax.Array, rate: jax.Array) -> Any:
+        rows = batch.reshape(-1, 24)
+
+        def loss(state: Any) -> jax.Array:
+            # Each row meets the whole batch, so the gradient has to flow back through gather.
+            y = rows @ state["up"] @ state["down"]
+            return (y * strategy.gather(y).mean(0)).sum()
+
+        grads = strategy.sum(jax.grad(loss)(state))
+        result = strategy.sum(rows.sum(0)), strategy.gather(rows)
+        return jax.tree.map(lambda p, g: p - rate * g, state, grads), result
+
+    compiled = strategy.compile(step, shardings, donate=True)
+    _require(hasattr(compiled, "lower"), "What compile returns must have `lower`.")
+    for _ in range(2):
+        before = state
+        with jax.default_matmul_precision("highest"):
+            state, (total, gathered) = compiled(state, batch, rate)
+        _close(total, x.sum(0), "sum must add up the rows of every device.")
+        _close(gathered, x, "gather must return every device's rows, in order.")
+        _require(all(a.is_deleted() for a in before.values()), "compile must donate the state.")
+        up, down = expected["up"], expected["down"]
+        pull = np.outer(x.sum(0), 2 * (x @ up @ down).mean(0))
+        expected = {"up": up - 0.01 * pull @ down.T, "down": down - 0.01 * up.T @ pull}
+        for name, array in state.items():
+            _require(
+                array.sharding.is_equivalent_to(shardings[name], array.ndim),
+                "compile must return the state in the layout that it came in.",
+            )
+            for shard in array.addressable_shards:
+                _close(
+                    shard.data,
+                    expected[name][shard.index],
+                    f"The update on {shard.device} is wrong: check sum, and gather's gradient.",
+                )
+
+    def read(state: Any, batch: jax.Array, extra: None) -> Any:
+        return None, jnp.sum(state["up"])
+
+    _, total = strategy.compile(read, shardings, donate=False)(state, batch, None)
+    _require(not state["up"].is_deleted(), "compile must keep the state when donate is false.")
+    _close(total, expected["up"].sum(), "compile must give each device's code the whole state.")
+
+
+def _place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jnp.copy(jax.make_array_from_callback(array.shape, sharding, lambda i: array[i]))

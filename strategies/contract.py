@@ -1,0 +1,126 @@
+"""What a strategy is. It places work; it owns no loop, optimizer or checkpoint."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from ml_collections import ConfigDict
+
+from meshfit.configs.errors import UsageError
+
+Role = Literal["parameter", "gradient", "optimizer", "variable"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayInfo:
+    """An array that needs a layout. It does not exist yet."""
+
+    # Such as "blocks/0/up/kernel". An array that mirrors a parameter (its gradient, its moments,
+    # its moving average) has that parameter's path.
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    role: Role
+    # The axis names in the model's own Flax sharding annotation, if it has one.
+    annotation: tuple[Any, ...] | None = None
+
+
+class Strategy:
+    """Data parallelism under `jax.jit`, which subclasses vary.
+
+    Most subclasses override `layout` alone. One that maps the step over devices itself, as pmap
+    does, also sets `axis_name` and overrides `compile`, `sum` and `gather`.
+    """
+
+    # Set when traced code sees one device's rows: the name of the axis that it is mapped over.
+    axis_name: str | None = None
+    # The mesh axes that a batch's rows are split over.
+    batch_axes: tuple[str, ...] = ("data",)
+
+    def __init__(self, devices: Sequence[Any], options: ConfigDict) -> None:
+        """`options` is `config.strategy`."""
+        self.devices = tuple(devices)
+        self.options = options
+
+    def make_mesh(self) -> Mesh:
+        """Arranges `self.devices`."""
+        if self.options.tensor > 1:
+            raise UsageError(
+                f"strategy.tensor={self.options.tensor} is not supported by "
+                f"{type(self).__name__}. Use strategy.name='fsdp', or set strategy.tensor=1."
+            )
+        return Mesh(np.array(self.devices), self.batch_axes)
+
+    def layout(self, array: ArrayInfo) -> PartitionSpec:
+        """How one array of the state is split over the mesh. A pure function of `array`."""
+        return PartitionSpec()
+
+    def check(self, parameters: Sequence[ArrayInfo]) -> None:
+        """Raises `UsageError` if the options do not suit this model. Called before `layout`."""
+
+    def compile(self, function: Callable[..., Any], shardings: Any, donate: bool) -> Any:
+        """Compiles `function(state, batch, extra) -> (state, result)`.
+
+        `state` has `shardings`. If `donate` is false, None comes back in its place. The arrays of
+        `batch` have a leading axis of shards, of which `function` must see those it is to work
+        on. `extra` and `result` are the same on every device. The return value is called like
+        `function`, with global arrays, and has `lower`.
+        """
+        return jax.jit(
+            function,
+            in_shardings=(shardings, self.batch_sharding, self.replicated),
+            out_shardings=(shardings if donate else None, self.replicated),
+            donate_argnums=(0,) if donate else (),
+        )
+
+    def sum(self, tree: Any) -> Any:
+        """Turns sums over the rows in sight into sums over the whole batch."""
+        return tree
+
+    def gather(self, rows: jax.Array) -> jax.Array:
+        """Turns the rows in sight into the whole batch's rows, in order and differentiably."""
+        return rows
+
+    # The rest follows from the above.
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return self.make_mesh()
+
+    @property
+    def shards(self) -> int:
+        """How many parts a batch is split into."""
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(self.batch_axes))
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def sharding(self, array: ArrayInfo) -> NamedSharding:
+        spec = self.layout(array)
+        try:
+            sharding = NamedSharding(self.mesh, spec)
+            sharding.shard_shape(array.shape)
+        except Exception as error:
+            raise UsageError(
+                f"{type(self).__name__}.layout gave {spec} for {array.path} {array.shape}, which "
+                f"does not fit the mesh {dict(self.mesh.shape)}: {error}"
+            ) from None
+        return sharding
+
+    def constrain(self, tree: Any, shardings: Any) -> Any:
+        """Asks the compiler for a layout. Code mapped over devices has no layouts to ask for."""
+        return tree if self.axis_name else jax.lax.with_sharding_constraint(tree, shardings)
+
+    def first_shard(self) -> jax.Array | int:
+        """The index of the first shard in sight."""
+        return jax.lax.axis_index(self.axis_name) if self.axis_name else 0

@@ -1,0 +1,44 @@
+"""Data parallelism under `jax.jit`, with optional tensor parallelism."""
+
+from collections.abc import Sequence
+
+from jax.sharding import Mesh, PartitionSpec
+
+from meshfit.strategies import meshes
+from meshfit.strategies.contract import ArrayInfo, Role, Strategy
+from meshfit.strategies.registry import register
+from meshfit.strategies.rules import check_rules, wanted_axes
+
+
+@register("jit")
+class Jit(Strategy):
+    """Splits the batch. Every device holds the whole state, but for what `tensor` splits."""
+
+    batch_axes = ("replica", "data")
+    # The kinds of array that are also split over the "data" axis.
+    sharded_roles: tuple[Role, ...] = ()
+
+    def make_mesh(self) -> Mesh:
+        return meshes.make_mesh(self.devices, self.options.replicas, self.options.tensor)
+
+    def check(self, parameters: Sequence[ArrayInfo]) -> None:
+        check_rules(self.options.rules, parameters, self.options.tensor)
+
+    def layout(self, array: ArrayInfo) -> PartitionSpec:
+        wanted = wanted_axes(array, self.options.rules)
+        data, tensor = self.mesh.shape["data"], self.mesh.shape["tensor"]
+        spec: list[tuple[str, ...]] = [()] * len(array.shape)
+        sizes = list(array.shape)
+        if (
+            tensor > 1
+            and "tensor" in wanted
+            and sizes[axis := wanted.index("tensor")] % tensor == 0
+        ):
+            spec[axis] = ("tensor",)
+            sizes[axis] //= tensor
+        if data > 1 and array.role in self.sharded_roles:
+            divisible = [i for i, size in enumerate(sizes) if size and size % data == 0]
+            if divisible:
+                axis = max(divisible, key=lambda i: (wanted[i] == "data", not spec[i], sizes[i]))
+                spec[axis] += ("data",)
+        return PartitionSpec(*(axes or None for axes in spec)) if any(spec) else PartitionSpec()

@@ -1,0 +1,11 @@
+"""ZeRO stage 1."""
+
+from meshfit.strategies.jit import Jit
+from meshfit.strategies.registry import register
+
+
+@register("zero1")
+class Zero1(Jit):
+    """Parameters are whole; each device updates its share of them and holds that share's moments."""
+
+    sharded_roles = ("gradient", "optimizer")

@@ -1,0 +1,75 @@
+"""Train Flax models on any devices, with the same result, and never lose a run."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshfit import callbacks, data, metrics, strategies
+    from meshfit.checkpoints.weights import read_weights
+    from meshfit.cluster.joining import initialize
+    from meshfit.configs import default_config, load_config
+    from meshfit.configs.errors import RunError, UsageError
+    from meshfit.context import Context
+    from meshfit.interrupts import Preempted
+    from meshfit.mean import Mean
+    from meshfit.model.linen import from_linen
+    from meshfit.planning.planner import plan
+    from meshfit.reporting.writers import Writer
+    from meshfit.run import Callback, Run
+    from meshfit.trainer import Trainer
+    from meshfit.verification import verify
+
+__all__ = [
+    "Callback",
+    "Context",
+    "Mean",
+    "Preempted",
+    "Run",
+    "RunError",
+    "Trainer",
+    "UsageError",
+    "Writer",
+    "callbacks",
+    "data",
+    "default_config",
+    "from_linen",
+    "initialize",
+    "load_config",
+    "metrics",
+    "plan",
+    "read_weights",
+    "strategies",
+    "verify",
+]
+
+# Imported on first use, so that `meshfit launch` and `meshfit --help` need not load JAX.
+_MODULES = {
+    "Callback": "run",
+    "Context": "context",
+    "Mean": "mean",
+    "Preempted": "interrupts",
+    "Run": "run",
+    "RunError": "configs.errors",
+    "Trainer": "trainer",
+    "UsageError": "configs.errors",
+    "Writer": "reporting.writers",
+    "default_config": "configs",
+    "from_linen": "model.linen",
+    "initialize": "cluster.joining",
+    "load_config": "configs",
+    "plan": "planning.planner",
+    "read_weights": "checkpoints.weights",
+    "verify": "verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"meshfit.{_MODULES[name]}"), name)
+    if name in (*__all__, "configs"):
+        return importlib.import_module(f"meshfit.{name}")
+    raise AttributeError(f"module 'meshfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

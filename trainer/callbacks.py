@@ -1,0 +1,74 @@
+"""Ready-made callbacks. Write your own by subclassing `meshfit.Callback`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from meshfit.configs.errors import UsageError
+from meshfit.hooks.best import follow
+from meshfit.reporting.console import say
+from meshfit.run import Callback, Run
+
+__all__ = ["EarlyStopping", "Sample"]
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` measurements in a row that fail to beat the best by `min_delta`.
+
+    `metric` is written as for `checkpoint.best`. A run that stopped stays stopped when it is
+    started again, unless `patience` is raised.
+    """
+
+    def __init__(self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
+        if patience < 1:
+            raise UsageError(f"EarlyStopping: patience={patience} must be at least 1.")
+        self._metric, self._patience, self._min_delta = metric, patience, min_delta
+        self._restored: dict[str, Any] = {}
+
+    def on_start(self, run: Run) -> None:
+        engine, restored, self._restored = run.trainer._engine, self._restored, {}
+        splits, every = engine.splits.held_out, engine.config.eval_every
+        self._best = follow(self._metric, "EarlyStopping: metric", splits, every)
+        self._best.set_state(restored.get("best"))
+        self._waited = restored.get("waited", 0) if self._best.step is not None else 0
+        self._stop_if_due(run)
+
+    def between_calls(self, run: Run) -> None:
+        improved = self._best.update(run.step, run.metrics, self._min_delta)
+        if improved is not None:
+            self._waited = 0 if improved else self._waited + 1
+            self._stop_if_due(run)
+
+    def _stop_if_due(self, run: Run) -> None:
+        if self._waited >= self._patience:
+            best = self._best
+            say(
+                f"Stopping early: {best.split}/{best.name} has not improved since step {best.step}."
+            )
+            run.stop()
+
+    def get_state(self) -> Any:
+        return {"best": self._best.get_state(), "waited": self._waited}
+
+    def set_state(self, state: Any) -> None:
+        self._restored = state
+
+
+class Sample(Callback):
+    """Logs `function(model)`, a dict of text and images, every `every` steps and at the end.
+
+    An image has the shape (height, width) or (height, width, 3), with floats from 0 to 1 or
+    integers from 0 to 255. Every host calls `function`, since the model may span them.
+    """
+
+    def __init__(self, function: Callable[[Any], Mapping[str, Any]], every: int) -> None:
+        if every < 1:
+            raise UsageError(f"Sample: every={every} must be at least 1.")
+        self._function = function
+        self.every = every
+
+    def next_step(self, run: Run) -> int | None:
+        return min(super().next_step(run) or run.steps, run.steps)
+
+    def on_step(self, run: Run) -> None:
+        samples = self._function(run.trainer.model)
+        run.log(samples if isinstance(samples, Mapping) else {"sample": samples}, "samples")

@@ -1,0 +1,1 @@
+"""The run directory and the checkpoints in it. See docs/checkpoints.md."""

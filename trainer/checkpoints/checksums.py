@@ -1,0 +1,53 @@
+"""Checksums that are the same under any layout, computed where the data lies."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def _words(array: jax.Array) -> jax.Array:
+    """The bits of each element, as uint32."""
+    if jnp.iscomplexobj(array):
+        return _words(array.real) + 3 * _words(array.imag)
+    if array.dtype == bool or jax.dtypes.itemsize_bits(array.dtype) < 8:
+        array = array.astype(jnp.float32)
+    size = min(array.dtype.itemsize, 4)
+    words = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * size}")).astype(jnp.uint32)
+    return words if words.ndim == array.ndim else words[..., 0] + 3 * words[..., 1]
+
+
+@jax.jit
+def _checksum(array: jax.Array) -> jax.Array:
+    """The wrapping sum of each word, mixed, times an odd number made from its position.
+
+    A change to one element always changes it. Nothing is flattened, which would gather.
+    """
+    words = _words(array)
+    position = jnp.zeros(array.shape, jnp.uint32)
+    for axis, size in enumerate(array.shape):
+        position = position * np.uint32(size) + jax.lax.broadcasted_iota(
+            jnp.uint32, array.shape, axis
+        )
+    weights = (2 * position + 1) * np.uint32(0x9E3779B1)
+    total = jnp.sum((words ^ (words >> 16)) * weights, dtype=jnp.uint32)
+    inexact = jnp.issubdtype(array.dtype, jnp.inexact)
+    return jnp.stack(
+        [total, (jnp.isfinite(array).all() if inexact else jnp.array(True)).astype(jnp.uint32)]
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _checksums(arrays: list[jax.Array], everywhere: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jnp.stack([_checksum(x) for x in arrays]), everywhere)
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], set[str]]:
+    """Each array's checksum, and the names of those with a non-finite value."""
+    mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
+    rows = jax.device_get(_checksums(list(arrays.values()), NamedSharding(mesh, PartitionSpec())))
+    sums = {name: int(total) for name, (total, _) in zip(arrays, rows, strict=True)}
+    return sums, {name for name, (_, finite) in zip(arrays, rows, strict=True) if not finite}

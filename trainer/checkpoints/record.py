@@ -1,0 +1,114 @@
+"""The stored format: which arrays a checkpoint holds, and the JSON record that describes them."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from flax import traverse_util
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.state import State
+
+FORMAT_VERSION = 1
+# The two Orbax items of a step.
+STATE, RECORD = "state", "meshfit"
+
+
+class DamageError(Exception):
+    """A checkpoint's files are not what was written."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    step: int
+    position: int  # Examples consumed.
+    config: dict[str, Any]
+    hooks: dict[str, Any]  # What each hook needs to carry on.
+    # The shape, dtype and checksum of each array, by path.
+    arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        # A deep copy too, which Orbax does not make before it writes in the background.
+        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}))
+        return {**content, "crc32": _crc(content)}
+
+
+def _crc(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def read_record(folder: epath.Path) -> Record:
+    try:
+        content = json.loads((folder / RECORD / "metadata").read_bytes())
+        version, crc = content["format_version"], content.pop("crc32", None)
+        is_newer = version > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamageError("its record is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamageError("its record cannot be read") from None
+    if is_newer:
+        raise UsageError(
+            f"{folder} has format version {version}, but this meshfit reads up to "
+            f"{FORMAT_VERSION}. Upgrade meshfit."
+        )
+    if crc != _crc(content):
+        raise DamageError("its record fails its checksum")
+    del content["format_version"]
+    return Record(**content)
+
+
+def stored_arrays(state: State) -> dict[str, Any]:
+    """The arrays of a state, real or abstract, as they are stored, by path."""
+    arrays = trees.named(dataclasses.replace(state, halted=None))  # type: ignore[arg-type]
+    return {name: _raw(x) if trees.is_key(x) else x for name, x in arrays.items()}
+
+
+def _raw(key: Any) -> Any:
+    if isinstance(key, jax.Array):
+        return jax.random.key_data(key)
+    raw = jax.eval_shape(jax.random.key_data, key)
+    return jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=key.sharding)
+
+
+def nested(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain dicts, so that no class of ours or Optax's is part of the format. Orbax refuses
+    arrays with no elements, and there is nothing in them to store."""
+    return traverse_util.unflatten_dict({n: x for n, x in arrays.items() if x.size}, sep="/")
+
+
+def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
+    def leaf(name: str, like: Any) -> jax.Array:
+        if name not in arrays:
+            zeros = np.zeros(like.shape, like.dtype)
+            return jax.make_array_from_callback(like.shape, like.sharding, lambda at: zeros[at])
+        if trees.is_key(like):
+            return jax.random.wrap_key_data(arrays[name], dtype=like.dtype)
+        return arrays[name]
+
+    return trees.map_named(leaf, layout)
+
+
+def describe(array: Any) -> dict[str, Any]:
+    return {"shape": list(array.shape), "dtype": str(array.dtype)}
+
+
+def refuse_other_shapes(record: Record, wanted: Mapping[str, Any], folder: epath.Path) -> None:
+    def text(about: Mapping[str, Any] | None) -> str:
+        return f"{about['dtype']}{about['shape']}" if about else "absent"
+
+    now = {name: describe(array) for name, array in wanted.items()}
+    pairs = {n: (text(record.arrays.get(n)), text(now.get(n))) for n in now | record.arrays}
+    lines = [f"  {n}: saved {old}, now {new}" for n, (old, new) in pairs.items() if old != new]
+    if lines:
+        more = [f"  and {len(lines) - 20} more"] * (len(lines) > 20)
+        raise UsageError(
+            "\n".join([f"{folder} does not fit this model and optimizer:", *lines[:20], *more])
+            + "\nUndo the change, or use a new workdir, with init_from set to this one to keep "
+            "the weights. Nothing was moved or deleted."
+        )

@@ -1,0 +1,158 @@
+"""Restores the newest sound checkpoint, straight into the layout that is wanted."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import jax
+from etils import epath
+
+from meshfit import trees
+from meshfit.checkpoints import record as records
+from meshfit.checkpoints import steps
+from meshfit.checkpoints.checksums import checksums
+from meshfit.checkpoints.record import DamageError, Record
+from meshfit.cluster import hosts
+from meshfit.configs.errors import RunError, UsageError, some_of
+from meshfit.reporting.console import quiet_libraries
+from meshfit.state import State
+
+# How TensorStore and XLA name the failures that say nothing about a file's content.
+_NOT_DAMAGE = (
+    *("PERMISSION_DENIED", "Permission denied", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"),
+    *("UNAVAILABLE", "DEADLINE_EXCEEDED", "Too many open files", "Input/output error", "Gloo"),
+)
+
+
+def restore_newest(root: epath.Path, layout: State, tidy: bool) -> tuple[State, Record] | None:
+    """None if nothing was ever saved. With `tidy`, newer steps that are damaged are set aside."""
+    listed, aside = hosts.from_lead(lambda: (steps.list_steps(root), steps.list_damaged(root)))
+    damaged: dict[int, str] = {}
+    for step in reversed(listed):
+        try:
+            restored = restore(root, step, layout)
+        except DamageError as error:
+            damaged[step] = str(error)
+            continue
+        hosts.from_lead(lambda: _report(root, damaged, restored[1].step, tidy))  # noqa: B023
+        return restored
+    if not tidy and hosts.from_lead(lambda: steps.list_steps(root)) != listed:
+        return restore_newest(root, layout, tidy)  # A live run pruned them as we read.
+    if damaged or aside:
+        reasons = [f"step {step}: {reason}" for step, reason in damaged.items()] or aside
+        raise RunError(
+            f"Every checkpoint in {root} is damaged ({some_of(reasons)}). Nothing was moved. "
+            "Restore a copy, or choose a new workdir to start again."
+        )
+    return None
+
+
+def _report(root: epath.Path, damaged: dict[int, str], used: int, tidy: bool) -> None:
+    for step, reason in damaged.items():
+        moved = f" It was set aside as {root / steps.set_aside(root, step)}." if tidy else ""
+        warnings.warn(
+            f"Checkpoint {step} is damaged: {reason}.{moved} Using step {used}.", stacklevel=1
+        )
+
+
+def restore(root: epath.Path, step: int, layout: State) -> tuple[State, Record]:
+    folder, wanted = root / str(step), records.stored_arrays(layout)
+    try:
+        record = records.read_record(folder)
+    except OSError as error:
+        raise _unreadable(folder, error) from error
+    if record.step != step:
+        raise UsageError(f"{folder} holds step {record.step}. Rename the folder to match.")
+    records.refuse_other_shapes(record, wanted, folder)
+    arrays, problem = {}, None
+    try:
+        arrays = _read_arrays(folder, wanted)
+    except DamageError as error:
+        problem = str(error)
+    # Each host reads its own shards, so only one may have met the damage.
+    if problem := next(filter(None, hosts.exchange(problem)), None):
+        raise DamageError(problem)
+    sums, _ = checksums(arrays)
+    if wrong := [name for name, total in sums.items() if total != record.arrays[name]["checksum"]]:
+        raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
+    return records.to_state(arrays, layout), record
+
+
+def _read_arrays(folder: epath.Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    import orbax.checkpoint as ocp
+
+    # The handler, not a Checkpointer, whose barrier would hang if only one host failed.
+    with quiet_libraries(), contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        try:
+            request = ocp.args.StandardRestore(records.nested(wanted))
+            return trees.named(handler.restore(folder / records.STATE, args=request))
+        except Exception as error:
+            if not _is_damage(error):
+                raise _unreadable(folder, error) from error
+            try:
+                _open_every_file(folder)
+            except OSError as cause:
+                raise _unreadable(folder, cause) from error
+            raise DamageError(f"Orbax cannot read it ({_first_line(error)})") from error
+
+
+def _is_damage(error: BaseException | None) -> bool:
+    while error:
+        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError | ImportError):
+            return False
+        if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+            return False
+        if any(sign in str(error) for sign in _NOT_DAMAGE):
+            return False
+        error = error.__cause__
+    return True
+
+
+def _open_every_file(folder: epath.Path) -> None:
+    """Orbax can report a file that it may not read as one that is missing."""
+    with contextlib.suppress(FileNotFoundError):
+        for entry in folder.iterdir():
+            if entry.is_dir():
+                _open_every_file(entry)
+            else:
+                with entry.open("rb") as file:
+                    file.read(1)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+
+
+def _unreadable(folder: epath.Path, error: BaseException) -> RunError:
+    while error.__cause__:
+        error = error.__cause__
+    return RunError(
+        f"{folder} could not be restored: {_first_line(error)}. That is no sign of damage, so "
+        "nothing was moved. Fix the cause and run again."
+    )
+
+
+def restore_chosen(root: epath.Path, which: Any, layout: State) -> tuple[State, Record]:
+    step = hosts.from_lead(lambda: find_step(root, which))
+    try:
+        return restore(root, step, layout)
+    except DamageError as error:
+        raise RunError(f"{root / str(step)} is damaged: {error}. Load another step.") from None
+
+
+def find_step(root: epath.Path, which: int | str) -> int:
+    """The step that a number or "best" stands for."""
+    listed = steps.list_steps(root)
+    if which == "best":
+        for step in reversed(listed):
+            with contextlib.suppress(DamageError):
+                best = records.read_record(root / str(step)).hooks.get("Saving")
+                if not best:
+                    break
+                return find_step(root, best["step"])
+        raise UsageError(f"{root} has no best step. Train with checkpoint.best set to a metric.")
+    if not str(which).isdigit() or int(which) not in listed:
+        raise UsageError(
+            f"{root} has no step {which!r}. Use 'latest', 'best' or one of: {some_of(listed, 20)}."
+        )
+    return int(which)

@@ -1,0 +1,67 @@
+"""The step folders under `checkpoints/`: listing, pruning, setting aside."""
+
+import itertools
+import re
+from collections.abc import Collection
+
+from etils import epath
+
+from meshfit.checkpoints.record import RECORD, STATE
+from meshfit.checkpoints.workdir import is_remote
+
+_OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}
+_LEFTOVER = re.compile(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+")
+
+
+def _names(folder: epath.Path) -> set[str]:
+    try:
+        return {entry.name for entry in folder.iterdir()}
+    except FileNotFoundError:
+        return set()
+
+
+def _is_unfinished(folder: epath.Path) -> bool:
+    # An object store has no atomic rename, so there Orbax writes in place and marks the end.
+    return is_remote(folder) and "commit_success.txt" not in _names(folder)
+
+
+def _numbered(root: epath.Path) -> list[int]:
+    """Our step folders, sound or not. One with only somebody else's files in it is not ours."""
+    numbers = (int(name) for name in _names(root) if re.fullmatch(r"0|[1-9][0-9]*", name))
+    folders = {n: _names(root / str(n)) for n in numbers if (root / str(n)).is_dir()}
+    return sorted(n for n, inside in folders.items() if not inside or inside & _OURS)
+
+
+def list_steps(root: epath.Path) -> list[int]:
+    return [step for step in _numbered(root) if not _is_unfinished(root / str(step))]
+
+
+def list_damaged(root: epath.Path) -> list[str]:
+    return sorted(name for name in _names(root) if re.fullmatch(r"damaged-\d+(-\d+)?", name))
+
+
+def set_aside(root: epath.Path, step: int) -> str:
+    names = (f"damaged-{step}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+    name = next(name for name in names if not (root / name).exists())
+    (root / str(step)).rename(root / name)
+    return name
+
+
+def clear_leftovers(root: epath.Path) -> None:
+    """Removes what a killed save or prune left. Call it only with the lock held."""
+    unfinished = [str(step) for step in _numbered(root) if _is_unfinished(root / str(step))]
+    for name in [*filter(_LEFTOVER.fullmatch, _names(root)), *unfinished]:
+        (root / name).rmtree()
+
+
+def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> None:
+    for step in list_steps(root)[:-keep] if keep else ():
+        folder = root / str(step)
+        if step in spare or _names(folder) - _OURS:
+            continue
+        # First make it no step at all, so that a kill cannot leave half of one.
+        if is_remote(folder):
+            (folder / "commit_success.txt").unlink()
+            folder.rmtree()
+        else:
+            folder.rename(root / f"pruning-{step}").rmtree()

@@ -1,0 +1,145 @@
+"""The files of a run directory, other than its checkpoints."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import socket
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from meshfit.cluster import hosts
+from meshfit.configs import stored
+from meshfit.configs.errors import UsageError
+
+
+def is_remote(path: Any) -> bool:
+    return "://" in str(path)
+
+
+def absolute(path: str | os.PathLike[str]) -> epath.Path:
+    """Orbax refuses a relative path. `epath` is the path library that it uses for `gs://`."""
+    return epath.Path(path if is_remote(path) else Path(path).expanduser().resolve())
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Replaces a file so that a kill leaves the old content or the new."""
+    if is_remote(path):
+        path.write_bytes(content)  # Object stores replace atomically.
+        return
+    partial = path.parent / f".{path.name}.partial"
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def append_line(path: epath.Path, record: dict[str, Any]) -> None:
+    line = json.dumps(record).encode() + b"\n"
+    if is_remote(path):
+        path.write_bytes((path.read_bytes() if path.exists() else b"") + line)
+        return
+    with open(path, "ab+") as file:
+        file.seek(max(file.tell() - 1, 0))
+        # A torn line must not swallow this one.
+        file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
+
+
+def read_lines(path: epath.Path) -> list[dict[str, Any]]:
+    """The records of a JSON Lines file. A line torn by a kill is passed over."""
+    content = path.read_bytes() if path.exists() else b""
+    records = []
+    for line in content.decode(json.detect_encoding(content), "replace").split("\n"):
+        for piece in line.split("\r"):
+            with contextlib.suppress(json.JSONDecodeError):
+                record = json.loads(piece.lstrip("\ufeff"))
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
+                    records.append(record)
+    return records
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = absolute(path)
+        if "[" in str(self.path):
+            raise UsageError(
+                f"workdir={str(self.path)!r} has a bracket in its path. Orbax would save there but "
+                "could not restore. Choose a path without '['."
+            )
+        if not is_remote(self.path) and self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"workdir={str(self.path)!r} is a file. Name a directory.")
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        # One line each time that training starts: the devices, the layout, what changed.
+        self.starts = self.path / "starts.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.exists():
+            raise UsageError(f"{self.path} is not a run directory: it has no config.json.")
+        return stored.parse_json(self.config.read_bytes(), self.config)
+
+    def write_config(self, saved: dict[str, Any]) -> None:
+        write_whole(self.config, json.dumps(saved, indent=2).encode() + b"\n")
+
+    def refuse_foreign_files(self) -> None:
+        """Another tool's config.json or metrics.jsonl must not be overwritten."""
+        if self.starts.exists():
+            return
+        for file in (self.config, self.metrics):
+            if file.exists() and not (
+                self.config.exists() and b"__meshfit__" in self.config.read_bytes()
+            ):
+                raise UsageError(
+                    f"workdir={str(self.path)!r} has a {file.name} that meshfit did not write. "
+                    "Choose another workdir, or move that file."
+                )
+
+    def last_start(self) -> dict[str, Any]:
+        return hosts.from_lead(lambda: [{}, *read_lines(self.starts)][-1])
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system drops the lock when its process ends, however it ends."""
+        with contextlib.ExitStack() as held:
+            hosts.from_lead(lambda: self._lock(held))
+            if False in (seen := hosts.exchange(self.checkpoints.exists())):
+                raise UsageError(
+                    f"Host {seen.index(False)} cannot see workdir={str(self.path)!r}. Every host "
+                    "writes part of a checkpoint, so use a file system that all of them share."
+                )
+            yield
+
+    def _lock(self, held: contextlib.ExitStack) -> None:
+        try:
+            self.refuse_foreign_files()
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            if is_remote(self.path):
+                return
+            file = held.enter_context(open(self.path / ".lock", "a+"))  # noqa: SIM115
+        except OSError as error:
+            raise UsageError(
+                f"workdir={str(self.path)!r} cannot be written: {error.strerror or error}. "
+                "Choose another, or fix its permissions."
+            ) from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                warnings.warn(
+                    f"{self.path} cannot be locked: keep other runs out of it.", stacklevel=1
+                )
+                return
+            file.seek(0)
+            raise UsageError(
+                f"workdir={str(self.path)!r} is in use by {file.read() or 'another run'}. Stop "
+                "that run, or choose another workdir."
+            ) from None
+        # Explicit, since a child forked meanwhile would keep the lock past our close.
+        held.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        file.truncate(0)
+        with contextlib.suppress(OSError):
+            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())

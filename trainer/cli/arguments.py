@@ -1,0 +1,95 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import metadata
+
+from meshfit.configs.errors import UsageError
+
+_CONFIG_COMMANDS = {
+    "train": "Train, or resume from the workdir.",
+    "evaluate": "Print the metrics of a checkpoint, one JSON line per split.",
+    "verify": "Check that every strategy computes the same step. Exits 1 if not.",
+    "plan": "Show what fits on a device, without allocating anything.",
+    "export": "Write a checkpoint's model as safetensors.",
+}
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="meshfit", description="Train Flax models on any devices."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("meshfit"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    made = {}
+    for name, text in _CONFIG_COMMANDS.items():
+        made[name] = command = commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog="Any config key can be overridden, as in --config.optimizer.learning_rate=1e-3.",
+            allow_abbrev=False,
+        )
+        command.add_argument(
+            "--config",
+            required=True,
+            metavar="FILE",
+            help="a .py file with get_config(), or a config.json",
+        )
+        command.add_argument(
+            "--cpu-devices", type=_positive, metavar="N", help="run on N virtual CPU devices"
+        )
+    for name in ("evaluate", "export"):
+        made[name].add_argument(
+            "--step", default="latest", help="latest (default), best or a number"
+        )
+    made["evaluate"].add_argument("--split", action="append", help="default: every split but train")
+    made["export"].add_argument("--out", required=True, metavar="FILE.safetensors")
+    made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
+    made["plan"].add_argument(
+        "--topology", help="plan for a TPU slice that is not there, as in v5e:4x4"
+    )
+    made["plan"].add_argument("--json", action="store_true", help="print every candidate as JSON")
+
+    launch = commands.add_parser("launch", help="Run a command as several processes of one job.")
+    launch.add_argument("--processes", type=_positive, required=True, metavar="N")
+    launch.add_argument(
+        "--cpu-devices", type=_positive, metavar="M", help="virtual CPU devices for each"
+    )
+    launch.add_argument("program", nargs="+", metavar="COMMAND", help="after --")
+
+    report = commands.add_parser("report", help="Write one HTML page about one or more runs.")
+    report.add_argument("workdirs", nargs="+", metavar="WORKDIR")
+    report.add_argument("--out", required=True, metavar="FILE.html")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The arguments, with `overrides` as a list of (key, text)."""
+    rest, overrides = [], []
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--config.") or argv[0] not in _CONFIG_COMMANDS:
+            rest.append(word)
+            continue
+        key, equals, text = word.removeprefix("--config.").partition("=")
+        if not equals:
+            if not words or words[0].startswith("--"):
+                raise UsageError(f"{word} has no value. Write {word}=VALUE.")
+            text = words.pop(0)
+        overrides.append((key, text))
+    arguments, unknown = _parser().parse_known_args(rest)
+    if unknown:
+        hint = f"--config.{unknown[0].lstrip('-')}" if unknown[0][0] == "-" else "--config.KEY=0,1"
+        raise UsageError(
+            f"Unknown argument {unknown[0]!r}. A config key is set as in {hint}, with no spaces."
+        )
+    arguments.overrides = overrides
+    return arguments

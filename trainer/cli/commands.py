@@ -1,0 +1,102 @@
+"""What each command does. Each returns its exit status, and imports only what it needs."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import meshfit
+from meshfit.configs.errors import UsageError
+
+if TYPE_CHECKING:
+    from meshfit.trainer import Trainer
+
+
+def _make_trainer(arguments: Namespace) -> "Trainer":
+    from meshfit.configs.names import resolve
+    from meshfit.configs.overrides import apply_override
+
+    if arguments.cpu_devices:
+        os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(arguments.cpu_devices))
+    # As `python -m` would, so that a config can import the user's own modules.
+    sys.path.insert(0, os.getcwd())
+    # Before the config file runs, since it may well use JAX.
+    meshfit.initialize()
+    config = meshfit.load_config(arguments.config)
+    for key, text in arguments.overrides:
+        apply_override(config, key, text)
+    cls = resolve(config.trainer, "trainer") if isinstance(config.trainer, str) else config.trainer
+    if not (isinstance(cls, type) and issubclass(cls, meshfit.Trainer)):
+        raise UsageError(
+            f"trainer={config.trainer!r} is not a subclass of meshfit.Trainer. In get_config(), "
+            "set config.trainer to yours."
+        )
+    return cls(config)
+
+
+def train(arguments: Namespace) -> int:
+    _make_trainer(arguments).fit()
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    trainer = _make_trainer(arguments)._at_step(arguments.step)
+    from meshfit.reporting.console import say
+    from meshfit.reporting.writers import strict
+
+    for split in arguments.split or trainer._engine.splits.held_out or ["train"]:
+        values = {name: strict(value) for name, value in trainer.evaluate(split).items()}
+        say(json.dumps({"step": trainer.step, "split": split, **values}))
+    return 0
+
+
+def verify(arguments: Namespace) -> int:
+    # On a laptop there would be nothing to compare. Accelerators are not affected.
+    if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+    trainer = _make_trainer(arguments)
+    result = meshfit.verify(trainer)
+    print(result)
+    return 0 if result.ok else 1
+
+
+def plan(arguments: Namespace) -> int:
+    from meshfit.configs.overrides import parse_value
+
+    if arguments.topology:
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+        # Device ids mean nothing on a slice that is not there.
+        arguments.overrides.append(("strategy.devices", "None"))
+    trainer = _make_trainer(arguments)
+    memory = arguments.memory and parse_value(arguments.memory)
+    result = meshfit.plan(trainer, memory, arguments.topology)
+    print(json.dumps(result.to_json(), indent=2) if arguments.json else result)
+    return 0
+
+
+def export(arguments: Namespace) -> int:
+    trainer = _make_trainer(arguments)._at_step(arguments.step)
+    from meshfit.checkpoints.export import export
+    from meshfit.reporting.console import say
+
+    program, out = trainer._engine.program, Path(arguments.out).expanduser()
+    count = export(program.evaluation_arrays(trainer.state), out, program.strategy.replicated)
+    say(f"Wrote {count} arrays of step {trainer.step} to {out}.")
+    return 0
+
+
+def launch(arguments: Namespace) -> int:
+    from meshfit.cluster.launch import launch
+
+    return launch(arguments.program, arguments.processes, arguments.cpu_devices)
+
+
+def report(arguments: Namespace) -> int:
+    from meshfit.reporting.report import write_report
+
+    out = Path(arguments.out).expanduser()
+    write_report(arguments.workdirs, out)
+    print(f"Wrote {out}.")
+    return 0

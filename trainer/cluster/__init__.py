@@ -1,0 +1,1 @@
+"""Several processes as one job. In these modules a *host* is one process."""

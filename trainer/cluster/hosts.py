@@ -1,0 +1,106 @@
+"""Small messages between hosts, through JAX's coordination service.
+
+They need no device, so they work before the devices are up, from any thread, and without
+waiting for the steps in flight.
+"""
+
+import itertools
+import json
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from meshfit.configs.errors import RunError, UsageError
+
+T = TypeVar("T")
+_channel_numbers = itertools.count()
+
+
+def count() -> int:
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def is_lead() -> bool:
+    """Whether this is the one host that prints and writes."""
+    return count() == 1 or jax.process_index() == 0
+
+
+def client() -> Any:
+    import orbax.checkpoint as ocp  # JAX itself does not export its client.
+
+    return ocp.multihost.get_jax_distributed_client()
+
+
+class Channel:
+    """A series of exchanges. Hosts must make their channels, and use each, in the same order."""
+
+    def __init__(
+        self, cancelled: threading.Event | None = None, place: tuple[int, int] | None = None
+    ) -> None:
+        """`place` is (this host, hosts), for use before JAX's backends are up."""
+        self._host, self._hosts = place or (0 if is_lead() else jax.process_index(), count())
+        self._name = f"meshfit/{next(_channel_numbers)}" if self._hosts > 1 else ""
+        self._round = 0
+        self._cancelled = cancelled
+
+    def exchange(self, value: T) -> list[T]:
+        """Every host's `value`, which must survive JSON, in host order."""
+        if self._hosts == 1:
+            return [value]
+        store, self._round = client(), self._round + 1
+        key = f"{self._name}/{self._round}"
+        if self._host:
+            store.key_value_set(f"{key}/{self._host}", json.dumps(value))
+            return json.loads(self._wait(store, f"{key}/all"))
+        parts = [
+            json.dumps(value),
+            *(self._wait(store, f"{key}/{h}") for h in range(1, self._hosts)),
+        ]
+        store.key_value_set(f"{key}/all", everything := f"[{','.join(parts)}]")
+        # Everyone has answered in this round, so everyone has read the last.
+        store.key_value_delete(f"{self._name}/{self._round - 1}/")
+        return json.loads(everything)
+
+    def _wait(self, store: Any, key: str) -> str:
+        # Short waits, so that signals and cancellation are seen. A dead host is JAX's to notice.
+        while not (self._cancelled and self._cancelled.is_set()):
+            try:
+                return store.blocking_key_value_get(key, 1000)
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+        raise RunError("The exchange with the other hosts was cancelled.")
+
+
+def exchange(value: T) -> list[T]:
+    """One exchange, from the main thread of every host."""
+    return _main_channel().exchange(value)
+
+
+_main: list[Channel] = []
+
+
+def _main_channel() -> Channel:
+    if count() == 1:
+        return Channel()
+    if not _main:
+        _main.append(Channel())
+    return _main[0]
+
+
+def from_lead(function: Callable[[], T]) -> T:
+    """Calls `function` on the lead host only. Its result, or its failure, is every host's."""
+    if not is_lead():
+        result, kind, message = exchange((None, "", ""))[0]
+        if kind:
+            raise (UsageError if kind == "usage" else RunError)(message)
+        return result  # type: ignore[return-value]
+    try:
+        value = function()
+    except Exception as error:
+        exchange((None, "usage" if isinstance(error, UsageError) else "run", str(error)))
+        raise
+    exchange((value, "", ""))
+    return value

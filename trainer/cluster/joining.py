@@ -1,0 +1,113 @@
+"""Joins this process to its job."""
+
+import importlib.util
+import os
+import socket
+import sys
+import threading
+import warnings
+
+import jax
+
+from meshfit.cluster import failures, gpus, hosts, jobs
+from meshfit.configs.errors import UsageError
+
+# JAX's 100 seconds would keep a job's other hosts waiting that long for a dead one.
+_HEARTBEAT_SECONDS = 30
+
+
+def initialize(
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    timeout: float | None = None,
+) -> None:
+    """Joins the Slurm, Open MPI, Kubernetes or TPU job that this process is in, or the one given.
+
+    It does nothing on a lone machine, or when called again. `Trainer` calls it; call it yourself
+    if your script uses JAX before that. `timeout` is how many seconds to wait for the other
+    processes: by default MESHFIT_JOIN_TIMEOUT, or 300.
+    """
+    if jax.distributed.is_initialized():
+        return
+    given = (coordinator, processes, process_id)
+    job = jobs.detect(os.environ) if given == (None,) * 3 else jobs.explicit(*given)
+    if job is None or job.processes == 1:
+        if jobs.forgot_srun(os.environ):
+            warnings.warn(
+                f"Slurm reserved {os.environ['SLURM_NTASKS']} tasks, but this is one process, so "
+                "the rest may sit idle. Start the command with srun.",
+                stacklevel=2,
+            )
+        return
+    if job.detection == "k8s" and not importlib.util.find_spec("kubernetes"):
+        raise UsageError(
+            "This is an indexed Kubernetes job. Install meshfit's k8s extra so that it can find "
+            f"the other pods, or set {jobs.COORDINATOR} and {jobs.PROCESSES}."
+        )
+    if _connect(job, timeout or float(os.environ.get("MESHFIT_JOIN_TIMEOUT", 300))):
+        failures.leave_on_uncaught_errors()
+        if job.processes and job.process_id is not None:
+            _take_gpus(job.process_id, job.processes)
+
+
+def _connect(job: jobs.Job, timeout: float) -> bool:
+    def give_up() -> None:
+        print(
+            f"meshfit: error: Expected {job.processes or 'more'} processes from {job.launcher}, "
+            f"but fewer arrived at {job.coordinator or 'the coordinator'} in {timeout:g} s. Check "
+            "that all were started, with ids of their own, and can reach it.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(2)
+
+    # JAX aborts the process when its own time runs out, so there is no exception to catch.
+    timer = threading.Timer(timeout, give_up)
+    timer.start()
+    # Otherwise JAX takes SIGTERM for itself, and the process ignores it.
+    jax.config.update("jax_enable_preemption_service", False)
+    on_loopback = (job.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            job.coordinator,
+            job.processes,
+            job.process_id,
+            # Left to itself, JAX gives each process of a Slurm or MPI job a single GPU.
+            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else [],
+            cluster_detection_method=job.detection,
+            initialization_timeout=int(timeout) + 30,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+            coordinator_bind_address=job.coordinator if on_loopback else None,
+        )
+    except RuntimeError as error:
+        if "before" not in str(error):
+            raise
+        if job.launcher == "a TPU VM" and jax.process_count() == 1:
+            return False
+        raise UsageError(
+            f"JAX was used before this process joined its job ({job.launcher}). Call "
+            "meshfit.initialize() at the top of the script, before any array is made."
+        ) from None
+    finally:
+        timer.cancel()
+    return True
+
+
+def own_gpus() -> list[str]:
+    if jax.config.jax_platforms == "cpu":
+        return []
+    return gpus.visible_gpus(os.environ, socket.gethostname(), gpus.installed_gpus())
+
+
+def _take_gpus(process_id: int, processes: int) -> None:
+    """Runs after connecting but before the backend starts, the last moment to hide a GPU."""
+    visible = own_gpus()
+    if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        visible = [visible[i] for i in map(int, chosen.split(",")) if i < len(visible)]
+    everyone = hosts.Channel(place=(process_id, processes)).exchange(visible)
+    if chosen:
+        gpus.refuse_shared(everyone)
+    elif own := gpus.assign_gpus(everyone)[process_id]:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))

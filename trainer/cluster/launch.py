@@ -1,0 +1,136 @@
+"""Starts the processes of a job on this machine."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from meshfit.cluster import gpus, jobs
+from meshfit.configs.errors import UsageError
+
+# After one process fails: how long the others have to end by themselves, then after SIGTERM.
+_GRACE_SECONDS = 5.0
+_NOISE = re.compile(rb"\[Gloo\] Rank|connected peer ranks")
+
+
+def environments(
+    env: Mapping[str, str],
+    processes: int,
+    cpu_devices: int | None,
+    installed: Sequence[str],
+    port: int,
+) -> list[dict[str, str]]:
+    """Each process's environment."""
+    shared = {
+        **env,
+        jobs.COORDINATOR: f"127.0.0.1:{port}",
+        jobs.PROCESSES: str(processes),
+        "PYTHONUNBUFFERED": "1",
+    }
+    if cpu_devices:
+        shared |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
+    result = [shared | {jobs.PROCESS_ID: str(i)} for i in range(processes)]
+    if visible := gpus.visible_gpus(shared, "this machine", installed):
+        entries = env.get("CUDA_VISIBLE_DEVICES", ",".join(visible)).split(",")
+        for own, indices in zip(result, gpus.assign_gpus([visible] * processes), strict=True):
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(entries[i].strip() for i in indices)
+        if spare := len(visible) % processes:
+            print(
+                f"meshfit: warning: {spare} of {len(visible)} GPUs are left unused.",
+                file=sys.stderr,
+            )
+    return result
+
+
+def launch(command: Sequence[str], processes: int, cpu_devices: int | None) -> int:
+    """Runs `command` in every process. Returns the status of the first to fail, or 0."""
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        for child in children:
+            with contextlib.suppress(ProcessLookupError):
+                child.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+
+    installed = [] if cpu_devices else gpus.installed_gpus()
+    envs = environments(os.environ, processes, cpu_devices, installed, _free_port())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    relays = []
+    try:
+        children.extend(_start(command, env) for env in envs)
+        for index, child in enumerate(children):
+            for pipe, out in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
+                relays.append(threading.Thread(target=_relay, args=(pipe, out.buffer, index)))
+                relays[-1].daemon = True
+                relays[-1].start()
+        return _wait(children)
+    finally:
+        for child in children:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)  # The group: whatever it started goes too.
+            child.wait()
+        for relay in relays:
+            relay.join(timeout=2)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _start(command: Sequence[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # Its own session, or the terminal's Ctrl-C and ours would count as two.
+            start_new_session=True,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"Cannot run {command[0]!r}: {error.strerror}. Check the command."
+        ) from None
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def _relay(pipe: IO[bytes], out: IO[bytes], index: int) -> None:
+    for line in pipe:
+        if line.strip() and not _NOISE.search(line):
+            with contextlib.suppress(OSError):  # Keep reading, or the child would block.
+                out.write(b"[%d] %s\n" % (index, line.rstrip(b"\n")))
+                out.flush()
+
+
+def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
+    status, failed_at, asked = 0, 0.0, False
+    while True:
+        codes = [child.poll() for child in children]
+        if not status and any(codes):
+            index, code = next((i, code) for i, code in enumerate(codes) if code)
+            status, failed_at = (code if code > 0 else 128 - code), time.monotonic()
+            how = f"exited with status {code}" if code > 0 else f"was ended by signal {-code}"
+            print(f"meshfit: process {index} {how}.", file=sys.stderr, flush=True)
+        waited = time.monotonic() - failed_at if status else 0.0
+        if None not in codes or waited > 2 * _GRACE_SECONDS:
+            return status
+        if waited > _GRACE_SECONDS and not asked:
+            asked = True
+            for child in children:
+                child.terminate()
+        time.sleep(0.02)

@@ -1,0 +1,67 @@
+"""Before the first step, checks that every host is there, has devices and wants the same run."""
+
+import os
+import socket
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import jax
+
+from meshfit.cluster import gpus, hosts
+from meshfit.cluster.joining import own_gpus
+from meshfit.configs.errors import UsageError, some_of
+
+
+class Answer(TypedDict):
+    node: str
+    pid: int
+    devices: list[int]  # The ids of those that the strategy uses.
+    visible_gpus: list[str]
+    held_gpus: list[str]
+
+
+def take(devices: Sequence[Any]) -> list[Answer]:
+    visible = own_gpus()
+    ordinals = [d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu"]
+    answers = hosts.exchange(
+        Answer(
+            node=socket.gethostname(),
+            pid=os.getpid(),
+            devices=[d.id for d in devices if d.process_index == jax.process_index()],
+            visible_gpus=visible,
+            held_gpus=[visible[i] for i in ordinals if i < len(visible)],
+        )
+    )
+    check(answers)
+    return answers
+
+
+def check(answers: Sequence[Answer]) -> None:
+    gpus.refuse_shared([answer["held_gpus"] for answer in answers])
+    for host, answer in enumerate(answers):
+        if not answer["devices"]:
+            raise UsageError(
+                f"Process {host} on {answer['node']} would have no device. Add one of its devices "
+                "to strategy.devices, or start fewer processes."
+            )
+    held = {gpu for answer in answers for gpu in answer["held_gpus"]}
+    unused = sorted({gpu for answer in answers for gpu in answer["visible_gpus"]} - held)
+    if unused and hosts.is_lead():
+        fix = (
+            "Start a number of processes per node that divides its GPUs."
+            if held
+            else "JAX is running without them: install meshfit's cuda extra."
+        )
+        warnings.warn(f"Visible but unused: {some_of(unused)}. {fix}", stacklevel=2)
+
+
+def require_agreement(values: Mapping[str, Any], fix: str) -> None:
+    """Raises on every host unless all give the same `values`."""
+    first, *others = hosts.exchange({key: repr(value) for key, value in values.items()})
+    for host, other in enumerate(others, start=1):
+        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
+            parts = (
+                f"{k} is {first.get(k)} on host 0 but {other.get(k)} on host {host}" for k in keys
+            )
+            raise UsageError(f"The hosts disagree: {some_of(parts, 4)}. {fix}")

@@ -1,0 +1,11 @@
+"""Sources of examples. See docs/data.md.
+
+Arrays, and anything with `__len__` and `__getitem__`, are sources as they are. The functions here
+make the other kinds.
+"""
+
+from meshfit.data.sources import from_stream, pad_to_buckets, transform
+from meshfit.data.tfds import from_tfds
+from meshfit.data.tokens import from_tokens
+
+__all__ = ["from_stream", "from_tfds", "from_tokens", "pad_to_buckets", "transform"]

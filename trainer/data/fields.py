@@ -1,0 +1,160 @@
+"""Turns examples into the numeric arrays of a batch, and says exactly where that fails."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.reporting.console import notice
+
+
+def map_fields(function: Callable[..., Any], first: Any, *rest: Any, name: str = "") -> Any:
+    """Calls `function(name, *values)` on each field of like structures.
+
+    Dicts and tuples are structure. A list is one array, unless it is a whole example made of
+    arrays. Dict entries for which `function` returns None are left out.
+    """
+
+    def inner(key: Any) -> Any:
+        values = (other[key] for other in rest)
+        return map_fields(function, first[key], *values, name=f"{name}/{key}".lstrip("/"))
+
+    if isinstance(first, Mapping):
+        return {key: value for key in first if (value := inner(key)) is not None}
+    if _is_tuple(first, name):
+        items = [inner(i) for i in range(len(first))]
+        return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+    return function(name, first, *rest)
+
+
+def _is_tuple(value: Any, name: str) -> bool:
+    if isinstance(value, list) and not name:
+        return any(np.ndim(item) for item in value if hasattr(item, "__array__"))
+    return isinstance(value, tuple)
+
+
+def field_names(example: Any) -> list[str]:
+    names: list[str] = []
+    map_fields(lambda name, _: names.append(name), example)
+    return names
+
+
+def is_numeric(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating)
+
+
+def where(split: str, field: str | None = None, index: Any = None) -> str:
+    parts = [
+        f"Split {split!r}",
+        field and f"field {field!r}",
+        index is not None and f"index {index}",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def narrow(array: np.ndarray, split: str, field: str, indices: Any) -> np.ndarray:
+    """`array` in the dtype that JAX will use. Its leading axes are those of `indices`."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype == array.dtype:
+        return array
+    with np.errstate(over="ignore"):
+        result = array.astype(dtype)
+    lost = result != array if dtype.kind in "iu" else np.isinf(result) & ~np.isinf(array)
+    if lost.any():
+        spot = np.unravel_index(lost.argmax(), lost.shape)
+        index = np.asarray(indices)[spot[: np.ndim(indices)]]
+        raise UsageError(
+            f"{where(split, field, index)}: {array[spot]} does not fit {dtype}. "
+            "Rescale or drop that field, or enable jax_enable_x64."
+        )
+    return result
+
+
+class Fields:
+    """Checks each batch of a split against the first, so that one compiled step fits them all."""
+
+    def __init__(self, split: str, noticed: set[str]) -> None:
+        self.split = split
+        self._noticed = noticed
+        self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+
+    def stack(self, examples: Sequence[Any], indices: np.ndarray) -> Any:
+        """One structure of arrays from many examples."""
+        expected = set(field_names(examples[0]))
+        for example, index in zip(examples, indices, strict=True):
+            if example is None or (found := set(field_names(example))) != expected:
+                got = "is None" if example is None else f"has the fields {sorted(found)}"
+                raise UsageError(
+                    f"{where(self.split, None, index)}: the example {got}, but every example "
+                    f"must have the same fields{f' {sorted(expected)}' * any(expected)}."
+                )
+        return map_fields(lambda name, *values: self._column(name, values, indices), *examples)
+
+    def _column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
+        arrays = [self.as_array(value, name, i) for value, i in zip(values, indices, strict=True)]
+        numeric = [is_numeric(array) for array in arrays]
+        if not any(numeric) and name not in self._first:
+            return np.empty(len(arrays), object)
+        for array, ok, index in zip(arrays, numeric, indices, strict=True):
+            if not ok:
+                raise UsageError(
+                    f"{where(self.split, name, index)}: {array.tolist()!r:.60} is not a number, "
+                    "though other examples have numbers there. Fix or drop that example."
+                )
+            if array.shape != arrays[0].shape:
+                raise self._misshapen(name, index, array.shape, arrays[0].shape)
+        return np.stack(arrays)
+
+    def as_array(self, value: Any, name: str, index: Any) -> np.ndarray:
+        try:
+            return np.asarray(value)
+        except ValueError:
+            if isinstance(value, list) and _is_text(value):
+                return np.empty((), object)
+            raise UsageError(
+                f"{where(self.split, name, index)}: its rows differ in length, so it is no array. "
+                "Pad it in a meshfit.data.transform."
+            ) from None
+
+    def _misshapen(self, name: str, index: Any, shape: Any, expected: Any) -> UsageError:
+        return UsageError(
+            f"{where(self.split, name, index)}: shape {shape} differs from {expected} in other "
+            "examples. Resize with meshfit.data.transform, or pad with meshfit.data.pad_to_buckets."
+        )
+
+    def finish(self, batch: Any, indices: np.ndarray, varying: bool = False) -> Any:
+        """Drops text and casts numbers. With `varying`, the first axis of a field may change."""
+        dropped: list[str] = []
+
+        def finish(name: str, array: np.ndarray) -> np.ndarray | None:
+            if not is_numeric(array):
+                dropped.append(name)
+                return None
+            array = narrow(array, self.split, name, indices)
+            shape = array.shape[indices.ndim :]
+            first_shape, dtype = self._first.setdefault(name, (shape, array.dtype))
+            if shape[varying:] != first_shape[varying:]:
+                raise self._misshapen(name, indices.flat[0], shape, first_shape)
+            if array.dtype != dtype and not np.array_equal(array.astype(dtype), array):
+                raise UsageError(
+                    f"{where(self.split, name, indices.flat[0])}: this batch is {array.dtype}, "
+                    f"but the first was {dtype}. Give the field one dtype."
+                )
+            return array.astype(dtype, copy=False)
+
+        batch = map_fields(finish, batch)
+        if not jax.tree.leaves(batch):
+            raise UsageError(
+                f"{where(self.split)} has no numeric field. Turn text into numbers with "
+                "meshfit.data.transform."
+            )
+        if new := [name for name in dropped if name not in self._noticed]:
+            self._noticed.update(new)
+            notice(f"Left out of the batches, as it is not numeric: {some_of(map(repr, new))}.")
+        return batch
+
+
+def _is_text(value: Any) -> bool:
+    return all(map(_is_text, value)) if isinstance(value, list) else isinstance(value, str | bytes)

@@ -1,0 +1,158 @@
+"""Reads batches by position, each host reading only the rows of its own devices.
+
+position  the number of examples consumed before this one, across epochs
+index     where the example is in its source
+block     the batches of one or more steps, as device arrays with axes (shard, step, row, ...)
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from meshfit.cluster import hosts
+from meshfit.configs.errors import UsageError
+from meshfit.data.fields import Fields, map_fields, where
+from meshfit.data.order import Order
+from meshfit.data.shards import Shards
+from meshfit.data.sources import Source
+from meshfit.data.streams import Cursor
+from meshfit.data.table import Table
+from meshfit.data.workers import Workers
+
+
+class Loader:
+    """One pass of reading. Every host must make its loaders in the same order."""
+
+    def __init__(
+        self,
+        source: Source,
+        fields: Fields,
+        shards: Shards,
+        config: ConfigDict,
+        *,
+        position: int = 0,
+        training: bool,
+    ) -> None:
+        self.source, self.fields, self.shards = source, fields, shards
+        self.cancelled = threading.Event()
+        self._position = position
+        self._rows = shards.local_rows()
+        self._own_rows = self._rows[self._rows < shards.batch_size]
+        self._hosts = hosts.Channel(self.cancelled)
+        self._is_table = (
+            isinstance(source.raw, Table)
+            and source.raw.is_regular
+            and not (source.transforms or source.buckets)
+        )
+        count = 0 if self._is_table else config.loader.workers
+        self._workers = Workers(source, fields.split, config.seed, count, config.loader.processes)
+        if source.is_stream:
+            self._cursor = Cursor(source.raw, fields.split, shards, position)
+        else:
+            self._order = Order(len(source.raw), config.seed, training and config.shuffle)
+        self._read_ahead: dict[int, Any] = {}
+
+    def example(self) -> Any:
+        """The shapes of one example, at the longest bucket. What it reads is not read again."""
+        position = self._position + int(self._own_rows[0] if len(self._own_rows) else 0)
+        positions = np.array([position])
+        if self._is_table:
+            batch = self._take(positions)
+        else:
+            if self.source.is_stream:
+                examples = self._workers.prepare([(position, position, self._cursor.any_example())])
+            else:
+                examples = self._examples(positions)
+                self._read_ahead = {position: examples[0]}
+            batch = self._collate(examples, positions, longest_bucket=True)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+
+    def training_blocks(self, steps: int, per_block: int) -> Iterator[tuple[Any, int]]:
+        """Blocks for up to `steps` steps, each with the number of steps that it has data for."""
+        size = self.shards.batch_size
+        # Padding repeats a real row: made-up rows can give NaN gradients even when masked.
+        filler = self._own_rows[0] if len(self._own_rows) else 0
+        rows = np.where(self._rows < size, self._rows, filler)
+        for done in range(0, steps, per_block):
+            count = min(per_block, steps - done)
+            starts = self._position + size * (done + np.minimum(np.arange(per_block), count - 1))
+            with jax.profiler.TraceAnnotation("load data"):
+                if self.source.is_stream:
+                    batch, _, found = self._read_stream(int(starts[0]), need_all=True)
+                    if found < size:
+                        return
+                else:
+                    batch = self._read(rows + starts[:, None])
+                block = self.shards.place(batch)
+            yield block, count
+
+    def evaluation_blocks(self) -> Iterator[tuple[Any, int]]:
+        """Every example once, in order, as (batch, mask) blocks with their number of examples."""
+        size = self.shards.batch_size
+        for start in itertools.count(0, size):
+            if self.source.is_stream:
+                batch, mask, found = self._read_stream(start, need_all=False)
+            elif (found := min(size, len(self.source.raw) - start)) > 0:
+                mask = self._rows < found
+                filler = self._rows.flat[0] if mask.any() else 0
+                batch = self._read(start + np.where(mask, self._rows, filler))
+            if found <= 0:
+                return
+            yield self.shards.place((batch, mask)), found
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _read(self, positions: np.ndarray) -> Any:
+        if self._is_table:
+            return self._take(positions)
+        unique, inverse = np.unique(positions, return_inverse=True)
+        batch = self._collate(self._examples(unique), unique)
+        return map_fields(lambda _, x: x[inverse.reshape(positions.shape)], batch)
+
+    def _take(self, positions: np.ndarray) -> Any:
+        indices = self._order[positions]
+        return self.fields.finish(self.source.raw.take(indices), indices)
+
+    def _examples(self, positions: np.ndarray) -> list[Any]:
+        known, self._read_ahead = self._read_ahead, {}
+        pairs = zip(positions.tolist(), self._order[positions].tolist(), strict=True)
+        fresh = iter(self._workers.prepare([(p, i, None) for p, i in pairs if p not in known]))
+        return [known[p] if p in known else next(fresh) for p in positions.tolist()]
+
+    def _read_stream(self, start: int, need_all: bool) -> tuple[Any, np.ndarray, int]:
+        """This host's rows, their mask, and how many examples all hosts found together."""
+        raw = self._cursor.take(self._own_rows)
+        mask = (np.arange(self._rows.size) < len(raw)).reshape(self._rows.shape)
+        # Counted by shard, since tensor parallelism lets two hosts hold the same one.
+        counts = dict(zip(map(str, self.shards.local()), mask.sum((1, 2)).tolist(), strict=True))
+        found = sum(
+            {k: n for part in self._hosts.exchange(counts) for k, n in part.items()}.values()
+        )
+        if found < (self.shards.batch_size if need_all else 1):
+            return None, mask, found
+        positions = start + self._own_rows[: len(raw)] if raw else np.array([start])
+        jobs = zip(positions.tolist(), raw or [self._cursor.any_example()], strict=True)
+        batch = self._collate(self._workers.prepare([(p, p, x) for p, x in jobs]), positions)
+        picks = np.arange(mask.size).reshape(mask.shape) * mask
+        return map_fields(lambda _, x: x[picks], batch), mask, found
+
+    def _collate(self, examples: list[Any], positions: Any, longest_bucket: bool = False) -> Any:
+        indices = positions if self.source.is_stream else self._order[positions]
+        if buckets := self.source.buckets:
+            pairs = zip(examples, indices, strict=True)
+            sequences = [buckets.sequences(example, i, self.fields) for example, i in pairs]
+            if not sequences[0]:
+                raise UsageError(
+                    f"{where(self.fields.split)} has no array for pad_to_buckets to pad."
+                )
+            longest = max(len(x) for arrays in sequences for x in arrays.values())
+            longest = buckets.lengths[-1] if longest_bucket else max(self._hosts.exchange(longest))
+            examples = buckets.pad(examples, sequences, longest)
+        batch = self.fields.stack(examples, indices)
+        return self.fields.finish(batch, indices, varying=buckets is not None)

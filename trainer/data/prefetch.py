@@ -1,0 +1,46 @@
+"""Reads ahead on a thread, so that the devices do not wait for data."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_AHEAD = 2
+
+
+@contextlib.contextmanager
+def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Iterator[Any]]:
+    """`items`, read ahead. An error is raised where its item would have come."""
+    ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(_AHEAD)
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item, None))
+                if cancelled.is_set():
+                    return
+            ready.put((None, None))
+        except BaseException as error:
+            ready.put((None, error))
+
+    def consume() -> Iterator[Any]:
+        while True:
+            item, error = ready.get()
+            if error:
+                raise error
+            if item is None:
+                return
+            yield item
+
+    thread = threading.Thread(target=produce, name="meshfit-prefetch", daemon=True)
+    thread.start()
+    try:
+        yield consume()
+    finally:
+        cancelled.set()
+        # Make room for the thread's last item. A source that hangs is not waited for long.
+        for _ in range(2):
+            while not ready.empty():
+                ready.get_nowait()
+            thread.join(timeout=2.5)

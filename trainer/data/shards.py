@@ -1,0 +1,47 @@
+"""Which rows of a batch go to which device."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshfit.strategies import Strategy
+
+
+class Shards:
+    """A batch is padded to a whole number of rows per shard and microbatch, and shard d gets the
+    d-th run of rows. On the devices its arrays have the axes (shard, step, row, ...)."""
+
+    def __init__(self, strategy: Strategy, batch_size: int, microbatches: int = 1) -> None:
+        self.sharding = strategy.batch_sharding
+        self.count = strategy.shards
+        self.batch_size = batch_size
+        self.rows = -(-batch_size // (self.count * microbatches)) * microbatches
+
+    def local(self) -> list[int]:
+        """The shards that this host's devices hold."""
+        indices = self.sharding.addressable_devices_indices_map((self.count,)).values()
+        return sorted({index[0].start or 0 for index in indices if index})
+
+    def local_rows(self) -> np.ndarray:
+        """This host's row numbers in the batch, with axes (shard, 1, row)."""
+        return np.array(self.local())[:, None, None] * self.rows + np.arange(self.rows)
+
+    def abstract(self, example: Any, steps: int = 1) -> Any:
+        """The shapes that a block of such examples has."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                (self.count, steps, self.rows, *x.shape), x.dtype, sharding=self.sharding
+            ),
+            example,
+        )
+
+    def place(self, block: Any) -> Any:
+        """Hands each device its own shard of this host's arrays, which must not be reused."""
+        slots = {shard: slice(i, i + 1) for i, shard in enumerate(self.local())}
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(
+                (self.count, *x.shape[1:]), self.sharding, lambda at: x[slots[at[0].start or 0]]
+            ),
+            block,
+        )

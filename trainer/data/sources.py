@@ -1,0 +1,142 @@
+"""The one form that every kind of source is brought into."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshfit.configs import values
+from meshfit.configs.errors import UsageError
+from meshfit.data.buckets import Buckets
+from meshfit.data.fields import where
+from meshfit.data.table import Table, is_table
+
+Transform = Callable[[Any, np.random.Generator], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    make: Callable[..., Iterable[Any]]
+
+    def accepts(self, argument: str) -> bool:
+        return argument in inspect.signature(self.make).parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Raw examples, and what is done to them on the way to a batch."""
+
+    raw: Any
+    transforms: tuple[Transform, ...] = ()
+    buckets: Buckets | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.raw, Stream)
+
+    def __len__(self) -> int:
+        return len(Table(self.raw, "source") if is_table(self.raw) else self.raw)
+
+    def __getitem__(self, index: int) -> Any:
+        """An example to look at, transformed but not padded."""
+        raw = Table(self.raw, "source") if is_table(self.raw) else self.raw
+        return self.transformed(raw[index], 0, abs(index))
+
+    def transformed(self, example: Any, seed: int, position: int) -> Any:
+        if self.transforms:
+            rng = np.random.default_rng((seed, position))
+            example = dict(example) if type(example) is dict else example
+            for function in self.transforms:
+                example = function(example, rng)
+        return example
+
+
+def _wrap(source: Any) -> Source:
+    return source if isinstance(source, Source) else Source(source)
+
+
+def open_source(source: Any, split: str) -> Source:
+    """Checks a source from the user, and makes its raw examples readable."""
+    source = _wrap(source)
+    raw = source.raw
+    if is_table(raw):
+        raw = Table(raw, split)
+    elif isinstance(raw, Iterator | str | bytes) or _is_batched(raw):
+        raise UsageError(
+            f"{where(split)} is a {type(raw).__name__}, which cannot be read again from a given "
+            "example. Give the dataset itself, or meshfit.data.from_stream(function)."
+        )
+    elif not (hasattr(raw, "__len__") and hasattr(raw, "__getitem__")):
+        if isinstance(raw, Iterable):
+            raw = Stream(lambda iterable=raw: iterable)  # type: ignore[misc]
+        elif not isinstance(raw, Stream):
+            raise UsageError(
+                f"{where(split)} is a {type(raw).__name__}. A source is a dict or tuple of arrays, "
+                "anything with __len__ and __getitem__, or comes from meshfit.data."
+            )
+    if not isinstance(raw, Stream) and len(raw) == 0:
+        raise UsageError(
+            f"{where(split)} is empty: it has no index 0. Give it examples or drop it."
+        )
+    return dataclasses.replace(source, raw=raw)
+
+
+def _is_batched(raw: Any) -> bool:
+    """A PyTorch DataLoader, whose batches would otherwise pass for examples."""
+    return hasattr(raw, "batch_sampler") and hasattr(raw, "dataset")
+
+
+def transform(source: Any, function: Transform) -> Source:
+    """Applies `function(example, rng)` to each example as it is read.
+
+    `rng` is a NumPy generator made from the seed and the example's position in the run. It is
+    new each epoch, and the same on any hosts and after a resume.
+    """
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise UsageError("A transform takes two arguments: write function(example, rng).") from None
+    source = _wrap(source)
+    if source.buckets:
+        raise UsageError("Padding comes last: call pad_to_buckets on the result of transform.")
+    return dataclasses.replace(source, transforms=(*source.transforms, function))
+
+
+def pad_to_buckets(
+    source: Any,
+    lengths: Sequence[int],
+    *,
+    fields: Sequence[str] | None = None,
+    value: Any = 0,
+    truncate: bool = False,
+) -> Source:
+    """Pads each batch to the shortest of `lengths` that holds its longest example.
+
+    `fields` (by default, all arrays) are padded with `value` along their first axis. Each gains
+    a `<field>_mask`, false on the padding. The step compiles once for each length that is used.
+    """
+    try:
+        sizes = tuple(sorted(values.several(values.whole(1))(lengths)))
+    except ValueError:
+        sizes = ()
+    if not sizes:
+        raise UsageError(f"pad_to_buckets: lengths={lengths!r} must be like (64, 128, 256).")
+    names = (fields,) if isinstance(fields, str) else tuple(fields or ()) or None
+    return dataclasses.replace(_wrap(source), buckets=Buckets(sizes, names, value, truncate))
+
+
+def from_stream(make: Callable[..., Iterable[Any]]) -> Source:
+    """Examples of unknown number, in the order that `make()` yields them. It is not shuffled.
+
+    If `make` has parameters named `host` and `hosts`, each host reads a stream of its own.
+    Otherwise all read the same one and keep their own rows. If it has one named `start`, it is
+    trusted to begin at that example; otherwise a resume reads up to there and discards it.
+    """
+    if not callable(make):
+        raise UsageError(
+            "from_stream needs a function that starts the stream, so that a resume can start it "
+            "again: write from_stream(generate), not from_stream(generate())."
+        )
+    return Source(Stream(make))

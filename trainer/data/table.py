@@ -1,0 +1,105 @@
+"""A source made of whole arrays, which NumPy can index a batch at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.data.fields import is_numeric, map_fields, narrow, where
+from meshfit.reporting.console import notice
+from meshfit.reporting.units import format_bytes
+
+
+def is_table(source: Any) -> bool:
+    return isinstance(source, Mapping | tuple | np.ndarray | jax.Array) or hasattr(source, "iloc")
+
+
+def to_host(source: Any, split: str) -> Any:
+    """`source` with NumPy arrays in place of any JAX arrays."""
+    if not isinstance(source, Mapping | tuple | jax.Array):
+        return source
+    held: list[jax.Array] = []
+
+    def copy(_: str, column: Any) -> Any:
+        if isinstance(column, jax.Array):
+            held.append(column)
+            return np.array(column)
+        return column
+
+    copied = map_fields(copy, source)
+    if not held:
+        return source
+    notice(
+        f"{where(split)} is made of JAX arrays ({format_bytes(trees.total_bytes(held))} on "
+        f"{min(held[0].devices(), key=lambda d: d.id)}), so it is read from a copy on the host. "
+        "To free the device, delete your references to them, or build the data with NumPy."
+    )
+    return copied
+
+
+class Table:
+    def __init__(self, source: Any, split: str) -> None:
+        if hasattr(source, "iloc") and hasattr(source, "columns"):
+            source = {name: source[name] for name in source.columns}
+        lengths: dict[str, int] = {}
+
+        def read(name: str, value: Any) -> np.ndarray:
+            column = _as_column(value)
+            if not column.ndim:
+                raise UsageError(
+                    f"{where(split, name)} is one {type(value).__name__}, not a column. Give an "
+                    "array with one row per example."
+                )
+            lengths[name] = len(column)
+            # Files are checked as they are read; reading all of one now would take too long.
+            if column.dtype.kind in "iu" and column.size and not isinstance(value, np.memmap):
+                for spot in (column.argmin(), column.argmax()):
+                    row = spot // (column.size // len(column))
+                    narrow(column[row : row + 1], split, name, [row])
+            return column
+
+        self.columns = map_fields(read, to_host(source, split))
+        self._length = min(lengths.values(), default=0)
+        short, long = (f(lengths, key=lengths.__getitem__, default="") for f in (min, max))
+        if lengths and lengths[short] != lengths[long]:
+            raise UsageError(
+                f"{where(split, short, lengths[short])}: the column ends here, at "
+                f"{lengths[short]} rows, but {long!r} has {lengths[long]}. Give every column one "
+                "row per example."
+            )
+        # Rows that differ in shape have to be looked at one by one.
+        self.is_regular = all(
+            is_numeric(column) or not column.size or isinstance(column.flat[0], str | bytes)
+            for column in jax.tree.leaves(self.columns)
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        # A copy, so that a transform that works in place cannot change the source.
+        return map_fields(lambda _, column: _own(column[index]), self.columns)
+
+    def take(self, indices: np.ndarray) -> Any:
+        return map_fields(lambda _, column: _take(column, indices), self.columns)
+
+
+def _take(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    # `take` is the faster, but would first copy the whole of a strided array.
+    return column.take(indices, 0) if column.flags.c_contiguous else column[indices]
+
+
+def _own(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _as_column(value: Any) -> np.ndarray:
+    if isinstance(value, list) and value and isinstance(value[0], str | bytes):
+        return np.fromiter(value, object, len(value))  # Not padded to the longest text.
+    try:
+        return np.asarray(value)
+    except ValueError:
+        return np.fromiter(value, object, len(value))

@@ -1,0 +1,70 @@
+"""TensorFlow Datasets as sources, without TensorFlow."""
+
+import os
+from typing import Any
+
+from meshfit.cluster import hosts
+from meshfit.configs.errors import UsageError
+from meshfit.data.tfrecord import Records
+from meshfit.reporting.console import notice, quiet_libraries
+
+
+def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None = None) -> Any:
+    """One split of a TFDS dataset, in ArrayRecord or TFRecord files.
+
+    `split` may be a slice, as in "train[:90%]". A dataset that is not in `data_dir` yet is
+    downloaded and prepared there, by one host.
+    """
+    import tensorflow_datasets as tfds
+
+    folder = data_dir and os.path.expanduser(data_dir)
+    with quiet_libraries():
+        if not hosts.from_lead(lambda: _find_prepared(tfds, name, folder) is not None):
+            hosts.from_lead(lambda: _prepare(tfds, name, folder))
+        builder = _find_prepared(tfds, name, folder)
+        if builder is None:
+            raise UsageError(
+                f"from_tfds: this host cannot see {name!r} in data_dir={folder!r}, though host 0 "
+                "can. Use a folder that all hosts share."
+            )
+        try:
+            instructions = builder.info.splits[split].file_instructions
+        except (KeyError, ValueError, AssertionError) as error:
+            raise UsageError(
+                f"from_tfds: {name!r} has no split {split!r} ({str(error).splitlines()[0]}). It has "
+                f"{list(builder.info.splits)}, which can be sliced as in 'train[:90%]'."
+            ) from None
+        if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+            return Records(instructions, builder.info.features)
+        return builder.as_data_source(split)
+
+
+def _find_prepared(tfds: Any, name: str, folder: Any) -> Any:
+    """The dataset as its files describe it. This needs none of its code, and no network."""
+    parsed, options = tfds.core.naming.parse_builder_name_kwargs(name, data_dir=folder)
+    try:
+        return tfds.core.read_only_builder.builder_from_files(str(parsed), **options)
+    except tfds.core.DatasetNotFoundError:
+        return None
+
+
+def _prepare(tfds: Any, name: str, folder: Any) -> None:
+    try:
+        builder = tfds.builder(name, data_dir=folder, file_format="array_record", try_gcs=False)
+        notice(f"Preparing {name} in {builder.data_dir}. This happens once.")
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    except tfds.core.DatasetNotFoundError as error:
+        near = [line.strip() for line in str(error).splitlines() if "Did you mean" in line]
+        raise UsageError(
+            f"from_tfds: {name!r} is not in data_dir={folder!r}, and TFDS has no dataset of that "
+            f"name. {near[0] if near else 'Check the name and the folder.'}"
+        ) from None
+    except ImportError as error:
+        if "tensorflow" not in str(error).lower():
+            raise
+        raise UsageError(
+            f"from_tfds: preparing {name!r} needs TensorFlow, though reading it does not. Install "
+            "meshfit's tfds-prepare extra (pip install '.[tfds-prepare]' in its folder), or point "
+            "data_dir at a prepared copy."
+        ) from None

@@ -1,0 +1,34 @@
+"""Warns once if one device holds more than the others."""
+
+import warnings
+
+from meshfit.run import Callback, Run
+
+# Less than this is a few keys and counters, however small the model.
+_NEGLIGIBLE_BYTES = 2**16
+
+
+class Balance(Callback):
+    """Looks at the first pause in stepping, and then at ever longer intervals, until it has warned."""
+
+    def on_start(self, run: Run) -> None:
+        self._start = run.step
+        self._next: float = run.step + 1
+
+    def between_calls(self, run: Run) -> None:
+        if run.step < self._next or not (run._stepper.is_settled or run._is_ending):
+            return
+        run._stepper.settle()
+        self._next = run.step + 30 * (run.step - self._start)
+        placement = run.trainer.placement()
+        ours = {device.id for device in run._stepper.program.strategy.devices}
+        held = {device: size for device, size in placement.bytes.items() if device in ours}
+        fullest, least = max(held, key=held.__getitem__), min(held.values())
+        if held[fullest] > 1.1 * least and held[fullest] - least > _NEGLIGIBLE_BYTES:
+            self._next = float("inf")
+            warnings.warn(
+                f"Device {fullest} holds {held[fullest] / least - 1:.0%} more than the emptiest:\n"
+                f"{placement.describe_uneven(3)}\nDelete such arrays or keep them in NumPy. "
+                "trainer.placement() lists them all.",
+                stacklevel=1,
+            )

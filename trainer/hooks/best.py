@@ -1,0 +1,73 @@
+"""Follows the best value of a metric, for `checkpoint.best` and early stopping."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from meshfit.configs.errors import UsageError, suggest
+
+_LOWER = re.compile(r"loss|error|perplexity|ppl|nll|mse|mae|bits")
+_HIGHER = re.compile(r"acc|f1|auc|precision|recall|iou|bleu|psnr|reward")
+
+
+class Best:
+    """`spec` is `[min:|max:][split/]metric`. The split defaults to the first held-out one."""
+
+    def __init__(self, spec: str, splits: Sequence[str], key: str) -> None:
+        self._key = f"{key}={spec!r}"
+        direction, rest = (spec[:3], spec[4:]) if spec[:4] in ("min:", "max:") else ("", spec)
+        split, slash, name = rest.partition("/")
+        if not (slash and split in (*splits, "train", "extra")):
+            split, name = (*splits, "train")[0], rest
+        self.split, self.name = split, name
+        lower, higher = (bool(words.search(name.lower())) for words in (_LOWER, _HIGHER))
+        if not direction and lower == higher:
+            raise UsageError(
+                f"{self._key} does not say which way is better. Write 'min:{rest}' or 'max:{rest}'."
+            )
+        self._sign = 1 if direction == "min" or (not direction and lower) else -1
+        self.value: float | None = None
+        self.step: int | None = None
+
+    def require_among(self, names: Sequence[str]) -> None:
+        if self.name not in names:
+            raise UsageError(
+                f"{self._key} names no metric of the split {self.split!r}. {suggest(self.name, names)}"
+            )
+
+    def update(self, step: int, metrics: Mapping[str, Any], margin: float = 0.0) -> bool | None:
+        """Whether this step is the best yet. None if the metric was not measured at it."""
+        if self.split not in metrics or (
+            self.split == "extra" and self.name not in metrics["extra"]
+        ):
+            return None
+        self.require_among(
+            [k for k, v in metrics[self.split].items() if isinstance(v, int | float)]
+        )
+        value = metrics[self.split][self.name]
+        if not math.isfinite(value) or (
+            self.value is not None and self._sign * (self.value - value) <= margin
+        ):
+            return False
+        self.value, self.step = value, step
+        return True
+
+    def get_state(self) -> dict[str, Any] | None:
+        metric = [self.split, self.name, self._sign]
+        return (
+            None
+            if self.step is None
+            else {"metric": metric, "value": self.value, "step": self.step}
+        )
+
+    def set_state(self, state: Mapping[str, Any] | None) -> None:
+        if state and state["metric"] == [self.split, self.name, self._sign]:
+            self.value, self.step = state["value"], state["step"]
+
+
+def follow(spec: str, key: str, splits: Sequence[str], eval_every: int | None) -> Best:
+    best = Best(spec, splits, key)
+    if best.split in splits and not eval_every:
+        raise UsageError(f"{key}={spec!r} needs evaluation during training. Set eval_every.")
+    return best

@@ -1,0 +1,64 @@
+"""Decides when to save."""
+
+from collections.abc import Callable
+from typing import Any
+
+from meshfit.checkpoints.record import Record
+from meshfit.checkpoints.saving import Saver
+from meshfit.cluster import hosts
+from meshfit.hooks.best import Best
+from meshfit.run import Callback, Run
+
+
+class Saving(Callback):
+    """Runs after the other hooks, so that a step's log lines are written before its checkpoint."""
+
+    def __init__(
+        self,
+        saver: Saver,
+        every: int | None,
+        best: Best | None,
+        config: dict[str, Any],
+        hook_states: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.every = every
+        self._saver, self._best, self._config, self._hook_states = saver, best, config, hook_states
+
+    def on_step(self, run: Run) -> None:
+        run._save_now = True
+
+    def between_calls(self, run: Run) -> None:
+        self._saver.check()
+        if (self._improved(run) or run._save_now) and not run._is_ending:
+            self._save(run)
+
+    def on_end(self, run: Run) -> None:
+        self._improved(run)
+        self._save(run)
+        self._saver.wait()
+
+    def _improved(self, run: Run) -> bool:
+        best = self._best
+        if best is None or not run._stepper.is_settled:
+            return False
+        # A callback may have logged it on the lead host alone.
+        improved, state = hosts.from_lead(
+            lambda: (best.update(run.step, run.metrics), best.get_state())
+        )
+        best.set_state(state)
+        return bool(improved)
+
+    def _save(self, run: Run) -> None:
+        progress, run._save_now = run._stepper.progress, False
+        if progress.saved_step != progress.step:
+            run._stepper.settle()
+            record = Record(progress.step, progress.position, self._config, self._hook_states())
+            self._saver.save(progress.state, record, self._best.step if self._best else None)
+            progress.saved_step = progress.step
+
+    def get_state(self) -> Any:
+        return self._best and self._best.get_state()
+
+    def set_state(self, state: Any) -> None:
+        if self._best:
+            self._best.set_state(state)

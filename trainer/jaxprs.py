@@ -1,0 +1,51 @@
+"""Facts read from traced programs."""
+
+import math
+from typing import Any
+
+from jax.extend import core
+
+
+def _inner(equation: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def uses(jaxpr: Any, primitive: str) -> bool:
+    return any(
+        equation.primitive.name == primitive or any(uses(j, primitive) for j in _inner(equation))
+        for equation in jaxpr.eqns
+    )
+
+
+def matmul_flops(jaxpr: Any) -> int:
+    """Operations in matmuls and convolutions, at two per multiply-add."""
+    total = 0
+    for equation in jaxpr.eqns:
+        kind, params = equation.primitive.name, equation.params
+        if kind in ("dot_general", "conv_general_dilated"):
+            right = equation.invars[1].aval.shape
+            if kind == "dot_general":
+                summed = params["dimension_numbers"][0][1]
+            else:
+                summed = params["dimension_numbers"].rhs_spec[1:]
+            total += 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed)
+        elif inner := [matmul_flops(j) for j in _inner(equation)]:
+            total += max(inner) * (params["length"] if kind == "scan" else 1)
+    return total
+
+
+def copied_input(jaxpr: Any, output: int) -> int | None:
+    """The index of the input that an output merely passes on, if it does."""
+    makers = {id(v): (e, i) for e in jaxpr.eqns for i, v in enumerate(e.outvars)}
+    variable = jaxpr.outvars[output]
+    while id(variable) in makers:
+        equation, index = makers[id(variable)]
+        bodies = [j for j in _inner(equation) if len(j.outvars) == len(equation.outvars)]
+        if equation.primitive.name in ("transpose", "sharding_constraint", "stop_gradient"):
+            variable = equation.invars[0]
+        elif bodies and None not in (sources := [copied_input(j, index) for j in bodies]):
+            # Calls, scans, loops and branches all take their body's inputs last.
+            variable = equation.invars[(sources[0] or 0) - len(bodies[0].invars)]
+        else:
+            return None
+    return next((i for i, v in enumerate(jaxpr.invars) if v is variable), None)

@@ -1,0 +1,1 @@
+"""Turns a Flax model into arrays and a pure function of them."""

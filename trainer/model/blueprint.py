@@ -1,0 +1,174 @@
+"""A model's structure and shapes, found by tracing `make_model`. Nothing is allocated."""
+
+import dataclasses
+import enum
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.configs.patterns import select
+
+Arrays = dict[str, jax.Array]
+
+
+class Kind(enum.Enum):
+    PARAMETER = enum.auto()
+    STATISTIC = enum.auto()
+    VARIABLE = enum.auto()
+    # Random state is not stored: each step derives it from the seed and the step.
+    KEY = enum.auto()
+    COUNT = enum.auto()
+
+
+_KINDS = {
+    nnx.Param: Kind.PARAMETER,
+    nnx.BatchStat: Kind.STATISTIC,
+    nnx.RngKey: Kind.KEY,
+    nnx.RngCount: Kind.COUNT,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One array of the model."""
+
+    keys: tuple[Any, ...]
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: Any
+    annotation: tuple[Any, ...] | None
+
+
+class Blueprint:
+    """Builds the model from its arrays, and takes it apart again. Arrays go by path."""
+
+    slots: dict[str, Slot]
+
+    def __init__(
+        self, make_model: Callable[[nnx.Rngs], Any], seed: int, freeze: Sequence[str] = ()
+    ) -> None:
+        def initial_arrays() -> Arrays:
+            # Annotations are kept as metadata; the strategy decides what they mean.
+            with nnx.use_eager_sharding(False):
+                return self._describe(make_model(nnx.Rngs(seed)))
+
+        # Jitted so that creating the state reuses this trace.
+        self.initial_arrays = jax.jit(initial_arrays)
+        self.constants = self.initial_arrays.trace().jaxpr.consts
+        self.parameters = self._of_kind(Kind.PARAMETER)
+        self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE)
+        frozen = select(freeze, self.parameters, "freeze")
+        self.trainable = [
+            name
+            for name in self.parameters
+            if name not in frozen and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
+        ]
+        if not self.trainable:
+            raise UsageError(
+                f"freeze={tuple(freeze)} leaves no parameter to train. Freeze less."
+                if frozen
+                else "The model has no parameters to train. Wrap its weights in nnx.Param."
+            )
+        self._frozen_modules = self._owners(frozen) - self._owners(self.trainable)
+
+    def _describe(self, model: Any) -> Arrays:
+        if not isinstance(model, nnx.Module):
+            raise UsageError(
+                f"make_model returned a {type(model).__name__}, not an nnx.Module. For a Linen "
+                "module, return meshfit.from_linen(module, example_input, rngs=rngs)."
+            )
+        nnx.pop(model, nnx.Intermediate)
+        self._graph, state = nnx.split(model)
+        self._structure = jax.tree.structure(state)
+        self.slots, arrays = {}, {}
+        for keys, holder, leaf in _leaves(state):
+            name = "/".join(map(str, keys))
+            kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
+            array = strong(leaf)
+            self.slots[name] = Slot(keys, kind, array.shape, array.dtype, _annotation(holder))
+            if kind not in (Kind.KEY, Kind.COUNT):
+                arrays[name] = array
+        return arrays
+
+    def _of_kind(self, *kinds: Kind) -> list[str]:
+        return [name for name, slot in self.slots.items() if slot.kind in kinds]
+
+    def _owners(self, names: Iterable[str]) -> set[tuple[Any, ...]]:
+        paths = (self.slots[name].keys for name in names)
+        return {keys[:i] for keys in paths for i in range(len(keys))}
+
+    def nest(self, arrays: Mapping[str, Any], names: Iterable[str]) -> dict[Any, Any]:
+        """The named arrays as nested dicts, which is how users and Optax see them."""
+        return traverse_util.unflatten_dict({self.slots[name].keys: arrays[name] for name in names})
+
+    def random_state(self, key: jax.Array) -> Arrays:
+        """Fresh keys and counters for the model's own random streams."""
+        arrays = {}
+        for name in self._of_kind(Kind.KEY, Kind.COUNT):
+            slot = self.slots[name]
+            if slot.kind is Kind.COUNT:
+                arrays[name] = jnp.zeros(slot.shape, slot.dtype)
+            else:
+                own = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
+                arrays[name] = jax.random.split(own, slot.shape) if slot.shape else own
+        return arrays
+
+    def build(self, arrays: Mapping[str, Any], training: bool) -> nnx.Module:
+        model = nnx.merge(self._graph, self._structure.unflatten(arrays[n] for n in self.slots))
+        if not training:
+            model.eval()
+            return model
+        model.train()
+        if self._frozen_modules:
+            for path, module in nnx.iter_modules(model):
+                if path in self._frozen_modules and path[:-1] not in self._frozen_modules:
+                    module.eval()
+        return model
+
+    def changes(self, model: nnx.Module, before: Mapping[str, Any]) -> Arrays:
+        """The stored arrays that were assigned since `build`. What was sown is left behind."""
+        changed = {}
+        for keys, _, leaf in _leaves(nnx.state(model)):
+            name = "/".join(map(str, keys))
+            slot = self.slots.get(name)
+            if slot is None or slot.kind in (Kind.KEY, Kind.COUNT) or leaf is before[name]:
+                continue
+            if slot.kind is Kind.STATISTIC and keys[:-1] in self._frozen_modules:
+                continue
+            if jnp.shape(leaf) != slot.shape:
+                raise UsageError(
+                    f"{name} was made with shape {slot.shape} and then set to shape "
+                    f"{jnp.shape(leaf)}. State must keep its shape; sow per-example values as "
+                    "nnx.Intermediate."
+                )
+            changed[name] = strong(leaf, slot.dtype)
+        return changed
+
+
+def strong(value: Any, dtype: Any = None) -> jax.Array:
+    """`value` as an array that is not weakly typed, so that its type survives steps and saves."""
+    array = jnp.asarray(value)
+    if trees.is_key(array):
+        return array
+    return jax.lax.convert_element_type(array, dtype or array.dtype)
+
+
+def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:
+    """Each array of `state`, in flattening order, with its keys and the variable that holds it."""
+    holders = jax.tree.flatten_with_path(state, lambda x: isinstance(x, nnx.Variable))[0]
+    for path, holder in holders:
+        for inner, leaf in jax.tree.flatten_with_path(holder)[0]:
+            yield trees.keys_of((*path, *inner[1:])), holder, leaf
+
+
+def _annotation(holder: Any) -> tuple[Any, ...] | None:
+    metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
+    names = metadata.get("out_sharding")
+    names = getattr(names, "spec", names)
+    return None if names is None else tuple(names)

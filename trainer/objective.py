@@ -1,0 +1,209 @@
+"""Runs the user's traced methods on the model, as pure functions of its arrays."""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from ml_collections import ConfigDict
+
+from meshfit import jaxprs, trees
+from meshfit.configs.errors import UsageError, some_of, suggest
+from meshfit.context import Context
+from meshfit.model.blueprint import Arrays, Blueprint, Kind
+from meshfit.model.interception import intercept
+from meshfit.model.policy import Policy
+from meshfit.strategies import Strategy
+from meshfit.totals import Totals, total_up
+
+
+class Methods(Protocol):
+    """The traced methods of a `Trainer`."""
+
+    def loss(self, model: Any, batch: Any, ctx: Context) -> Any: ...
+    def outputs(self, model: Any, batch: Any, ctx: Context) -> Any: ...
+    def after_update(self, model: Any, ctx: Context) -> None: ...
+
+
+class Purpose(enum.IntEnum):
+    TRAIN = 1
+    EVALUATE = 2
+    UPDATE = 3
+
+
+def random_key(seed: int, purpose: Purpose, index: Any) -> jax.Array:
+    """Keys depend on nothing else, so a resume needs no random state."""
+    root = jax.random.fold_in(jax.random.key(seed), 0x6D657368)
+    return jax.random.fold_in(jax.random.fold_in(root, int(purpose)), index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What one call of `loss` or `outputs` works on."""
+
+    batch: Any
+    mask: jax.Array
+    step: jax.Array
+    key: jax.Array
+    training: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    methods: Methods
+    blueprint: Blueprint
+    config: ConfigDict
+    # None to trace for the sake of shapes and counts alone, with no devices in mind.
+    strategy: Strategy | None = None
+    # Whether weights are sharded, in which case the compiler needs telling that rows stay put.
+    pin_rows: bool = False
+    # Shown what each trace did.
+    watcher: Callable[[Policy, Context], None] | None = None
+    # Intercept every module, even with nothing to do, so that the policy lists all calls.
+    list_calls: bool = False
+
+    def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Totals, Arrays]:
+        """The totals of the rows in sight, and the variables that the call wrote."""
+        result, changes, ctx = self._call(self.methods.loss, arrays, inputs)
+        totals = total_up(result, ctx._rows())
+        parameters = [name for name in self.blueprint.parameters if name in changes]
+        if parameters:
+            self._refuse_writes(parameters, arrays, inputs)
+        written = {name: value for name, value in changes.items() if name not in parameters}
+        self._check_padding(inputs.training, ctx, written)
+        return totals, self._agree(written)
+
+    def outputs(self, arrays: Arrays, inputs: Inputs) -> Any:
+        result, _, ctx = self._call(self.methods.outputs, arrays, inputs)
+        try:
+            return jax.tree.map(ctx._rows().own, result)
+        except UsageError as error:
+            raise UsageError(f"An array from outputs() {error}") from None
+
+    def after_update(self, arrays: Arrays, step: jax.Array) -> Arrays:
+        key = random_key(self.config.seed, Purpose.UPDATE, step)
+        model, before, own_key = self._build(arrays, key, training=True)
+        self.methods.after_update(model, Context(True, step, own_key))
+        return self.blueprint.changes(model, before)
+
+    def _build(self, arrays: Arrays, key: jax.Array, training: bool) -> tuple[nnx.Module, Any, Any]:
+        model_key, own_key = jax.random.split(key)
+        arrays = arrays | self.blueprint.random_state(model_key)
+        return self.blueprint.build(arrays, training), arrays, own_key
+
+    def _call(
+        self, method: Callable[..., Any], arrays: Arrays, inputs: Inputs, widen: bool = False
+    ) -> tuple[Any, Arrays, Context]:
+        key, axis_name = inputs.key, self.strategy and self.strategy.axis_name
+        if axis_name:
+            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+        model, before, key = self._build(arrays, key, inputs.training)
+        ctx = Context(
+            inputs.training, inputs.step, key, inputs.mask, self.strategy, self.config.microbatches
+        )
+        policy = Policy(
+            axis_name=axis_name,
+            bfloat16=self.config.precision == "bfloat16",
+            widen_layers=widen,
+            remat=frozenset(map(class_name, self.config.remat) if inputs.training else ()),
+            pin=self._pin(len(inputs.mask)) if self.pin_rows else None,
+            watch=self.list_calls,
+        )
+        intercept(model, policy)
+        try:
+            with policy.applied():
+                # A copy of the containers, since `loss` may well pop from its batch.
+                result = method(model, jax.tree.map(lambda x: x, inputs.batch), ctx)
+        except TypeError:
+            # A scan's carry, or a lax operation, met bfloat16 where it had float32.
+            if not policy.bfloat16 or widen:
+                raise
+            return self._call(method, arrays, inputs, widen=True)
+        if unused := sorted(policy.remat - policy.rematerialised):
+            hint = suggest(unused[0], {name for name, _ in policy.calls})
+            raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+        if self.watcher:
+            self.watcher(policy, ctx)
+        return result, self.blueprint.changes(model, before), ctx
+
+    def _pin(self, rows: int) -> Callable[[jax.Array], jax.Array]:
+        def pin(array: jax.Array) -> jax.Array:
+            if self.strategy is None or array.ndim < 2 or len(array) != rows:
+                return array
+            free = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+            spec = PartitionSpec(self.strategy.batch_axes, *free)
+            return self.strategy.constrain(array, NamedSharding(self.strategy.mesh, spec))
+
+        return pin
+
+    def _refuse_writes(self, names: list[str], arrays: Arrays, inputs: Inputs) -> None:
+        """Flax's transforms assign parameters too, unchanged; the traced program tells which."""
+
+        def assigned(*values: jax.Array) -> list[jax.Array]:
+            given = arrays | dict(zip(names, values, strict=True))
+            after = given | self._call(self.methods.loss, given, inputs)[1]
+            return [after[name] for name in names]
+
+        jaxpr = jax.make_jaxpr(assigned)(*(arrays[name] for name in names)).jaxpr
+        if written := [name for i, name in enumerate(names) if jaxprs.copied_input(jaxpr, i) != i]:
+            raise UsageError(
+                f"loss() wrote to the parameter {some_of(written)}, which would happen once per "
+                "microbatch and device. Do it in after_update, or keep the value in an "
+                "nnx.Variable that is not an nnx.Param."
+            )
+
+    def _check_padding(self, training: bool, ctx: Context, written: Arrays) -> None:
+        if self.strategy is None:
+            return
+        size, parts = self.config.batch_size, self.strategy.shards * self.config.microbatches
+        if not training and ctx._gathered_blindly:
+            warnings.warn(
+                "loss() uses ctx.gather but not ctx.mask, so in a last, short batch it will take "
+                "padding rows for examples. Leave them out with ctx.gather(ctx.mask).",
+                stacklevel=1,
+            )
+        if not training or size % parts == 0:
+            return
+        if any(self.blueprint.slots[name].kind is Kind.STATISTIC for name in written):
+            reason = "a model with BatchNorm"
+        elif ctx._gathered_blindly:
+            reason = "a loss that uses ctx.gather without ctx.gather(ctx.mask)"
+        else:
+            return
+        over = f"{self.strategy.shards} devices"
+        if self.config.microbatches > 1:
+            over += f" × {self.config.microbatches} microbatches"
+        below = size - size % parts
+        options = " or ".join(str(n) for n in (below, below + parts) if n)
+        raise UsageError(
+            f"batch_size={size} cannot be split over {over} for {reason}; use {options}"
+        )
+
+    def _agree(self, written: Arrays) -> Arrays:
+        """One value for each variable, where every device has computed its own."""
+        strategy = self.strategy
+        if not (strategy and strategy.axis_name):
+            return written
+
+        def share(x: jax.Array) -> jax.Array:
+            if jnp.issubdtype(x.dtype, jnp.inexact):
+                return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            return jnp.where(strategy.first_shard() == 0, x, 0)
+
+        plain = {name: x for name, x in written.items() if not trees.is_key(x)}
+        totals = strategy.sum(jax.tree.map(share, plain))
+        return written | {
+            name: (x / strategy.shards if jnp.issubdtype(x.dtype, jnp.inexact) else x).astype(
+                written[name].dtype
+            )
+            for name, x in totals.items()
+        }
+
+
+def class_name(block: type | str) -> str:
+    return block.__name__ if isinstance(block, type) else block.replace(":", ".").split(".")[-1]

@@ -1,0 +1,1 @@
+"""Says what fits on a device before anything is allocated. See docs/memory.md."""

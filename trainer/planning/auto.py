@@ -1,0 +1,51 @@
+"""Resolves `strategy.name = "auto"` to a real strategy."""
+
+from typing import TYPE_CHECKING, Any
+
+from meshfit.cluster import hosts
+from meshfit.configs import stored
+from meshfit.configs.errors import UsageError
+from meshfit.planning.planner import Planner
+from meshfit.reporting.console import notice
+from meshfit.reporting.summary import device_signature
+from meshfit.reporting.units import format_bytes
+
+if TYPE_CHECKING:
+    from meshfit.engine import Engine
+
+# What the choice was made from, besides the devices and the model.
+_BASIS = ("strategy.", "batch_size", "microbatches", "remat", "precision")
+
+
+def choose_layout(engine: "Engine") -> dict[str, Any]:
+    """The choice's `options` for `config.strategy`, and the `basis` on which it holds."""
+    values = stored.flat_values(engine.saved_config)
+    basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
+    basis["devices"] = device_signature(engine.devices)
+    last = engine.workdir.last_start() if engine.workdir else {}
+    if (last.get("auto") or {}).get("basis") == basis:
+        notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
+        return last["auto"]
+    planner = Planner(engine, None, None)
+    return {"basis": basis, "options": hosts.from_lead(lambda: _choose(planner))}
+
+
+def _choose(planner: Planner) -> dict[str, Any]:
+    everything = planner.candidates()
+    fixed = (planner.config.microbatches, planner.remat)
+    allowed = [c for c in everything if (c.microbatches, c.remat) == fixed]
+    # With this much room to spare, compiling would only confirm the estimate.
+    is_close = 4 * allowed[0].peak_bytes > planner.memory
+    best = planner.plan(allowed, compile=is_close).best
+    if best is None:
+        advice = planner.plan(everything, compile=False).advice.removeprefix("* ")
+        raise UsageError(
+            f"strategy.name='auto' found no layout that fits {format_bytes(planner.memory)} with "
+            f"microbatches={fixed[0]}, and it changes nothing else. By estimate: {advice}"
+        )
+    notice(
+        f"auto chose {best.layout}: {format_bytes(best.peak_bytes)} of "
+        f"{format_bytes(planner.memory)} per device ({best.source}), and "
+        f"{format_bytes(best.traffic_bytes)} of traffic per step."
+    )
+    return {"name": best.strategy, "replicas": best.replicas, "tensor": best.tensor}

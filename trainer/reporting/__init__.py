@@ -1,0 +1,1 @@
+"""What the user sees: the console, the logs and the report."""

@@ -1,0 +1,55 @@
+"""Prints from the lead host only, without tearing the progress bar."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from tqdm import tqdm
+
+from meshfit.cluster import hosts
+
+
+class Bar(tqdm):
+    monitor_interval = 0  # Its thread would outlive the run.
+
+
+def say(text: str) -> None:
+    """Progress, on standard output."""
+    _write(text, sys.stdout)
+
+
+def notice(text: str) -> None:
+    """Something that meshfit decided for the user, on standard error."""
+    _write(text, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if hosts.is_lead():
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text = text.replace("×", "x").encode(encoding, "replace").decode(encoding)
+        # A closed pipe, as after `| head`, is no reason to lose a run.
+        with contextlib.suppress(BrokenPipeError):
+            Bar.write(text, file=stream, nolock=True)
+            stream.flush()
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules or "google.colab" in sys.modules
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Drops what Orbax and TFDS log. Their failures still arrive, as exceptions."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not any(name in record.pathname for name in ("orbax", "tensorflow_datasets"))
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)

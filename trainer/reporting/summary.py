@@ -1,0 +1,100 @@
+"""What is printed, and kept in the run directory, when training starts."""
+
+import datetime
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from meshfit import trees
+from meshfit.cluster.roll_call import Answer
+from meshfit.configs.errors import some_of
+from meshfit.data.shards import Shards
+from meshfit.program import Program
+from meshfit.reporting.units import format_bytes, format_table, plural
+from meshfit.strategies import Strategy
+
+
+def device_signature(devices: Sequence[Any]) -> str:
+    hosts = len({device.process_index for device in devices})
+    return f"{len(devices)} × {devices[0].device_kind} on {plural(hosts, 'host')}"
+
+
+def strategy_name(strategy: Strategy) -> str:
+    options = strategy.options
+    name = getattr(options.name, "__name__", options.name)
+    return name + "".join(f" {k}={options[k]}" for k in ("replicas", "tensor") if options[k] > 1)
+
+
+def state_bytes(program: Program) -> dict[str, int]:
+    """Per device."""
+    layout = program.layout
+    parts = {
+        "parameters": trees.bytes_per_device((layout.params, layout.ema)),
+        "optimizer": trees.bytes_per_device(layout.opt_state),
+    }
+    return parts | {"other": trees.bytes_per_device(layout) - sum(parts.values())}
+
+
+def describe_start(
+    program: Program, shards: Shards, answers: Sequence[Answer], steps_per_call: int
+) -> str:
+    strategy, config, blueprint = program.strategy, program.config, program.blueprint
+    devices = device_signature(strategy.devices)
+    if (idle := jax.device_count() - len(strategy.devices)) > 0:
+        ids = some_of(device.id for device in strategy.devices)
+        devices += f" (ids {ids}; strategy.devices leaves {idle} visible but unused)"
+    rows = [("strategy", strategy_name(strategy)), ("devices", devices)]
+    for host, answer in enumerate(answers if len(answers) > 1 else ()):
+        ids = some_of(answer["devices"])
+        rows.append((f"  host {host}", f"{answer['node']}, process {answer['pid']}, devices {ids}"))
+
+    count = config.microbatches
+    group = "device" if shards.count == len(strategy.devices) else "device group"
+    batch = (
+        f"global batch {config.batch_size} = {plural(shards.count, group)} × "
+        f"{plural(count, 'microbatch')} × {plural(shards.rows // count, 'row')}"
+    )
+    if padding := shards.count * shards.rows - config.batch_size:
+        batch += f", less {padding} of padding"
+    if steps_per_call > 1:
+        batch += f"; {steps_per_call} steps per call"
+
+    total, trained = (
+        sum(math.prod(blueprint.slots[name].shape) for name in names)
+        for names in (blueprint.parameters, blueprint.trainable)
+    )
+    model = plural(total, "parameter") + f", {trained:,} of them trained" * (trained < total)
+    parts = state_bytes(program)
+    detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
+    state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
+    rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
+    return format_table(rows)
+
+
+def describe_changes(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items()]
+
+
+def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:
+    """A line of `starts.jsonl`."""
+    strategy = program.strategy
+    return {
+        "step": step,
+        "time": datetime.datetime.now(datetime.UTC).isoformat(),
+        "strategy": strategy_name(strategy),
+        "devices": device_signature(strategy.devices),
+        "mesh": dict(strategy.mesh.shape),
+        "bytes_per_device": state_bytes(program),
+        **more,
+        "arrays": {
+            name: {
+                "shape": array.shape,
+                "dtype": str(array.dtype),
+                "layout": list(array.sharding.spec),
+                "bytes_per_device": trees.bytes_per_device(array),
+            }
+            for name, array in trees.named(program.layout).items()
+        },
+    }

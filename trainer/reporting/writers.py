@@ -1,0 +1,139 @@
+"""Where logged values go."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from etils import epath
+
+from meshfit.checkpoints.workdir import Workdir, append_line, is_remote, read_lines, write_whole
+from meshfit.configs.errors import UsageError
+
+
+class Writer(Protocol):
+    """Return your own from `Trainer.make_writers`. Writers exist on the lead host only."""
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        """A value is a number, a (nested) list of numbers, text, or an image: a uint8 NumPy
+        array with the axes (height, width, 3)."""
+
+    def close(self) -> None:
+        """Called when `fit` ends, however it ends."""
+
+
+def loggable(name: str, value: Any) -> Any:
+    """`value` as one of the kinds that writers take."""
+    if isinstance(value, str | int | float | list):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufV" or array.shape[2:] not in ((), (1,), (3,)):
+        raise UsageError(
+            f"Cannot log {name!r}, which is {array.dtype} {array.shape}. Log a number, text, or an "
+            "image of shape (height, width) or (height, width, 3)."
+        )
+    if array.ndim < 2:
+        return array.tolist()
+    if array.dtype != np.uint8:
+        scale = 1 if array.dtype.kind in "iu" else 255
+        array = np.clip(np.nan_to_num(array.astype(np.float32)) * scale, 0, 255).round()
+    return np.broadcast_to(np.atleast_3d(array), (*array.shape[:2], 3)).astype(np.uint8)
+
+
+class JsonLines:
+    """`metrics.jsonl`. What was logged after the step being resumed from is dropped first."""
+
+    def __init__(self, path: epath.Path, step: int) -> None:
+        self._path = path
+        if path.exists():
+            kept = (line for line in read_lines(path) if step and line["step"] <= step)
+            write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}
+        if plain:
+            append_line(self._path, {"step": step, "split": split, **plain})
+
+    def close(self) -> None:
+        pass
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class TensorBoard:
+    def __init__(self, folder: epath.Path, step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        if not is_remote(folder):
+            folder.mkdir(exist_ok=True)
+        self._event = Event
+        # TensorBoard reads files in the order of their names, and two runs can share a second.
+        self._file = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        # This makes it hide what a killed run logged beyond its checkpoint.
+        self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        from tensorboardX import summary
+
+        for name, value in values.items():
+            tag = f"{split}/{name}"
+            if isinstance(value, np.ndarray):
+                self._add(step, summary=summary.image(tag, value, dataformats="HWC"))
+            elif isinstance(value, str | list):
+                # Indented, so that TensorBoard shows it as it is and not as Markdown.
+                lines = value.splitlines() if isinstance(value, str) else map(str, value)
+                self._add(step, summary=summary.text(tag, "\n".join(f"    {x}" for x in lines)))
+            else:
+                self._add(step, summary={"value": [{"tag": tag, "simple_value": float(value)}]})
+        self._file.flush()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._file.write_event(self._event(wall_time=time.time(), step=step, **content))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class WeightsAndBiases:
+    """Project, entity and mode come from the usual WANDB_* variables."""
+
+    def __init__(self, workdir: Workdir | None, config: Mapping[str, Any]) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise UsageError(
+                "writers has 'wandb', which is not installed. Install meshfit's wandb extra."
+            ) from None
+        self._wandb = wandb
+        # From the first start, so that a resumed run continues the same W&B run.
+        first = workdir and f"{workdir.path} {read_lines(workdir.starts)[0]['time']}"
+        self._run = wandb.init(
+            id=(uuid.uuid5(uuid.NAMESPACE_URL, first) if first else uuid.uuid4()).hex[:16],
+            resume="allow",
+            reinit="create_new",
+            name=workdir.path.name if workdir else None,
+            dir=str(workdir.path) if workdir and not is_remote(workdir.path) else None,
+            config=dict(config),
+            settings=wandb.Settings(console="off"),
+        )
+        # Our own axis, since W&B's may not go back after a resume.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        row = {
+            f"{split}/{name}": self._wandb.Image(value) if isinstance(value, np.ndarray) else value
+            for name, value in values.items()
+        }
+        self._run.log({"step": step, **row})
+
+    def close(self) -> None:
+        self._run.finish()

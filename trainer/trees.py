@@ -1,0 +1,38 @@
+"""Names for the arrays of a pytree, such as "blocks/0/up/kernel"."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+
+def keys_of(path: Iterable[Any]) -> tuple[Any, ...]:
+    """A JAX key path as plain strings and integers."""
+    return tuple(getattr(k, "key", getattr(k, "name", getattr(k, "idx", k))) for k in path)
+
+
+def name_of(path: Iterable[Any]) -> str:
+    return "/".join(map(str, keys_of(path)))
+
+
+def named(tree: Any) -> dict[str, Any]:
+    return {name_of(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def bytes_per_device(tree: Any) -> int:
+    """What each device holds of arrays, real or abstract, that have shardings."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

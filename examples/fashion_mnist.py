@@ -49,7 +49,10 @@ def register_idx_dataset(folder):
             return self.dataset_info_from_configs(features=tfds.features.FeaturesDict(features))
 
         def _split_generators(self, dl_manager):
-            return {"train": self._generate_examples("train"), "test": self._generate_examples("t10k")}
+            return {
+                "train": self._generate_examples("train"),
+                "test": self._generate_examples("t10k"),
+            }
 
         def _generate_examples(self, part):
             images = read(f"{part}-images-idx3", 16).reshape(-1, 28, 28, 1)

@@ -55,7 +55,7 @@ class Llama(nnx.Module):
         self.embed = nnx.Embed(size.vocabulary, size.width, rngs=rngs)
         # One stacked block under a scan compiles once, however many layers there are.
         make = nnx.vmap(lambda r: Block(size, r), transform_metadata={nnx.PARTITION_NAME: None})
-        self.blocks = make(rngs.fork(split=size.layers))
+        self.blocks = make(rngs.split(size.layers))
         self.norm = nnx.RMSNorm(size.width, rngs=rngs)
         self.head = linear(size.width, size.vocabulary, ("fsdp", "tensor"), rngs)
 
@@ -75,7 +75,9 @@ class Pretraining(meshfit.Trainer):
     def make_data(self):
         options = self.config.data
         if options.tokens:
-            return {"train": meshfit.data.from_tokens(options.tokens, options.length, dtype="uint16")}
+            return {
+                "train": meshfit.data.from_tokens(options.tokens, options.length, dtype="uint16")
+            }
         zeros = np.zeros((1, options.length), np.int32)  # Planning needs only the shapes.
         return {"train": {"inputs": zeros, "targets": zeros}}
 

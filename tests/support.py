@@ -185,7 +185,12 @@ def train_command(workdir, processes=1, devices=2, **changes):
 
 def run(words, status=0, timeout=240, env=None, **options):
     result = subprocess.run(
-        words, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}), **options
+        words,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | (env or {}),
+        **options,
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result

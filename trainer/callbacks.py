@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshfit.configs.errors import UsageError
-from meshfit.hooks.best import follow
+from meshfit.hooks.best import Best
 from meshfit.reporting.console import say
 from meshfit.run import Callback, Run
 
@@ -25,9 +25,11 @@ class EarlyStopping(Callback):
         self._restored: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
-        engine, restored, self._restored = run.trainer._engine, self._restored, {}
-        splits, every = engine.splits.held_out, engine.config.eval_every
-        self._best = follow(self._metric, "EarlyStopping: metric", splits, every)
+        restored, self._restored = self._restored, {}
+        self._best = Best(
+            self._metric, run.trainer._engine.splits.held_out, "EarlyStopping: metric"
+        )
+        self._best.check(run)
         self._best.set_state(restored.get("best"))
         self._waited = restored.get("waited", 0) if self._best.step is not None else 0
         self._stop_if_due(run)

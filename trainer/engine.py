@@ -84,6 +84,12 @@ class Engine:
         reads = length_reads(self.trainer.config)
         try:
             yield
+        except jax.errors.UnexpectedTracerError as error:
+            raise UsageError(
+                "An array made in make_model or loss was kept outside the model's attributes, in "
+                "a closure or on the trainer. Those methods are traced: store it in an "
+                "nnx.Variable, or compute it with NumPy."
+            ) from error
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
                 raise

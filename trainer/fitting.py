@@ -22,7 +22,7 @@ from meshfit.data.sources import Source
 from meshfit.engine import Engine
 from meshfit.hooks.agreement import Agreement
 from meshfit.hooks.balance import Balance
-from meshfit.hooks.best import follow
+from meshfit.hooks.best import Best
 from meshfit.hooks.display import Display
 from meshfit.hooks.evaluation import Evaluation
 from meshfit.hooks.logging import Logging
@@ -122,6 +122,9 @@ def _start_stepping(
     stepper = Stepper(
         program, progress, stack.enter_context(prefetched(blocks, loader.cancelled)), per_call
     )
+
+    stepper.entries = facts.entries
+    stack.callback(stepper.close)
 
     say(summary.describe_start(program, shards, answers, per_call))
     changes = stored.differences(progress.config or engine.saved_config, engine.saved_config)
@@ -228,13 +231,14 @@ def _make_hooks(
     if workdir:
         options, best = config.checkpoint, None
         if options.best:
-            best = follow(options.best, "checkpoint.best", splits.held_out, config.eval_every)
+            best = Best(options.best, splits.held_out, "checkpoint.best")
         saver = stack.enter_context(
             Saver(workdir.checkpoints, options.keep, stepper.program.blueprint.trainable)
         )
         hooks.append(
             Saving(saver, options.every, best, engine.saved_config, lambda: _states(hooks))
         )
+    stack.callback(hooks.clear)  # It refers to itself, which would keep the state alive.
     for name, hook in _named(hooks).items():
         if (state := stepper.progress.hooks.get(name)) is not None:
             hook.set_state(state)

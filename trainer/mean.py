@@ -98,14 +98,18 @@ class Mean(Metric):
 
     def totals(self, rows: Rows) -> jax.Array:
         """A (weighted sum, total weight) pair for each term."""
-        pairs = []
+        return jnp.stack(self.sums_and_weights(rows), axis=1)
+
+    def sums_and_weights(self, rows: Rows) -> tuple[jax.Array, jax.Array]:
+        sums, totals = [], []
         for term in self.terms:
             values = jnp.asarray(term.values)
             # A scalar, such as a penalty, counts once for each row that saw it.
             values = rows.own(values) if values.ndim else jnp.broadcast_to(values, rows.mask.shape)
             weights = rows.weights(term.weights, values.shape)
-            pairs.append(jnp.stack([term.scale * weigh(values, weights).sum(), weights.sum()]))
-        return jnp.stack(pairs)
+            sums.append(term.scale * weigh(values, weights).sum())
+            totals.append(weights.sum())
+        return jnp.stack(sums), jnp.stack(totals)
 
     @property
     def is_scalar(self) -> bool:

@@ -19,7 +19,7 @@ from meshfit.model.blueprint import Arrays, Blueprint, Kind
 from meshfit.model.interception import intercept
 from meshfit.model.policy import Policy
 from meshfit.strategies import Strategy
-from meshfit.totals import Totals, total_up
+from meshfit.totals import Tally, total_up
 
 
 class Methods(Protocol):
@@ -67,16 +67,16 @@ class Objective:
     # Intercept every module, even with nothing to do, so that the policy lists all calls.
     list_calls: bool = False
 
-    def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Totals, Arrays]:
+    def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
         """The totals of the rows in sight, and the variables that the call wrote."""
         result, changes, ctx = self._call(self.methods.loss, arrays, inputs)
-        totals = total_up(result, ctx._rows())
+        tally = total_up(result, ctx._rows())
         parameters = [name for name in self.blueprint.parameters if name in changes]
         if parameters:
             self._refuse_writes(parameters, arrays, inputs)
         written = {name: value for name, value in changes.items() if name not in parameters}
         self._check_padding(inputs.training, ctx, written)
-        return totals, self._agree(written)
+        return tally, self._agree(written)
 
     def outputs(self, arrays: Arrays, inputs: Inputs) -> Any:
         result, _, ctx = self._call(self.methods.outputs, arrays, inputs)

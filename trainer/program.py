@@ -32,6 +32,8 @@ class Recipe:
         schedule: Callable[[Any], Any] | None,
         config: ConfigDict,
     ) -> None:
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         if not isinstance(optimizer, optax.GradientTransformation):
             raise UsageError(
                 f"make_optimizer returned a {type(optimizer).__name__}. Return an Optax "
@@ -103,7 +105,7 @@ class Program:
     def replicate(self, value: Any) -> jax.Array:
         """A host value on every device, by way of none."""
         value = np.asarray(value)
-        return jax.make_array_from_callback(value.shape, self.strategy.replicated, lambda _: value)
+        return trees.from_host(value.shape, self.strategy.replicated, lambda _: value)
 
     def evaluation_arrays(self, state: State) -> Arrays:
         """The model's arrays as evaluation sees them. They share the state's memory if they can."""
@@ -167,7 +169,7 @@ def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
 
 def _evaluate(objective: Objective, arrays: Arrays, inputs: Inputs) -> Totals:
     assert objective.strategy
-    return objective.strategy.sum(objective.loss(arrays, inputs)[0])
+    return objective.strategy.sum(objective.loss(arrays, inputs)[0].totals)
 
 
 def _predict(objective: Objective, arrays: Arrays, inputs: Inputs) -> Any:

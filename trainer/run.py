@@ -1,5 +1,6 @@
 """The run as callbacks see it, the callback protocol, and the loop."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ class Run:
         # `_wants_stop` is this host's wish; the rest is agreed by all hosts.
         self._wants_stop = self._stopped = self._save_now = False
         self._signal = 0
+        self._saved_at = time.monotonic()
 
     @property
     def step(self) -> int:

@@ -19,7 +19,7 @@ from meshfit.model.blueprint import Arrays, strong
 from meshfit.objective import Inputs, Objective, Purpose, random_key
 from meshfit.state import State
 from meshfit.strategies import Strategy
-from meshfit.totals import Totals
+from meshfit.totals import Tally, Totals
 
 
 class Status(NamedTuple):
@@ -51,9 +51,10 @@ class Step:
         faults = jnp.concatenate([~jnp.isfinite(squares), jnp.array(faults, bool)])
         bad = ~jnp.isfinite(loss) | faults.any()
 
-        # A branch, not a select: a select would hold the old and the new state at once.
+        # A branch, not a select, which would hold the old and the new state at once. So would
+        # the same branch with its two arms swapped, in jax 0.10.
         update = functools.partial(self.update, grads=grads, written=written, loss=loss)
-        new = jax.lax.cond(bad | state.halted, lambda unchanged: unchanged, update, state)
+        new = jax.lax.cond(~(bad | state.halted), update, lambda unchanged: unchanged, state)
 
         halted = state.halted | (bad & (state.skipped >= self.objective.config.skip_nonfinite))
         status = Status(
@@ -81,17 +82,16 @@ class Step:
         trained = {name: arrays[name] for name in blueprint.trainable}
         microbatches = self._microbatches(shards)
 
-        def forward(trained: Arrays, variables: Arrays, index: Any) -> tuple[Totals, Arrays]:
+        def forward(trained: Arrays, variables: Arrays, index: Any) -> tuple[Tally, Arrays]:
             batch, mask = jax.tree.map(lambda x: x[:, index], microbatches)
             inputs = Inputs(batch, mask, state.step, jax.random.fold_in(key, index), training=True)
             return self.objective.loss(arrays | trained | variables, inputs)
 
         def backward(variables: Arrays, index: Any, weights: jax.Array | None) -> Any:
             def share_of_loss(trained: Arrays) -> tuple[jax.Array, Any]:
-                totals, written = forward(trained, variables, index)
-                sums, own = totals.terms.T
-                whole = self.strategy.sum(own) if weights is None else weights
-                return _normalise(sums, jax.lax.stop_gradient(whole)), (written, totals)
+                tally, written = forward(trained, variables, index)
+                whole = self.strategy.sum(tally.weights) if weights is None else weights
+                return _normalise(tally.sums, whole), (written, tally.totals)
 
             grads, rest = jax.grad(share_of_loss, has_aux=True)(trained)
             grads = jax.tree.map(_at_least_float32, grads)
@@ -104,8 +104,8 @@ class Step:
 
             # The denominators come first. Weights from the data compile to no more than a sum.
             def weigh(variables: Arrays, index: jax.Array) -> tuple[Arrays, jax.Array]:
-                totals, written = forward(trained, variables, index)
-                return variables | written, totals.terms[:, 1]
+                tally, written = forward(trained, variables, index)
+                return variables | written, tally.weights
 
             weights = self.strategy.sum(jax.lax.scan(weigh, variables, jnp.arange(count))[1].sum(0))
 

@@ -95,6 +95,12 @@ class Stepper:
         self._is_warm = True
         return True
 
+    def close(self) -> None:
+        """Lets go of the batch on the devices, which hooks would otherwise keep alive."""
+        self._block = None
+        self._in_flight.clear()
+        self._span.cache_clear()
+
     @property
     def is_settled(self) -> bool:
         return not self._in_flight

@@ -47,7 +47,7 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         recipe.methods, recipe.blueprint, config, watcher=lambda _, ctx: contexts.append(ctx)
     )
     rows = -(-config.batch_size // config.microbatches)
-    traced, totals = jax.make_jaxpr(
+    traced, tally = jax.make_jaxpr(
         lambda arrays: objective.loss(arrays, trial_inputs(example, rows))[0], return_shape=True
     )(recipe.shapes.model_arrays())
     return Survey(
@@ -55,7 +55,7 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         has_convolution=jaxprs.uses(traced.jaxpr, "conv_general_dilated"),
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
         gathers=any(ctx._gathered for ctx in contexts),
-        entries=totals.entries,
+        entries=tally.totals.entries,
         constants=[*traced.consts, *recipe.blueprint.constants],
     )
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,16 @@ class Totals:
         return self.values[: math.prod(shape)].reshape(shape)
 
 
-def total_up(result: Any, rows: Rows) -> Totals:
+class Tally(NamedTuple):
+    """What one call of `loss` came to."""
+
+    totals: Totals
+    # The loss's terms again, apart, so that using one does not mean computing the rest.
+    sums: jax.Array
+    weights: jax.Array
+
+
+def total_up(result: Any, rows: Rows) -> Tally:
     """The totals of whatever `Trainer.loss` returned."""
     metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in metrics:
@@ -45,12 +54,16 @@ def total_up(result: Any, rows: Rows) -> Totals:
     for name in sorted(metrics, key=lambda name: name != "loss"):
         try:
             metric = _as_metric(name, metrics[name])
-            totals = metric.totals(rows)
+            if name == "loss" and isinstance(metric, Mean):
+                terms = metric.sums_and_weights(rows)
+                totals = jnp.stack(terms, axis=1)
+            else:
+                totals = metric.totals(rows)
         except UsageError as error:
             raise UsageError(f"{name!r} from loss() {error}") from None
         entries.append(Entry(name, totals.shape, metric.finish))
         parts.append(totals.ravel())
-    return Totals(jnp.concatenate(parts), tuple(entries))
+    return Tally(Totals(jnp.concatenate(parts), tuple(entries)), *terms)
 
 
 def _as_metric(name: str, value: Any) -> Metric:

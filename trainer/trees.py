@@ -24,6 +24,13 @@ def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
 
 
+def from_host(shape: tuple[int, ...], sharding: Any, read: Callable[[Any], Any]) -> jax.Array:
+    """A global array whose shards go straight from `read(index)` to their devices."""
+    # The cheapest way to feed devices, but JAX's guard takes it for an accident.
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.make_array_from_callback(shape, sharding, read)
+
+
 def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 

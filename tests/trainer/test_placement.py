@@ -37,9 +37,16 @@ def test_linear_model_matches_a_numpy_loop(strategy, tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(640, 16)).astype("f"), rng.normal(size=(640, 1)).astype("f")
     config = configure(
-        strategy, steps=5, batch_size=128, optimizer__learning_rate=0.01, log_every=1, workdir=tmp_path
+        strategy,
+        steps=5,
+        batch_size=128,
+        optimizer__learning_rate=0.01,
+        log_every=1,
+        workdir=tmp_path,
     )
-    trainer = make(config, lambda rngs: nnx.Linear(16, 1, rngs=rngs), {"x": x, "y": y}, squared_error)
+    trainer = make(
+        config, lambda rngs: nnx.Linear(16, 1, rngs=rngs), {"x": x, "y": y}, squared_error
+    )
     kernel, bias = (np.array(trainer.state.params[name], float) for name in ("kernel", "bias"))
     losses = []
     for rows, targets in zip(x.reshape(5, 128, 16), y.reshape(5, 128, 1), strict=True):
@@ -80,7 +87,12 @@ def test_nothing_is_on_device_0_when_it_is_not_picked(strategy, tmp_path):
     before = on_device_0()
     for steps in (2, 4):  # The second restores.
         trainer = mlp(
-            strategy, (2, 3), model=lambda rngs: MLP(rngs, dropout=0.1), steps=steps, workdir=tmp_path, **ADAM
+            strategy,
+            (2, 3),
+            model=lambda rngs: MLP(rngs, dropout=0.1),
+            steps=steps,
+            workdir=tmp_path,
+            **ADAM,
         )
         trainer.fit([Look()])
         trainer.evaluate("train")
@@ -179,8 +191,12 @@ def test_frozen_parameters_have_no_gradient_decay_or_optimizer_state(strategy):
     before = jax.tree.map(np.array, trainer.state)
     trainer.fit()
     after = trainer.state
-    assert_same((after.params["teacher"], after.variables), (before.params["teacher"], before.variables))
-    assert (after.params["student"]["up"]["kernel"] != before.params["student"]["up"]["kernel"]).all()
+    assert_same(
+        (after.params["teacher"], after.variables), (before.params["teacher"], before.variables)
+    )
+    assert (
+        after.params["student"]["up"]["kernel"] != before.params["student"]["up"]["kernel"]
+    ).all()
     moments = sum(x.size for x in jax.tree.leaves(after.opt_state) if x.ndim)
     assert moments == 2 * (16 * 32 + 32 + 32 * 8 + 8)
 

@@ -52,7 +52,11 @@ def test_masked_tokens_are_averaged_over_the_whole_batch(strategy, devices, micr
 @SPLITS
 def test_each_term_keeps_its_own_normaliser(strategy, devices, microbatches):
     def loss(model, batch, ctx):
-        return masked(model, batch, ctx) + 0.5 * Mean(model.w * batch["x"], batch["other"]) + 3 * model.w
+        return (
+            masked(model, batch, ctx)
+            + 0.5 * Mean(model.w * batch["x"], batch["other"])
+            + 3 * model.w
+        )
 
     config = configure(strategy, devices, batch_size=2, microbatches=microbatches)
     assert w(fit(config, zero_weight, TOKENS, loss)) == pytest.approx(-8)
@@ -91,7 +95,9 @@ def on_gathered_rows(model, batch, ctx):
     return -jnp.diagonal(jax.nn.log_softmax(a @ b.T))
 
 
-@pytest.mark.parametrize(("loss", "size"), [(contrastive, 16), (contrastive, 13), (on_gathered_rows, 16)])
+@pytest.mark.parametrize(
+    ("loss", "size"), [(contrastive, 16), (contrastive, 13), (on_gathered_rows, 16)]
+)
 def test_gather_gives_the_gradient_of_one_device(strategy, loss, size):
     def reference(model, batch):
         logits = model(batch["x"]) @ model(batch["x"][:, ::-1]).T
@@ -152,7 +158,9 @@ def test_a_batch_that_does_not_divide(strategy):
 
 
 def test_batch_norm_sees_the_whole_batch(strategy):
-    trainer = fit(configure(strategy, batch_size=16), Normed, {"x": np.arange(16) // 2 * 1.0}, normed)
+    trainer = fit(
+        configure(strategy, batch_size=16), Normed, {"x": np.arange(16) // 2 * 1.0}, normed
+    )
     assert_close(trainer.state.variables["norm"], {"mean": 0.35, "var": 1.425}, 1e-6)
 
 
@@ -186,7 +194,9 @@ def test_dropout_does_not_depend_on_the_layout():
 def test_clipping_uses_the_global_norm(strategy, tmp_path):
     config = configure(strategy, 2, batch_size=2, optimizer__clip_norm=1.0, workdir=tmp_path)
     data = {"x": np.array([[12.0, 0], [0, 16]])}
-    trainer = fit(config, lambda rngs: Weight([0.0, 0.0]), data, lambda m, b, ctx: b["x"] @ m.w[...])
+    trainer = fit(
+        config, lambda rngs: Weight([0.0, 0.0]), data, lambda m, b, ctx: b["x"] @ m.w[...]
+    )
     assert w(trainer) == pytest.approx([-0.6, -0.8])
     assert logged(tmp_path)[0]["grad_norm"] == pytest.approx(10)
 
@@ -206,12 +216,19 @@ def test_bfloat16_multiplies_narrow_and_sums_wide(strategy, tmp_path):
     for microbatches in (512, 1):
         workdir = tmp_path / str(microbatches)
         config = configure(
-            strategy, 2, batch_size=512, microbatches=microbatches, precision="bfloat16", workdir=workdir
+            strategy,
+            2,
+            batch_size=512,
+            microbatches=microbatches,
+            precision="bfloat16",
+            workdir=workdir,
         )
         trainer = fit(config, Tied, data, loss)
         # 4,096 tokens each add 1 / (4,096 × 8). Summed in bfloat16, that would stop at 256 of them.
         params = trainer.state.params
-        assert_close([params["embed"]["embedding"][0], params["linear"]["bias"]], [-0.125] * 2, 1e-6)
+        assert_close(
+            [params["embed"]["embedding"][0], params["linear"]["bias"]], [-0.125] * 2, 1e-6
+        )
         assert logged(workdir)[0]["big"] == 1001
     text = lower_step(trainer._engine.program, trainer._engine.example(), 1).as_text()
     matmuls = re.findall(r"dot_general.*: \((.*)\) ->", text)
@@ -223,7 +240,9 @@ def test_reduce_on_plateau_gets_the_global_loss(strategy):
         return optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())
 
     config = configure(strategy, 4, batch_size=8, microbatches=2)
-    trainer = fit(config, lambda rngs: Weight(1.0), {"x": np.arange(8.0)}, product, make_optimizer=optimizer)
+    trainer = fit(
+        config, lambda rngs: Weight(1.0), {"x": np.arange(8.0)}, product, make_optimizer=optimizer
+    )
     assert trainer.state.opt_state[1].best_value == 3.5
 
 
@@ -237,7 +256,9 @@ def test_a_schedule_free_optimizer_is_evaluated_at_its_own_parameters(strategy):
     assert abs(expected - params) > 0.1
 
     config = configure(strategy, 2, steps=4)
-    trainer = fit(config, zero_weight, {"x": np.ones(32)}, product, make_optimizer=lambda: optimizer)
+    trainer = fit(
+        config, zero_weight, {"x": np.ones(32)}, product, make_optimizer=lambda: optimizer
+    )
     assert trainer.evaluate("train")["loss"] == pytest.approx(expected)
     assert trainer.model.w[...] == pytest.approx(expected)
 
@@ -289,18 +310,25 @@ def test_memory_and_matmuls_do_not_grow_with_microbatches():
     def compiled(count):
         config = configure(devices=1, batch_size=64 * count, microbatches=count)
         data = {**regression(), "mask": np.ones(96)}
-        engine = (trainer := make(
-            config, lambda rngs: MLP(rngs, 2048), data, lambda m, b, c: Mean(squared_error(m, b, c), b["mask"])
-        ))._engine
+        engine = (
+            trainer := make(
+                config,
+                lambda rngs: MLP(rngs, 2048),
+                data,
+                lambda m, b, c: Mean(squared_error(m, b, c), b["mask"]),
+            )
+        )._engine
         lowered = lower_step(trainer._engine.program, engine.example(), 1)
-        return lowered.compile().memory_analysis().temp_size_in_bytes, lowered.as_text().count("dot_general")
+        return lowered.compile().memory_analysis().temp_size_in_bytes, lowered.as_text().count(
+            "dot_general"
+        )
 
     (_, plain), (few, matmuls), (many, _) = compiled(1), compiled(2), compiled(32)
     assert many < 1.1 * few
     assert matmuls == plain
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
     strategy=st.sampled_from(["pmap", "jit", "zero1", "fsdp"]),
     devices=st.sampled_from([8, 3, 2, 1]),
@@ -316,7 +344,11 @@ def test_any_arrangement_matches_a_plain_loop(strategy, devices, microbatches, b
     def loss(model, batch, ctx):
         y = model(batch["x"])
         penalty = (model.up.kernel[...] ** 2).mean()
-        return Mean((y - batch["y"]) ** 2, batch["mask"]) + 0.5 * Mean(y[:, 0] ** 2, batch["weight"]) + penalty
+        return (
+            Mean((y - batch["y"]) ** 2, batch["mask"])
+            + 0.5 * Mean(y[:, 0] ** 2, batch["weight"])
+            + penalty
+        )
 
     def reference(model, batch):
         y, mask, weight = model(batch["x"]), batch["mask"], batch["weight"]

@@ -86,7 +86,7 @@ def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
     def leaf(name: str, like: Any) -> jax.Array:
         if name not in arrays:
             zeros = np.zeros(like.shape, like.dtype)
-            return jax.make_array_from_callback(like.shape, like.sharding, lambda at: zeros[at])
+            return trees.from_host(like.shape, like.sharding, lambda at: zeros[at])
         if trees.is_key(like):
             return jax.random.wrap_key_data(arrays[name], dtype=like.dtype)
         return arrays[name]

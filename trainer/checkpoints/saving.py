@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import re
+import threading
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import jax
 from etils import epath
@@ -24,14 +26,10 @@ class Saver:
         self._root, self._keep = root, keep
         self._trained = {f"params/{name}" for name in trained}
         self._step = 0
-        self._best: int | None = None
-        self._checkpointer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
-            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._prune),
-        )
-
-    def _prune(self) -> None:
-        steps.prune(self._root, self._keep, spare=[self._best])
+        self._finishing: threading.Thread | None = None
+        self._failure: Exception | None = None
+        handler = ocp.CompositeCheckpointHandler(handler_registry=_handlers())
+        self._checkpointer = ocp.AsyncCheckpointer(handler)
 
     def save(self, state: State, record: Record, best: int | None) -> None:
         """Returns once `state` has been copied, and may be donated."""
@@ -47,24 +45,35 @@ class Saver:
             )
         described = {n: records.describe(x) | {"checksum": sums[n]} for n, x in arrays.items()}
         items = {
-            records.STATE: ocp.args.StandardSave(records.nested(arrays)),
+            records.STATE: ocp.args.PyTreeSave(records.nested(arrays)),
             records.RECORD: ocp.args.JsonSave(
                 dataclasses.replace(record, arrays=described).to_json()
             ),
         }
-        self._step, self._best = record.step, best
-        folder = self._root / str(record.step)
+        self._step = record.step
         with self._explained():
-            self._checkpointer.save(folder, args=ocp.args.Composite(**items))
+            self._checkpointer.save(self._root / str(record.step), args=ocp.args.Composite(**items))
+        self._finishing = threading.Thread(target=self._finish, args=(best,), daemon=True)
+        self._finishing.start()
+
+    def _finish(self, best: int | None) -> None:
+        try:
+            self._checkpointer.wait_until_finished()
+            if hosts.is_lead():
+                steps.prune(self._root, self._keep, spare=[best])
+        except Exception as error:
+            self._failure = error
 
     def check(self) -> None:
         """Raises if the save in progress has failed. Does not wait."""
-        with self._explained():
-            self._checkpointer.check_for_errors()
+        if self._failure:
+            with self._explained():
+                raise self._failure
 
     def wait(self) -> None:
-        with self._explained():
-            self._checkpointer.wait_until_finished()
+        if self._finishing:
+            self._finishing.join()
+        self.check()
 
     def __enter__(self) -> "Saver":
         return self
@@ -73,6 +82,8 @@ class Saver:
         # After a failure, the other hosts may never finish their part of a save in progress.
         if failure is None or hosts.count() == 1:
             with contextlib.suppress(*[RunError] * bool(failure)), self._explained():
+                if self._finishing:
+                    self._finishing.join()
                 self._checkpointer.close()
 
     @contextlib.contextmanager
@@ -86,6 +97,21 @@ class Saver:
                 f"Saving step {self._step} to {self._root} failed: {_cause(error)}. The older "
                 "checkpoints are intact. Fix the cause and run the same command again."
             ) from error
+
+
+def _handlers() -> Any:
+    import orbax.checkpoint as ocp
+
+    # By default each replica writes a slice of a replicated array. Orbax compiles a program for
+    # each array and device to cut it, which stalls the loop for far longer than it saves.
+    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    registry = ocp.DefaultCheckpointHandlerRegistry()
+    registry.add(
+        records.STATE, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(type_handler_registry=types)
+    )
+    registry.add(records.RECORD, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+    return registry
 
 
 def _cause(error: BaseException) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 from flax import traverse_util
 
+from meshfit import trees
 from meshfit.checkpoints import record as records
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.checksums import checksums
@@ -188,7 +189,7 @@ def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
             slices[key] = np.array(array[index], like.dtype)
         return slices[key]
 
-    return jax.make_array_from_callback(like.shape, like.sharding, read)
+    return trees.from_host(like.shape, like.sharding, read)
 
 
 def _verify(found: Mapping[str, Any], placed: Mapping[str, jax.Array]) -> None:

@@ -44,3 +44,4 @@ def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Ite
             while not ready.empty():
                 ready.get_nowait()
             thread.join(timeout=2.5)
+        ready.queue.clear()

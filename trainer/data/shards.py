@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshfit import trees
 from meshfit.strategies import Strategy
 
 
@@ -40,7 +41,7 @@ class Shards:
         """Hands each device its own shard of this host's arrays, which must not be reused."""
         slots = {shard: slice(i, i + 1) for i, shard in enumerate(self.local())}
         return jax.tree.map(
-            lambda x: jax.make_array_from_callback(
+            lambda x: trees.from_host(
                 (self.count, *x.shape[1:]), self.sharding, lambda at: x[slots[at[0].start or 0]]
             ),
             block,

@@ -36,6 +36,9 @@ class Source:
     def is_stream(self) -> bool:
         return isinstance(self.raw, Stream)
 
+    def __bool__(self) -> bool:
+        return True  # Or truth would ask a stream for its length.
+
     def __len__(self) -> int:
         return len(Table(self.raw, "source") if is_table(self.raw) else self.raw)
 

@@ -17,8 +17,7 @@ class Agreement(Callback):
         self._calls, self._calls_between = 0, 1
 
     def on_start(self, run: Run) -> None:
-        self._exchanged_at = self._saved_at = time.monotonic()
-        self._saved_step = run._stepper.progress.saved_step
+        self._exchanged_at = time.monotonic()
         self._agree(run)
 
     def between_calls(self, run: Run) -> None:
@@ -28,9 +27,7 @@ class Agreement(Callback):
 
     def _agree(self, run: Run) -> None:
         now = time.monotonic()
-        if self._saved_step != run._stepper.progress.saved_step:
-            self._saved_step, self._saved_at = run._stepper.progress.saved_step, now
-        save = bool(self._save_every and now - self._saved_at >= self._save_every)
+        save = bool(self._save_every and now - run._saved_at >= self._save_every)
         answers = [(self._interrupts.signal, run._wants_stop, save, now - self._exchanged_at)]
         if not self._is_alone:
             answers = hosts.exchange(answers[0])

@@ -9,7 +9,7 @@ _NEGLIGIBLE_BYTES = 2**16
 
 
 class Balance(Callback):
-    """Looks at the first pause in stepping, and then at ever longer intervals, until it has warned."""
+    """Looks at the first pause in stepping, then at ever longer intervals."""
 
     def on_start(self, run: Run) -> None:
         self._start = run.step

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshfit.configs.errors import UsageError, suggest
+from meshfit.run import Run
 
 _LOWER = re.compile(r"loss|error|perplexity|ppl|nll|mse|mae|bits")
 _HIGHER = re.compile(r"acc|f1|auc|precision|recall|iou|bleu|psnr|reward")
@@ -30,7 +31,19 @@ class Best:
         self.value: float | None = None
         self.step: int | None = None
 
-    def require_among(self, names: Sequence[str]) -> None:
+    def check(self, run: Run) -> None:
+        """Refuses a metric that will never come, before any training is spent on it."""
+        engine = run.trainer._engine
+        names = [entry.name for entry in run._stepper.entries]
+        if self.split in engine.splits.held_out:
+            if not engine.config.eval_every:
+                raise UsageError(f"{self._key} needs evaluation during training. Set eval_every.")
+            if self.name not in names:  # The loss may add it when not training.
+                self._require_among(list(run.trainer.evaluate(self.split)))
+        elif self.split == "train":
+            self._require_among([*names, "grad_norm"])
+
+    def _require_among(self, names: Sequence[str]) -> None:
         if self.name not in names:
             raise UsageError(
                 f"{self._key} names no metric of the split {self.split!r}. {suggest(self.name, names)}"
@@ -42,7 +55,7 @@ class Best:
             self.split == "extra" and self.name not in metrics["extra"]
         ):
             return None
-        self.require_among(
+        self._require_among(
             [k for k, v in metrics[self.split].items() if isinstance(v, int | float)]
         )
         value = metrics[self.split][self.name]
@@ -64,10 +77,3 @@ class Best:
     def set_state(self, state: Mapping[str, Any] | None) -> None:
         if state and state["metric"] == [self.split, self.name, self._sign]:
             self.value, self.step = state["value"], state["step"]
-
-
-def follow(spec: str, key: str, splits: Sequence[str], eval_every: int | None) -> Best:
-    best = Best(spec, splits, key)
-    if best.split in splits and not eval_every:
-        raise UsageError(f"{key}={spec!r} needs evaluation during training. Set eval_every.")
-    return best

@@ -31,7 +31,7 @@ class Logging(Callback):
     def on_step(self, run: Run) -> None:
         stepper = self._stepper
         window, stepper.window = stepper.window, Window()
-        if not (window.steps and stepper.entries):
+        if not window.steps:
             return
         values = totals.finish(stepper.entries, window.totals)
         values["grad_norm"] = float(window.grad_norms / window.steps)

@@ -1,5 +1,6 @@
 """Decides when to save."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,10 @@ class Saving(Callback):
     ) -> None:
         self.every = every
         self._saver, self._best, self._config, self._hook_states = saver, best, config, hook_states
+
+    def on_start(self, run: Run) -> None:
+        if self._best:
+            self._best.check(run)
 
     def on_step(self, run: Run) -> None:
         run._save_now = True
@@ -54,7 +59,7 @@ class Saving(Callback):
             run._stepper.settle()
             record = Record(progress.step, progress.position, self._config, self._hook_states())
             self._saver.save(progress.state, record, self._best.step if self._best else None)
-            progress.saved_step = progress.step
+            progress.saved_step, run._saved_at = progress.step, time.monotonic()
 
     def get_state(self) -> Any:
         return self._best and self._best.get_state()

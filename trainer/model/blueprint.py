@@ -84,6 +84,7 @@ class Blueprint:
                 "module, return meshfit.from_linen(module, example_input, rngs=rngs)."
             )
         nnx.pop(model, nnx.Intermediate)
+        _claim_plain_arrays(model)
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
@@ -157,6 +158,15 @@ def strong(value: Any, dtype: Any = None) -> jax.Array:
     if trees.is_key(array):
         return array
     return jax.lax.convert_element_type(array, dtype or array.dtype)
+
+
+def _claim_plain_arrays(model: nnx.Module) -> None:
+    """Flax takes `self.table = jnp.ones(...)` for data, but under a trace for a static value."""
+    for _, module in list(nnx.iter_modules(model)):
+        for name, value in list(vars(module).items()):
+            leaves = jax.tree.leaves(value, lambda x: isinstance(x, nnx.Pytree | nnx.Variable))
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                setattr(module, name, nnx.data(value))
 
 
 def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:

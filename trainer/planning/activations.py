@@ -28,8 +28,8 @@ class Activations:
 
         def backward(arrays: Any) -> Any:
             def loss(trained: Any) -> jax.Array:
-                totals, _ = objective.loss(arrays | trained, trial_inputs(example, _TRIAL_ROWS))
-                return totals.terms[:, 0].sum()
+                tally, _ = objective.loss(arrays | trained, trial_inputs(example, _TRIAL_ROWS))
+                return tally.sums.sum()
 
             return jax.grad(loss)({name: arrays[name] for name in recipe.blueprint.trainable})
 

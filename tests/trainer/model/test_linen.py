@@ -18,7 +18,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x, train):
-        x = nn.BatchNorm(momentum=0.9)(nn.Dense(32, use_bias=False)(x), use_running_average=not train)
+        x = nn.BatchNorm(momentum=0.9)(
+            nn.Dense(32, use_bias=False)(x), use_running_average=not train
+        )
         return nn.Dropout(self.dropout, deterministic=not train)(nn.tanh(x))
 
 
@@ -80,7 +82,10 @@ def test_it_is_created_sharded_and_resumes_bitwise(tmp_path):
     resumed = trained("fsdp", workdir=tmp_path, **options)
     assert resumed.state.params["Dense_0"]["kernel"].addressable_shards[0].data.shape == (16, 2)
     assert_same(resumed.state, trained("fsdp", **options).state)
-    assert (resumed.state.params["Dense_0"]["bias"] != trained(model=net).state.params["Dense_0"]["bias"]).all()
+    assert (
+        resumed.state.params["Dense_0"]["bias"]
+        != trained(model=net).state.params["Dense_0"]["bias"]
+    ).all()
 
 
 def test_dropout_masks_differ_between_devices_and_steps(strategy):
@@ -92,7 +97,9 @@ def test_dropout_masks_differ_between_devices_and_steps(strategy):
     def model(rngs):
         return meshfit.from_linen(Masks(), np.zeros(1, int), rngs=rngs)
 
-    trainer = fit(configure(strategy, steps=2, batch_size=8), model, np.arange(16), lambda m, b, c: m(b))
+    trainer = fit(
+        configure(strategy, steps=2, batch_size=8), model, np.arange(16), lambda m, b, c: m(b)
+    )
     assert len(np.unique(np.asarray(trainer.state.params["w"]) != 0, axis=0)) == 16
 
 
@@ -129,7 +136,9 @@ def test_other_methods_sown_losses_and_bfloat16():
         return meshfit.Mean((y - batch["x"]) ** 2) + 0.1 * meshfit.Mean(size)
 
     seen = []
-    trainer = make(configure(precision="bfloat16", optimizer__learning_rate=0.1), Wrapper, regression(), loss)
+    trainer = make(
+        configure(precision="bfloat16", optimizer__learning_rate=0.1), Wrapper, regression(), loss
+    )
     before = trainer.evaluate("train")["loss"]
     trainer.fit()
     assert trainer.evaluate("train")["loss"] < before

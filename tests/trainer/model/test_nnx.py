@@ -3,7 +3,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import MLP, assert_close, configure, fit, make, mlp, plain_loop, regression, squared_error, trained
+from support import (
+    MLP,
+    assert_close,
+    configure,
+    fit,
+    make,
+    mlp,
+    plain_loop,
+    regression,
+    squared_error,
+    trained,
+)
 
 import meshfit
 from meshfit.planning.planner import lower_step
@@ -14,7 +25,9 @@ def mean_error(model, batch):
 
 
 def follows_a_plain_loop(trainer, model):
-    assert_close(trainer.state.params, plain_loop(model(nnx.Rngs(0)), regression(), mean_error, 16, 6))
+    assert_close(
+        trainer.state.params, plain_loop(model(nnx.Rngs(0)), regression(), mean_error, 16, 6)
+    )
 
 
 class Tied(nnx.Module):
@@ -78,7 +91,7 @@ class Block(nnx.Module):
 
 class Stack(nnx.Module):
     def __init__(self, rngs):
-        self.blocks = nnx.vmap(Block)(rngs.fork(split=3))
+        self.blocks = nnx.vmap(Block)(rngs.split(3))
         self.head = nnx.Linear(16, 8, rngs=rngs)
 
     def __call__(self, x):
@@ -110,7 +123,9 @@ def test_remat_recomputes_and_changes_nothing():
 
     plain, remat = trained(model=model), trained(model=model, remat="Noisy")
     assert_close(remat.state.model_arrays(), plain.state.model_arrays())
-    texts = [lower_step(t._engine.program, t._engine.example(), 1).as_text() for t in (plain, remat)]
+    texts = [
+        lower_step(t._engine.program, t._engine.example(), 1).as_text() for t in (plain, remat)
+    ]
     assert texts[1].count("dot_general") > texts[0].count("dot_general")
 
 

@@ -1,0 +1,126 @@
+"""Scenarios for several processes, many to a launch since starting is the slow part.
+
+Usage: on_hosts.py FOLDER SCENARIO... Each host writes what it found to FOLDER/host-N.json.
+"""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+from small import Small, get_config
+
+import meshfit
+
+meshfit.initialize()
+FOLDER, HOST = Path(sys.argv[1]), jax.process_index()
+RULES = (("up/kernel", (None, "tensor")), ("down/kernel", ("tensor", None)))
+LAYOUTS = {
+    **{name: {"name": name} for name in ("pmap", "jit", "zero1", "fsdp")},
+    "hybrid": {"name": "fsdp", "replicas": 2},
+    "tensor": {"name": "fsdp", "tensor": 4, "rules": RULES},
+}
+
+
+def trainer(cls=Small, **changes):
+    config = get_config()
+    config.update(changes)
+    return cls(config)
+
+
+def layouts():
+    """Each layout from the start, and one run that is handed from layout to layout."""
+    results, start = {}, trainer(workdir=FOLDER / "relay").step
+    for i, (name, strategy) in enumerate(LAYOUTS.items(), start=1):
+        run = trainer(
+            strategy=strategy, batch_size=13, workdir=FOLDER / f"{name}-{jax.process_count()}"
+        )
+        run.fit()
+        results[name] = run.evaluate("train")
+        np.testing.assert_array_equal(run.predict("train"), run.data["train"]["x"])
+        trainer(strategy=strategy, steps=start + i, workdir=FOLDER / "relay").fit()
+    return results
+
+
+def read(steps):
+    data = {"count": 103, "reads": str(FOLDER / f"reads-{steps}")}
+    trainer(data=data, shuffle=True, batch_size=6, steps=steps, workdir=FOLDER / "reading").fit()
+
+
+def read_into_the_second_epoch():
+    read(20)
+
+
+def read_on():
+    read(40)
+
+
+def streams():
+    def own(host, hosts):
+        return (
+            {"x": np.full(16, i, "f") / 50, "y": np.zeros(8, "f")} for i in range(30 - 11 * host)
+        )
+
+    class Streaming(Small):
+        def make_data(self):
+            return {"train": meshfit.data.from_stream(own)}
+
+    run = trainer(Streaming, batch_size=8, steps=100)
+    run.fit()
+    return {"step": run.step, "examples": run.evaluate("train")["examples"]}
+
+
+def buckets():
+    class Padded(Small):
+        def make_data(self):
+            examples = [{"x": np.ones((n, 16))} for n in (1, 1, 1, 7, 1, 2, 1, 1)]
+            return {"train": meshfit.data.pad_to_buckets(examples, (2, 8))}
+
+        def loss(self, model, batch, ctx):
+            shapes.add(batch["x"].shape[1])
+            return meshfit.Mean(model(batch["x"]) ** 2, batch["x_mask"])
+
+    shapes = set()
+    trainer(Padded, batch_size=4, steps=2).fit()
+    return sorted(shapes)
+
+
+def callbacks():
+    data = {"fault": "stop", "fault_step": 3, "fault_host": 1}
+    run = trainer(data=data, strategy=LAYOUTS["fsdp"], workdir=FOLDER / "callbacks")
+    run.fit(
+        [
+            meshfit.callbacks.Sample(
+                lambda model: {"y": float(model(np.ones((1, 16), "f")).sum())}, 2
+            )
+        ]
+    )
+    return run.step
+
+
+def straggler():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(
+            data={"slow_host": 1}, steps=24, log_every=12, steps_per_call=1, workdir=FOLDER / "slow"
+        ).fit()
+    return [str(warning.message) for warning in caught]
+
+
+def refusals():
+    messages = []
+    for changes in ({"seed": HOST}, {"strategy": {"devices": (0,)}}, {"uneven": True}):
+        run = trainer(**{key: value for key, value in changes.items() if key != "uneven"})
+        if "uneven" in changes:
+            run.make_data = lambda: {"train": {"x": np.ones((50 + HOST, 16))}}
+        try:
+            run.fit()
+        except meshfit.UsageError as error:
+            messages.append(str(error))
+    return messages
+
+
+found = {name: globals()[name]() for name in sys.argv[2:]}
+(FOLDER / f"host-{HOST}.json").write_text(json.dumps(found))

@@ -1,0 +1,188 @@
+"""Real processes on loopback."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support import (
+    ROOT,
+    assert_close,
+    assert_same,
+    command,
+    logged,
+    plain_mlp,
+    run,
+    saved_steps,
+    stored_state,
+    train_command,
+    wait_until,
+)
+
+from meshfit.data.order import shuffled
+
+pytestmark = pytest.mark.slow
+
+
+def on_hosts(folder, processes, devices, *scenarios):
+    program = [sys.executable, ROOT / "tests/programs/on_hosts.py", folder, *scenarios]
+    result = run(
+        command("launch", "--processes", processes, "--cpu-devices", devices, "--", *program),
+        timeout=500,
+    )
+    return [json.loads((folder / f"host-{i}.json").read_text()) for i in range(processes)], result
+
+
+def test_every_layout_learns_the_same_on_any_hosts_and_resumes_on_others(tmp_path):
+    expected, losses = plain_mlp(6, 13), []
+    for processes, devices in [(1, 4), (2, 2), (4, 1)]:
+        hosts, _ = on_hosts(tmp_path, processes, devices, "layouts")
+        for name, metrics in hosts[-1]["layouts"].items():
+            assert_close(stored_state(tmp_path / f"{name}-{processes}")["params"], expected)
+            assert metrics["examples"] == 96
+            losses.append(metrics["loss"])
+    assert len(losses) == 18 and np.ptp(losses) < 1e-5
+    assert_close(stored_state(tmp_path / "relay", 18)["params"], plain_mlp(18))
+
+
+def test_hosts_read_their_own_rows_and_resume_on_another_number(tmp_path):
+    batches = shuffled(np.arange(240), 103, 0).reshape(40, 6)
+    assert sorted(batches.ravel()[:103]) == list(range(103))
+    for processes, scenario, steps in [(3, "read_into_the_second_epoch", 20), (2, "read_on", 40)]:
+        on_hosts(tmp_path, processes, 1, scenario)
+        for host, rows in enumerate(np.hsplit(batches[steps - 20 : steps], processes)):
+            reads = np.loadtxt(tmp_path / f"reads-{steps}.{host}", int)
+            np.testing.assert_array_equal(reads, rows.ravel())
+
+
+def test_streams_buckets_callbacks_and_the_roll_call_on_two_hosts(tmp_path):
+    hosts, result = on_hosts(
+        tmp_path, 2, 2, "streams", "buckets", "callbacks", "straggler", "refusals"
+    )
+    for host in hosts:
+        assert host["streams"] == {"step": 19 // 4, "examples": 30 + 19}
+        assert host["buckets"] == [2, 8]
+        assert host["callbacks"] == 3
+        config, idle, length = host["refusals"]
+        assert "seed is 0 on host 0 but 1 on host 1" in config
+        assert "Process 1" in idle and "would have no device" in idle
+        assert "split 'train' is 50 on host 0 but 51 on host 1" in length
+    assert saved_steps(tmp_path / "callbacks") == [3]
+    assert [line["step"] for line in logged(tmp_path / "callbacks", "samples")] == [2]
+    assert any("Host 1 is a straggler" in message for message in hosts[0]["straggler"])
+    assert [len(line["data_wait_by_host"]) for line in logged(tmp_path / "slow")] == [2, 2]
+    assert (
+        "[0]   host 1" in result.stdout
+        and "[1]" not in result.stdout
+        and "Gloo" not in result.stdout
+    )
+
+
+ENDLESS = {"steps": 10**8, "model__dropout": 0.2, "strategy__name": "fsdp", "log_every": 10**8}
+
+
+@pytest.mark.parametrize(("processes", "name", "status"), [(1, "SIGINT", 130), (2, "SIGTERM", 75)])
+def test_a_signal_on_one_host_saves_on_all_and_the_run_ends_as_an_unbroken_one(
+    processes, name, status, tmp_path
+):
+    fault = {"data__fault": name, "data__fault_step": 7, "data__fault_host": processes - 1}
+    result = run(train_command(tmp_path / "a", processes, **ENDLESS, **fault), status)
+    assert saved_steps(tmp_path / "a") == [7] and "Traceback" not in result.stderr
+    for workdir in "ab":
+        run(train_command(tmp_path / workdir, processes, **ENDLESS | {"steps": 12}))
+    assert_same(stored_state(tmp_path / "a"), stored_state(tmp_path / "b"))
+
+
+def test_launch_passes_a_signal_on_between_hooks(tmp_path):
+    with subprocess.Popen(train_command(tmp_path, 2, **ENDLESS | {"checkpoint__every": 0})) as job:
+        wait_until((tmp_path / "starts.jsonl").exists)
+        time.sleep(4)
+        job.terminate()
+        assert job.wait(60) == 75
+    assert len(saved_steps(tmp_path)) == 1
+
+
+def test_a_second_ctrl_c_exits_at_once(tmp_path):
+    run(train_command(tmp_path, data__fault="SIGINT+SIGINT", data__fault_step=3), -signal.SIGINT)
+    assert saved_steps(tmp_path) == []
+    run(train_command(tmp_path))  # The killed run's lock is not in the way.
+
+
+def by_hand(workdir, ranks, processes=2, env=None, **changes):
+    """Starts processes with no launcher, so that nothing but meshfit can end them."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    job = (
+        os.environ
+        | {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": str(processes)}
+        | (env or {})
+    )
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    started = [
+        subprocess.Popen(
+            train_command(workdir, devices=1, **changes),
+            env=job | {"JAX_PROCESS_ID": str(i)},
+            **options,
+        )
+        for i in ranks
+    ]
+    try:
+        return [(p.communicate(timeout=120)[1], p.returncode) for p in started]
+    finally:
+        for process in started:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("fault", "host", "message"),
+    [
+        ("raise", 1, "a staged crash"),
+        ("SIGKILL", 1, "another host"),
+        ("SIGKILL", 0, "another (host|task)"),
+    ],
+)
+def test_a_dead_or_crashed_host_ends_the_other(fault, host, message, tmp_path):
+    ended = by_hand(
+        tmp_path, range(2), **ENDLESS, data__fault=fault, data__fault_step=3, data__fault_host=host
+    )
+    error, status = ended[1 - host]
+    assert status != 0 and re.search(message, error), error
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_save_that_fails_on_one_host_ends_the_run_with_its_cause(processes, tmp_path):
+    fault = {"data__fault": "no-space", "data__fault_step": 6, "data__fault_host": processes - 1}
+    options = {
+        "model__width": 4096,
+        "checkpoint__every": 4,
+        "checkpoint__keep": 1,
+        "optimizer__learning_rate": 1e-3,
+    }
+    for error, status in by_hand(
+        tmp_path, range(processes), processes, **ENDLESS, **options, **fault
+    ):
+        assert status == 1 and "Saving step 8" in error and "File too large" in error, error
+    assert saved_steps(tmp_path) == [4]
+
+
+def test_too_few_processes_give_a_message(tmp_path):
+    ((error, status),) = by_hand(tmp_path, [0], env={"MESHFIT_JOIN_TIMEOUT": "1"})
+    assert status == 2 and "Expected 2 processes" in error
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_under_mpirun(tmp_path):
+    mpirun = (
+        "mpirun -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo"
+    )
+    result = run([*mpirun.split(), *train_command(tmp_path, strategy__name="fsdp")])
+    assert "4 × cpu on 2 hosts" in result.stdout
+    assert_close(stored_state(tmp_path)["params"], plain_mlp(6))

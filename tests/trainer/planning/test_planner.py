@@ -1,0 +1,91 @@
+import shlex
+
+import jax
+import pytest
+from flax import nnx
+from support import MLP, assert_close, live_bytes, mlp, plain_mlp, trained
+
+import meshfit
+from meshfit.configs.overrides import apply_override
+
+WIDTH = 2**14
+PARAMETERS = 4 * (25 * WIDTH + 8)  # Bytes.
+ADAM = {"optimizer__name": "adam", "optimizer__options": {}, "optimizer__learning_rate": 1e-3}
+
+
+def heavy(strategy="jit", **changes):
+    return mlp(
+        strategy, model=lambda rngs: MLP(rngs, WIDTH), **{"batch_size": 8, **ADAM, **changes}
+    )
+
+
+def test_planned_state_equals_measured_state_and_planning_allocates_none(strategy):
+    before, trainer = live_bytes(), heavy(strategy)
+    plan = meshfit.plan(trainer, "1GB")
+    assert (live_bytes() - before).max() < 1000
+    assert (plan.best.strategy, plan.best.source, plan.overrides) == (strategy, "compiled", {})
+    trainer.fit()
+    assert plan.best.state_bytes == pytest.approx((live_bytes() - before).max(), rel=0.01)
+    share = {"zero1": 1 + 2 / 8, "fsdp": 3 / 8}.get(strategy, 3)
+    assert plan.best.state_bytes == pytest.approx(share * PARAMETERS, rel=0.001)
+
+
+def test_traffic_is_that_of_ring_collectives():
+    plan = meshfit.plan(heavy(), "1GB")
+    traffic = {c.strategy: c.traffic_bytes / (PARAMETERS * 7 / 8) for c in plan.candidates}
+    assert traffic == pytest.approx({"jit": 2, "pmap": 2, "zero1": 2, "fsdp": 3})
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.up, self.down = nnx.Linear(16, 1024, rngs=rngs), nnx.Linear(1024, 16, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.down(nnx.tanh(self.up(x)))
+
+
+def test_the_overrides_it_prints_do_fit():
+    def deep(rngs):
+        return nnx.Sequential(*(Block(rngs) for _ in range(4)), nnx.Linear(16, 8, rngs=rngs))
+
+    trainer = mlp(devices=2, model=deep, batch_size=4096, steps=1)
+    plan = meshfit.plan(trainer, "12MiB")
+    assert {c.remat for c in plan.candidates} == {(), ("Block",)}
+    assert 1 <= sum(c.source == "compiled" for c in plan.candidates) <= 3
+    assert plan.best.microbatches > 1 and "XLA for CPU" in str(plan)
+    for flag in shlex.split(plan.advice.partition("with: ")[2]):
+        apply_override(trainer.config, *flag.removeprefix("--config.").split("="))
+    trainer.fit()
+    again = meshfit.plan(trainer, "12MiB")
+    assert again.overrides == {} and again.best.peak_bytes == plan.best.peak_bytes <= 12 * 2**20
+
+
+def test_if_nothing_fits_it_says_how_many_devices_would():
+    def model(rngs):
+        return nnx.Sequential(
+            *(nnx.Linear(n, 512, rngs=rngs) for n in [16] + [512] * 63),
+            nnx.Linear(512, 8, rngs=rngs),
+        )
+
+    # 63 MiB of parameters, four times over with gradients and moments, in 12 MiB less some room.
+    plan = meshfit.plan(mlp(model=model, **ADAM), "12MiB")
+    assert plan.best is None and not any(c.fits or c.source == "compiled" for c in plan.candidates)
+    assert plan.devices_needed == 32 and "About 32" in str(plan)
+
+
+def test_auto_takes_the_least_traffic_that_fits_and_keeps_it(tmp_path, capsys):
+    assert_close(trained("auto").state.params, plain_mlp(6))
+    assert "auto chose jit" in capsys.readouterr().err
+    for steps, said in [(1, "auto chose zero1"), (2, "auto keeps zero1")]:
+        trainer = heavy(
+            "auto", strategy__memory=int(4.2 * PARAMETERS), workdir=tmp_path, steps=steps
+        )
+        trainer.fit()
+        assert said in capsys.readouterr().err
+    assert not all(x.is_fully_replicated for x in jax.tree.leaves(trainer.state.opt_state))
+
+
+def test_auto_advises_microbatches_but_does_not_take_them():
+    trainer = heavy("auto", batch_size=2048, strategy__memory="12MiB")
+    with pytest.raises(meshfit.UsageError, match=r"microbatches=1, .*--config.microbatches=\d+"):
+        trainer.fit()

@@ -1,0 +1,67 @@
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import logged, mlp, run, train_command
+
+from meshfit.callbacks import Sample
+
+
+def samples(model):
+    return {"text": "<b>*hi*</b>", "picture": np.array([[0.0, 0.5], [1.0, 2.0]])}
+
+
+def test_tensorboard_reads_the_log_with_each_step_once(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = {
+        "workdir": tmp_path,
+        "writers": "tensorboard",
+        "log_every": 1,
+        "checkpoint__every": 2,
+    }
+    mlp(steps=4, **options).fit()
+    shutil.rmtree(tmp_path / "checkpoints/4")
+    mlp(**options).fit([Sample(samples, every=100)])
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    scalars = events.Scalars("train/loss")
+    assert [event.step for event in scalars] == [1, 2, 3, 4, 5, 6]
+    assert [event.value for event in scalars] == pytest.approx(
+        [x["loss"] for x in logged(tmp_path)]
+    )
+    (picture,) = events.Images("samples/picture")
+    pixels = np.asarray(Image.open(io.BytesIO(picture.encoded_image_string)))
+    assert picture.step == 6 and pixels[..., 0].tolist() == [[0, 128], [255, 255]]
+    (text,) = events.Tensors("samples/text/text_summary")
+    assert text.tensor_proto.string_val == [b"    <b>*hi*</b>"]
+    assert logged(tmp_path, "samples") == [{"step": 6, "split": "samples", "text": "<b>*hi*</b>"}]
+
+
+def test_a_writer_of_ones_own():
+    calls = []
+
+    class Mine:
+        def write(self, step, split, values):
+            calls.append((step, split, "loss" in values))
+
+        def close(self):
+            calls.append("closed")
+
+    mlp(log_every=4, methods={"make_writers": lambda: [Mine()]}).fit()
+    assert calls == [(4, "train", True), (6, "train", True), "closed"]
+
+
+@pytest.mark.slow
+def test_weights_and_biases_offline(tmp_path):
+    pytest.importorskip("wandb")
+    for steps in (2, 4):
+        run(train_command(tmp_path, steps=steps, log_every=2, writers="wandb"))
+    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name
+    for file, line in zip(files, logged(tmp_path), strict=True):
+        assert (
+            b"train/loss" in file.read_bytes()
+            and json.dumps(line["loss"]).encode()[:12] in file.read_bytes()
+        )

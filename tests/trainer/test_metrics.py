@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from sklearn import metrics as reference
+from support import configure, logged, make, zero_weight
+
+from meshfit import metrics
+
+
+def test_metrics_that_are_not_means_are_exact(strategy, tmp_path):
+    rng = np.random.default_rng(0)
+    data = {"true": rng.integers(4, size=(26, 3)), "guess": rng.integers(3, size=(26, 3))}
+    data |= {"nll": rng.random((26, 3)) * 3, "mask": rng.random((26, 3)) < 0.7}
+
+    def loss(model, batch, ctx):
+        guess, true, mask = batch["guess"], batch["true"], batch["mask"]
+        return {
+            "loss": 0 * model.w * batch["nll"],
+            "perplexity": metrics.perplexity(batch["nll"], mask),
+            "f1": metrics.f1(guess, true, 5, mask),
+            "binary": metrics.f1(guess > 0, true > 0, weights=mask, average="binary"),
+            "confusion": metrics.confusion_matrix(guess, true - 100 * ~mask, 5),
+            "norm": metrics.Sum(batch["nll"] ** 2, np.sqrt),
+        }
+
+    config = configure(strategy, 3, batch_size=13, microbatches=2, steps=2, workdir=tmp_path)
+    trainer = make(config, zero_weight, data, loss)
+    trainer.fit()
+    true, guess = data["true"][data["mask"]], data["guess"][data["mask"]]
+    for got in (trainer.evaluate("train"), logged(tmp_path)[0]):
+        assert got["perplexity"] == pytest.approx(np.exp(data["nll"][data["mask"]].mean()))
+        assert got["f1"] == pytest.approx(reference.f1_score(true, guess, average="macro"))
+        assert got["binary"] == pytest.approx(reference.f1_score(true > 0, guess > 0))
+        assert got["confusion"] == reference.confusion_matrix(true, guess, labels=range(5)).tolist()
+        assert got["norm"] == pytest.approx(np.linalg.norm(data["nll"], axis=0))

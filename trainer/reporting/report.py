@@ -1,0 +1,205 @@
+"""One self-contained HTML page about one or more runs."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from meshfit.checkpoints.workdir import Workdir, read_lines
+from meshfit.configs import stored
+from meshfit.configs.errors import UsageError
+from meshfit.reporting import charts
+from meshfit.reporting.units import format_bytes
+
+_SPEED = ("examples_per_second", "data_wait", "mfu")
+_NOT_CURVES = ("step", "split", "examples", "straggler")
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>meshfit report</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff;
+       max-width: 1240px; margin: 24px auto; padding: 0 20px }
+h1 { font-size: 22px; margin: 0 0 12px } h2 { font-size: 17px; margin: 24px 0 8px }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 12px }
+figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere }
+svg { width: 100%; height: auto } .scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0; white-space: pre-wrap;
+         border-bottom: 1px solid #e3e6eb }
+i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
+summary { cursor: pointer; margin: 6px 0 } p { color: #5a6474; margin: 4px 0 }
+</style><h1>meshfit report</h1>"""
+
+
+class _Markup(str):
+    """Text that is HTML already. Everything else is escaped on its way into the page."""
+
+
+class _Run:
+    def __init__(self, folder: Workdir, name: str, index: int) -> None:
+        self.config = stored.flat_values(folder.read_config())
+        self.lines = read_lines(folder.metrics)
+        self.starts = read_lines(folder.starts)
+        self.last = self.starts[-1] if self.starts else {}
+        self.colour = charts.colour(index)
+        self.label = _Markup(f'<i style="background:{self.colour}"></i>{escape(name)}')
+
+    def curve(self, split: str, name: str) -> charts.Curve:
+        lines = [x for x in self.lines if x.get("split") == split and name in x]
+        values = [x[name] if isinstance(x[name], int | float) else float("nan") for x in lines]
+        resumes = [start["step"] for start in self.starts if start["step"]]
+        return charts.Curve([x["step"] for x in lines], values, self.colour, resumes)
+
+
+def write_report(workdirs: Sequence[str], out: Path) -> None:
+    folders = [Workdir(path) for path in workdirs]
+    names = [folder.path.name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [os.fspath(path) for path in workdirs]
+    runs = [_Run(folder, names[i], i) for i, folder in enumerate(folders)]
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out {out} must end in .html.")
+    sections = [_overview, _curves, _latest, _resumes, _config, _memory]
+    page = "\n".join([_HEAD, *(section(runs) for section in sections), "</html>"])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, "utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"--out {out} cannot be written: {error.strerror}.") from None
+
+
+def _table(head: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
+    def row(cells: Iterable[Any], tag: str) -> str:
+        texts = (cell if isinstance(cell, _Markup) else escape(str(cell)) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    body = "".join(row(cells, "td") for cells in rows)
+    return f'<div class="scroll"><table>{row(head, "th")}{body}</table></div>'
+
+
+def _overview(runs: Sequence[_Run]) -> str:
+    rows = [
+        (
+            run.label,
+            max((line["step"] for line in run.lines), default=0),
+            run.last.get("strategy", ""),
+            run.last.get("devices", ""),
+            run.config.get("batch_size", ""),
+            format_bytes(sum(run.last.get("bytes_per_device", {}).values())),
+        )
+        for run in runs
+    ]
+    return _table(("run", "step", "strategy", "devices", "global batch", "state per device"), rows)
+
+
+def _logged(runs: Sequence[_Run], kinds: Any) -> list[tuple[str, str]]:
+    """Each (split, name) that has values of these types, in the order first logged."""
+    found = (
+        (line.get("split", ""), name)
+        for run in runs
+        for line in run.lines
+        for name, value in line.items()
+        if name not in _NOT_CURVES and isinstance(value, kinds)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _curves(runs: Sequence[_Run]) -> str:
+    def figure(split: str, name: str) -> str:
+        curves = [curve for run in runs if (curve := run.curve(split, name)).steps]
+        svg = charts.draw(curves, is_share=name in _SPEED[1:], from_zero=name in _SPEED)
+        return f"<figure><figcaption>{escape(f'{split}/{name}')}</figcaption>{svg}</figure>"
+
+    keys = sorted(_logged(runs, int | float), key=lambda k: k[1] in ("grad_norm", "learning_rate"))
+    if not keys:
+        return "<h2>Curves</h2><p>Nothing has been logged yet.</p>"
+    learning, speed = (
+        "".join(figure(*key) for key in keys if (key[1] in _SPEED) == is_speed)
+        for is_speed in (False, True)
+    )
+    return (
+        f'<h2>Curves</h2><p>Dotted lines mark resumes.</p><div class="charts">{learning}</div>'
+        f'<h2>Speed and data wait</h2><div class="charts">{speed}</div>'
+    )
+
+
+def _latest(runs: Sequence[_Run]) -> str:
+    def cell(run: _Run, split: str, name: str) -> str:
+        values = [x[name] for x in run.lines if x.get("split") == split and name in x]
+        value = values[-1] if values else ""
+        if isinstance(value, list):
+            return "\n".join(map(str, value[:20])) + "\n..." * (len(value) > 20)
+        return (
+            f"{value:.5g}" if isinstance(value, float) else "not finite" if value is None else value
+        )
+
+    rows = [(f"{s}/{n}", *(cell(run, s, n) for run in runs)) for s, n in _logged(runs, object)]
+    return "<h2>Last values</h2>" + _table(("", *(run.label for run in runs)), rows)
+
+
+def _resumes(runs: Sequence[_Run]) -> str:
+    rows = [
+        (
+            run.label,
+            start["step"],
+            start.get("time", "")[:19].replace("T", " "),
+            start.get("strategy", ""),
+            start.get("devices", ""),
+            "\n".join(start.get("changes", ())),
+        )
+        for run in runs
+        for start in run.starts
+    ]
+    head = ("run", "from step", "time (UTC)", "strategy", "devices", "config changes")
+    return "<h2>Starts and resumes</h2>" + _table(head, rows)
+
+
+def _config(runs: Sequence[_Run]) -> str:
+    def text(run: _Run, key: str) -> str:
+        return json.dumps(run.config[key], ensure_ascii=False) if key in run.config else "not set"
+
+    keys = sorted({key for run in runs for key in run.config})
+    rows = [(key, *(text(run, key) for run in runs)) for key in keys]
+    head = ("key", *(run.label for run in runs))
+    whole = f"<details><summary>Every key</summary>{_table(head, rows)}</details>"
+    if len(runs) == 1:
+        return f"<h2>Config</h2>{whole}"
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    return f"<h2>Config differences</h2>{_table(head, differing)}{whole}"
+
+
+def _memory(runs: Sequence[_Run]) -> str:
+    parts = ("parameters", "optimizer", "other")
+    rows = [
+        (
+            run.label,
+            *(format_bytes(run.last.get("bytes_per_device", {}).get(part, 0)) for part in parts),
+            ", ".join(f"{axis}={size}" for axis, size in run.last.get("mesh", {}).items()),
+        )
+        for run in runs
+    ]
+    html = "<h2>Bytes per device</h2>" + _table(("run", *parts, "mesh"), rows)
+    for run in runs:
+        arrays = [
+            (
+                name,
+                f"{x['dtype']}{x['shape']}",
+                _layout(x["layout"]),
+                format_bytes(x["bytes_per_device"]),
+            )
+            for name, x in run.last.get("arrays", {}).items()
+        ]
+        table = _table(("array", "shape", "layout", "per device"), arrays)
+        html += f"<details><summary>{run.label}: layout of each array</summary>{table}</details>"
+    return html
+
+
+def _layout(spec: Sequence[Any]) -> str:
+    splits = (
+        f"axis {i} over {axes if isinstance(axes, str) else ' × '.join(axes)}"
+        for i, axes in enumerate(spec)
+        if axes
+    )
+    return ", ".join(splits) or "whole"

@@ -19,20 +19,19 @@ class Pmap(Strategy):
 
     def compile(self, function: Callable[..., Any], shardings: Any, donate: bool) -> Any:
         @functools.wraps(function)
-        def on_one_shard(state: Any, batch: Any, extra: Any) -> Any:
-            return function(state, jax.tree.map(lambda x: x[None], batch), extra)
+        def on_one_shard(state: Any, inputs: tuple[Any, Any]) -> Any:
+            return function(state, jax.tree.map(lambda x: x[None], inputs[0]), inputs[1])
 
         mapped = jax.pmap(
             on_one_shard,
             self.axis_name,
-            in_axes=(None, 0, None),
+            # Nested, since pmap misreads a flat tuple that happens to be as long as the leaves.
+            in_axes=(None, (0, None)),
             out_axes=None,
             devices=self.devices,
             donate_argnums=(0,) if donate else (),
         )
-        if not self.mesh.is_multi_process:
-            return mapped
-        return _AcrossHosts(mapped, self.replicated, self.batch_sharding)
+        return _OnGlobalArrays(mapped, self.replicated, self.batch_sharding)
 
     def sum(self, tree: Any) -> Any:
         return jax.lax.psum(tree, self.axis_name)
@@ -41,20 +40,24 @@ class Pmap(Strategy):
         return jax.lax.all_gather(rows, self.axis_name, tiled=True)
 
 
-class _AcrossHosts:
-    """pmap deals in each host's own devices; the rest of meshfit in global arrays. This relabels
-    the same buffers in both directions."""
+class _OnGlobalArrays:
+    """Across hosts, pmap deals in each host's own devices, and the rest of meshfit in global
+    arrays. This relabels the same buffers in both directions."""
 
     def __init__(self, mapped: Any, replicated: NamedSharding, rows: NamedSharding) -> None:
         self.mapped = mapped
-        self.lower = mapped.lower
         self.replicated = replicated
         self.local_rows = NamedSharding(rows.mesh.local_mesh, rows.spec)
 
+    def lower(self, state: Any, batch: Any, extra: Any) -> Any:
+        return self.mapped.lower(state, (batch, extra))
+
     def __call__(self, state: Any, batch: Any, extra: Any) -> Any:
+        if self.replicated.is_fully_addressable:
+            return self.mapped(state, (batch, extra))
         local = self.local_rows.mesh.size
         batch = jax.tree.map(lambda x: _relabel(x, (local, *x.shape[1:]), self.local_rows), batch)
-        result = self.mapped(state, batch, extra)
+        result = self.mapped(state, (batch, extra))
         return jax.tree.map(lambda x: _relabel(x, x.shape, self.replicated), result)
 
 

@@ -1,0 +1,48 @@
+# Each target sets up what it needs, in a virtual environment inside this folder.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench soak
+
+demo: $(VENV)/.has-examples
+	rm -rf runs/demo
+	$(BIN)/meshfit train --config examples/digits.py --cpu-devices 8 --config.workdir=runs/demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+# Several processes, signals, the examples, the docs' code and the built wheel.
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow $(ARGS)
+
+# mypy needs the folders under the names that they are imported by.
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -r trainer build/typed/meshfit && cp -r configs strategies build/typed/meshfit
+	$(BIN)/mypy build/typed/meshfit
+
+# On an accelerator: make bench EXTRA=cuda, or EXTRA=tpu.
+EXTRA ?= examples
+bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready
+	$(BIN)/python benchmarks/throughput.py
+	$(VENV)-keras/bin/python benchmarks/throughput.py --peer keras
+	$(VENV)-kauldron/bin/python benchmarks/throughput.py --peer kauldron
+	$(BIN)/python benchmarks/overheads.py
+
+soak: $(VENV)/.has-examples
+	$(BIN)/python benchmarks/soak.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(VENV)-%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q $* -e ".[$(EXTRA)]"
+	touch $@

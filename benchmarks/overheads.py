@@ -1,0 +1,136 @@
+"""Start-up, the stall of a save, and growth with the length of a run. Each is a ratio in one run."""
+
+import argparse
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import numpy as np
+
+FIRST_STEP = """
+import os, sys
+import contenders
+from workloads import WORKLOADS
+workload = WORKLOADS["mlp512"]
+if sys.argv[1] == "by hand":
+    contenders.by_hand(workload, workload.data())(1)
+    os._exit(0)
+import meshfit
+class Leave(meshfit.Callback):
+    def on_step(self, run):
+        if sys.argv[1] == "leave":
+            os._exit(0)
+trainer = contenders.make_trainer(workload, workload.data(), steps=int(sys.argv[2]), workdir=sys.argv[3] or None)
+trainer.fit([Leave()])
+"""
+
+
+def startup(folder, rounds=7):
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def seconds(env, *arguments):
+        began = time.perf_counter()
+        words = [sys.executable, "-c", FIRST_STEP, *map(str, arguments)]
+        subprocess.run(words, cwd=Path(__file__).parent, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began
+
+    seconds(cache, "finish", 1, folder / "resumed")
+    seconds(cache, "by hand")
+    times = np.array(
+        [
+            [
+                seconds({}, "by hand"),
+                seconds({}, "leave", 99, ""),
+                seconds({}, "leave", 99, folder / f"fresh-{turn}"),
+                seconds(cache, "leave", 99, folder / "resumed"),
+                seconds(cache, "by hand"),
+            ]
+            for turn in range(rounds)
+        ]
+    )
+    print(f"Process start to first step; by hand takes {np.median(times[:, 0]):.1f} s")
+    names = ["no workdir", "new workdir", "resume, warm cache", "by hand, warm cache"]
+    for name, ratio in zip(names, np.median(times[:, 1:] / times[:, :1], 0), strict=True):
+        print(f"  {name:22} {ratio:.2f}")
+
+
+def saving(folder, rounds=5):
+    import contenders
+    import jax
+    from flax import nnx
+    from workloads import Workload, noise
+
+    from meshfit.checkpoints.record import Record
+    from meshfit.checkpoints.saving import Saver
+
+    def model(rngs):
+        return nnx.Sequential(*(nnx.Linear(2048, 2048, rngs=rngs) for _ in range(20)))
+
+    workload = Workload(model, None, 8)
+    trainer = contenders.make_trainer(workload, noise((2048,), count=64), strategy={"name": "fsdp"})
+    times = []
+    with Saver(folder, 1, []) as saver:
+        for step in range(1, rounds + 2):
+            trainer.config.steps = step
+            with contextlib.redirect_stdout(io.StringIO()):
+                trainer.fit()
+            began = time.perf_counter()
+            saver.save(trainer.state, Record(step, 0, {}, {}), None)
+            stall = time.perf_counter() - began
+            saver.wait()
+            times.append((stall, time.perf_counter() - began))
+    stall, whole = np.array(times[1:]).T  # The first compiles the checksums.
+    size = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
+    print(
+        f"Saving {size / 1e9:.2f} GB stalls the loop {np.median(stall):.2f} s of "
+        f"{np.median(whole):.2f} s: {np.median(stall / whole):.2f}"
+    )
+
+
+def own_memory():
+    """Leaves out the pages of mapped files, which the system takes back as it needs."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
+
+
+def growth(folder, rounds=10, steps=1000):
+    import contenders
+    from workloads import WORKLOADS, noise
+
+    def mapped(count):
+        block = noise((784,), np.uint8, count=60_000)
+        for name, column in block.items():
+            np.save(folder / f"{name}{count}.npy", np.concatenate([column] * (count // 60_000)))
+        return {name: np.load(folder / f"{name}{count}.npy", mmap_mode="r") for name in block}
+
+    def seconds(train, count):
+        began = time.perf_counter()
+        train(count)
+        return time.perf_counter() - began
+
+    small, large = (contenders.with_meshfit(WORKLOADS["mlp32"], mapped(n), "jit") for n in (60_000, 600_000))
+    small(steps)
+    early = own_memory()
+    large(10 * steps)
+    late = own_memory()
+    ratios = [seconds(large, steps) / seconds(small, steps) for _ in range(rounds)]
+    print(
+        f"At 10× the steps and 10× a memory-mapped dataset: time per step {np.median(ratios):.2f}, "
+        f"host memory {late / early:.2f} ({early:.0f} to {late:.0f} MiB)"
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (startup, growth, saving)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))

@@ -1,0 +1,97 @@
+"""The models and data that the benchmarks share."""
+
+import dataclasses
+import gzip
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+FASHION = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
+RATE = 1e-3
+
+
+@dataclasses.dataclass
+class Workload:
+    model: Callable
+    data: Callable
+    batch_size: int
+    width: int | None = None  # Set for the MLPs, which the peers rebuild in their own layers.
+
+
+def losses(model, batch):
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), batch["y"])
+
+
+class MLP(nnx.Module):
+    def __init__(self, width, rngs):
+        self.first = nnx.Linear(784, width, rngs=rngs)
+        self.second = nnx.Linear(width, width, rngs=rngs)
+        self.head = nnx.Linear(width, 10, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.relu(self.second(nnx.relu(self.first(x / 255)))))
+
+
+class ManyArrays(nnx.Module):
+    """Ten residual layers, each of which keeps its weights in a hundred pieces."""
+
+    def __init__(self, rngs):
+        pieces = 0.01 * rngs.normal((10, 100, 100))
+        self.layers = nnx.List(nnx.List(nnx.Param(row) for row in layer) for layer in pieces)
+
+    def __call__(self, x):
+        for rows in self.layers:
+            x = x + jnp.tanh(x @ jnp.stack([row[...] for row in rows]))
+        return x
+
+
+def noise(shape, dtype=np.float32, classes=10, count=8192):
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(count, *shape)) if dtype == np.uint8 else rng.random((count, *shape))
+    return {"x": x.astype(dtype), "y": rng.integers(classes, size=count, dtype=np.int32)}
+
+
+def fashion_mnist():
+    if not FASHION.exists():
+        print(f"{FASHION} is missing, so the pixels are random.", file=sys.stderr)
+        return noise((784,), np.uint8, count=60000)
+    x, y = (
+        np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=header)
+        for name, header in [("train-images-idx3-ubyte.gz", 16), ("train-labels-idx1-ubyte.gz", 8)]
+    )
+    return {"x": x.reshape(-1, 784), "y": y.astype(np.int32)}
+
+
+def resnet(rngs):
+    from resnet import ResNet
+
+    import meshfit
+
+    return meshfit.from_linen(ResNet(16), np.zeros((1, 8, 8, 1), np.float32), rngs=rngs)
+
+
+def transformer(rngs):
+    from language_model import Transformer
+
+    return Transformer(width=64, heads=4, layers=2, length=64, rngs=rngs)
+
+
+def text():
+    tokens = np.random.default_rng(0).integers(256, size=(8192, 65), dtype=np.int32)
+    return {"x": tokens[:, :-1].copy(), "y": tokens[:, 1:].copy()}
+
+
+WORKLOADS = {
+    "mlp32": Workload(lambda rngs: MLP(32, rngs), fashion_mnist, 256, width=32),
+    "mlp512": Workload(lambda rngs: MLP(512, rngs), fashion_mnist, 256, width=512),
+    "resnet": Workload(resnet, lambda: noise((8, 8, 1)), 64),
+    "transformer": Workload(transformer, text, 32),
+    "many": Workload(ManyArrays, lambda: noise((100,)), 256),
+}

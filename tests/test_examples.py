@@ -1,0 +1,126 @@
+"""Every example runs, as shipped but for its length."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, command, logged, run
+
+import meshfit
+
+pytestmark = pytest.mark.slow
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def example(name, workdir, **changes):
+    file, _, argument = name.partition(":")
+    config = meshfit.load_config(f"{ROOT}/examples/{file}.py" + f":{argument}" * bool(argument))
+    config.update({"workdir": workdir, "strategy": {"devices": (0, 1)}, **changes})
+    return config.trainer(config)
+
+
+def test_digits_reaches_97_percent(tmp_path):
+    trainer = example("digits", tmp_path)
+    trainer.fit()
+    assert (trainer.predict("test") == trainer.data["test"]["label"]).mean() >= 0.97
+
+
+@pytest.mark.parametrize("name", ["language_model", "resnet", "diffusion"])
+def test_it_learns(name, tmp_path):
+    trainer = example(name, tmp_path, steps=100, epochs=None)
+    before = trainer.evaluate("test")["loss"]
+    trainer.fit()
+    assert logged(tmp_path, "test")[-1]["loss"] < 0.7 * before
+
+
+@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion"])
+def test_it_verifies(name):
+    result = meshfit.verify(example(name, None))
+    assert result.ok, result
+
+
+def test_the_language_model_compiles_under_fsdp_with_no_resharding(tmp_path):
+    words = command("train", "--config", ROOT / "examples/language_model.py", "--config.steps=1")
+    env = {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=.*train_step.*"}
+    assert run([*words, "--config.workdir=None", "--config.eval_every=0"], env=env).stderr == ""
+    (program,) = tmp_path.glob("*train_step*after_optimizations.txt")
+    assert "all-gather" in program.read_text()
+
+
+@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_fashion_mnist_trains_through_tfds(tmp_path):
+    for file in FASHION.glob("*.gz"):  # The first 2,000 examples of each file.
+        size = 16 + 784 * 2000 if "images" in file.name else 8 + 2000
+        (tmp_path / file.name).write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:size], 1))
+    data = {"idx_dir": tmp_path, "dir": tmp_path / "tfds"}
+    example("fashion_mnist", tmp_path / "run", data=data).fit()
+    assert logged(tmp_path / "run", "test")[-1]["accuracy"] > 0.7
+
+
+def test_llama_plans_at_full_size_and_trains_when_small(tmp_path):
+    words = command("plan", "--config", ROOT / "examples/llama.py", "--memory=4GiB", "--json")
+    rows = json.loads(run(words).stdout)
+    parameters = 32 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 32000 * 4096 + 4096
+    assert {row["parameter_bytes"] for row in rows if row["strategy"] == "jit"} == {4 * parameters}
+    assert not any(row["fits"] for row in rows)
+
+    (np.arange(5000) % 7).astype("uint16").tofile(tmp_path / "tokens")
+    small = {"model": {"vocabulary": 8, "width": 16, "hidden": 32, "heads": 2, "layers": 2}}
+    small |= {"data": {"tokens": tmp_path / "tokens", "length": 8}, "optimizer": {"learning_rate": 0.02}}
+    example("llama", tmp_path / "run", steps=60, log_every=30, strategy={"devices": range(4), "tensor": 2}, **small).fit()
+    assert logged(tmp_path / "run")[-1]["loss"] < 0.2
+
+
+def test_gpt2_matches_transformers_and_fine_tunes():
+    """The fixture's logits are from `transformers`; see tests/fixtures/README.md."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except (OSError, RuntimeError) as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    expected = np.load(ROOT / "tests/fixtures/distilgpt2_logits.npz")
+    trainer = example("finetune_gpt2:lora", None, steps=6, batch_size=4, data={"length": 32}, eval_every=0)
+    logits = np.asarray(trainer.model(expected["tokens"]))
+    np.testing.assert_allclose(logits[..., ::97], expected["logits"], 0, 1e-3)
+    before = trainer.evaluate("test")["loss"]
+    trainer.fit()
+    assert trainer.evaluate("test")["loss"] < before
+
+
+def test_a_short_soak():
+    words = [sys.executable, ROOT / "benchmarks/soak.py", "--kills=4"]
+    assert run(words, timeout=400).stdout.count("bitwise equal") == 2
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path):
+    clone, site, project = tmp_path / "clone", tmp_path / "site", tmp_path / "project"
+    clone.mkdir()
+    subprocess.run(["cp", "-r", *(ROOT / n for n in ("pyproject.toml", "README.md", "trainer", "configs", "strategies")), clone], check=True)
+    pip = [sys.executable, "-m", "pip", "-q"]
+    if source == "wheel":
+        run([*pip, "wheel", "--no-deps", "-w", tmp_path, clone])
+        (wanted,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+            run([*git, *words])
+        wanted = f"git+{clone.as_uri()}"
+    run([*pip, "install", "--no-deps", "--target", site, wanted])
+    assert {p.name.partition("-")[0] for p in site.iterdir()} == {"meshfit", "bin"}
+    shipped = {str(p.relative_to(site / "meshfit")) for p in site.glob("meshfit/**/*.py")}
+    assert {str(p.relative_to(ROOT / "trainer")) for p in ROOT.glob("trainer/**/*.py")} <= shipped
+    assert (site / "meshfit/py.typed").exists()
+
+    (project / "configs").mkdir(parents=True)
+    (project / "trainer.py").write_bytes((ROOT / "examples/digits.py").read_bytes())
+    (project / "configs/mine.py").write_text("import meshfit\nfrom trainer import get_config\nprint(meshfit.__file__)\n")
+    words = [site / "bin/meshfit", "train", "--config", "configs/mine.py", "--config.steps=5"]
+    result = run(words, cwd=project, env={"PYTHONPATH": os.fspath(site)})
+    assert result.stdout.startswith(str(site)) and (project / "runs/digits/checkpoints/5").exists()

@@ -22,22 +22,25 @@ class EarlyStopping(Callback):
         if patience < 1:
             raise UsageError(f"EarlyStopping: patience={patience} must be at least 1.")
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
-        self._restored: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
-        restored, self._restored = self._restored, {}
+        
         self._best = Best(
             self._metric, run.trainer._engine.splits.held_out, "EarlyStopping: metric"
         )
         self._best.check(run)
-        self._best.set_state(restored.get("best"))
-        self._waited = restored.get("waited", 0) if self._best.step is not None else 0
+        if not run.step:  # This object may have served another trainer.
+            self._state = {}
+        self._best.set_state(self._state.get("best"))
+        self._waited = self._state.get("waited", 0) if self._best.step is not None else 0
         self._stop_if_due(run)
 
     def between_calls(self, run: Run) -> None:
         improved = self._best.update(run.step, run.metrics, self._min_delta)
         if improved is not None:
             self._waited = 0 if improved else self._waited + 1
+            self._state = {"best": self._best.get_state(), "waited": self._waited}
             self._stop_if_due(run)
 
     def _stop_if_due(self, run: Run) -> None:
@@ -49,10 +52,10 @@ class EarlyStopping(Callback):
             run.stop()
 
     def get_state(self) -> Any:
-        return {"best": self._best.get_state(), "waited": self._waited}
+        return self._state
 
     def set_state(self, state: Any) -> None:
-        self._restored = state
+        self._state = state
 
 
 class Sample(Callback):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,9 @@ from meshfit.cluster import hosts
 from meshfit.configs import stored
 from meshfit.configs.defaults import default_config, length_reads
 from meshfit.configs.errors import RunError, UsageError, some_of
-from meshfit.configs.validation import validate
+from meshfit.configs.validation import validate, with_changes
 from meshfit.data.fields import Fields
+from meshfit.data.loader import Loader
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.splits import Splits
@@ -28,7 +30,7 @@ from meshfit.program import Program, Recipe
 from meshfit.state import warn_of_whole_arrays
 from meshfit.stepper import Progress
 from meshfit.strategies import Strategy, registry
-from meshfit.survey import Survey, survey
+from meshfit.survey import Survey, evaluation_names, survey
 
 if TYPE_CHECKING:
     from meshfit.trainer import Trainer
@@ -48,6 +50,9 @@ class Engine:
         # What `strategy.name = "auto"` came to.
         self.chosen_layout: dict[str, Any] | None = None
         self._progress: Progress | None = None
+        self._surveyed: Survey | None = None
+        self._metric_names: dict[str, list[str]] = {}
+        self._default: tuple[Any, Any] = (None, None)
         self._noticed: set[str] = set()
         self._traces_know_length = False
         self._adopt(validate(trainer.config))
@@ -65,18 +70,23 @@ class Engine:
         """Takes in what the user has changed in the config, and rebuilds what that affects."""
         config = validate(self.trainer.config)
         changed = set(stored.differences(self.saved_config, stored.to_json(config)))
+        had_workdir = self.workdir is not None
         self._adopt(config)
         if "workdir" in changed:
-            self._progress = None
+            # Another directory is another run. But training that had none yet is given this one.
+            root = self.workdir and self.workdir.checkpoints
+            if had_workdir or (root and hosts.from_lead(lambda: steps.list_steps(root))):
+                self._progress = None
         if any(key.startswith("data.") for key in changed):
             vars(self).pop("splits", None)
         if not self._traces_know_length and config.optimizer.schedule == "constant":
             changed -= {"steps", "epochs"}
         if any(key not in _HOST_KEYS and not key.startswith(_HOST_SECTIONS) for key in changed):
-            for part in ("recipe", "program", "_survey"):
+            for part in ("recipe", "program"):
                 vars(self).pop(part, None)
-        if self._progress and any(x.is_deleted() for x in jax.tree.leaves(self._progress.state)):
-            self._progress = None  # A failed call used it up.
+            self._surveyed, self._metric_names = None, {}
+            if self._progress and not self._progress.step:
+                self._progress = None  # Nothing is lost, and the seed or init_from may be new.
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -111,16 +121,21 @@ class Engine:
             return self.splits[split]
         return open_source(split, "the source"), Fields("the source", self._noticed)
 
-    def example(self) -> Any:
-        """The shapes of one training example."""
+    def example(self, split: str = "train") -> Any:
+        """The shapes of one example."""
         shards = Shards(Strategy(self.devices, default_config().strategy), self.config.batch_size)
-        with self.splits.training_loader(shards, self.config, 0) as loader:
-            return loader.example()
+        config = with_changes(self.config, {"loader.workers": 0})
+        return Loader(*self.splits[split], shards, config, training=split == "train").example()
+
+    def metric_names(self, split: str) -> list[str]:
+        """What evaluating a split will give, found by tracing alone."""
+        if split not in self._metric_names:
+            self._metric_names[split] = evaluation_names(self.recipe, self.config, self.example(split))
+        return self._metric_names[split]
 
     def survey(self, example: Any) -> Survey:
-        if "_survey" not in vars(self):
-            self._survey = survey(self.recipe, self.config, example)
-        return self._survey
+        self._surveyed = self._surveyed or survey(self.recipe, self.config, example)
+        return self._surveyed
 
     def total_steps(self) -> int:
         if self.config.epochs is None:
@@ -184,10 +199,21 @@ class Engine:
 
     @property
     def progress(self) -> Progress:
+        self._forget_used_state()
         return self._progress or self.open(tidy=False)
+
+    def _forget_used_state(self) -> None:
+        if self._progress and self._progress.state.step.is_deleted():
+            self._progress = None
+            warnings.warn(
+                "A step was cut short and took the state with it. Going back to "
+                + ("the last checkpoint." if self.workdir else "the start, as workdir is None."),
+                stacklevel=1,
+            )
 
     def open(self, tidy: bool) -> Progress:
         """Restores or creates the state, unless the one in hand is the newest."""
+        self._forget_used_state()
         program, held = self.program, self._progress
         root = self.workdir and self.workdir.checkpoints
         if held and root:

@@ -32,6 +32,7 @@ from meshfit.interrupts import Interrupts, exception_for
 from meshfit.reporting import summary, writers
 from meshfit.reporting.console import quiet_libraries, say
 from meshfit.reporting.units import format_bytes
+from meshfit.reporting.writers import plain
 from meshfit.run import Callback, Run
 from meshfit.stepper import Stepper
 from meshfit.survey import Survey, choose_steps_per_call
@@ -51,7 +52,8 @@ def fitting(
     with contextlib.ExitStack() as stack:
         answers = _enter(engine, stack)
         progress, total = engine.open(tidy=True), engine.total_steps()
-        if progress.step >= total:
+        is_unsaved = engine.workdir and progress.step and progress.saved_step != progress.step
+        if progress.step >= total and not is_unsaved:
             key = "steps" if engine.config.epochs is None else "epochs"
             say(f"Already at step {progress.step} of {total}. Raise {key} to train further.")
             yield None
@@ -64,14 +66,23 @@ def fitting(
         hooks = _make_hooks(engine, stack, stepper, facts, [*callbacks, display], interrupts)
         try:
             yield run, hooks
-        except BaseException:
-            # The guard may have held steps back that are already counted. Alone, we can ask.
+        except BaseException as error:
+            # Other hosts may be anywhere by now, so only a lone one can wait for its devices.
             if hosts.count() == 1:
-                with contextlib.suppress(RunError, jax.errors.JaxRuntimeError):
-                    stepper.settle()
+                _salvage(run, hooks, error)
             raise
-        progress.hooks = _states(hooks)
-    _conclude(run, engine.workdir)
+        finally:
+            progress.hooks = _states(hooks)
+    _conclude(run, engine.workdir, run._signal or interrupts.signal)
+
+
+def _salvage(run: Run, hooks: Sequence[Callback], error: BaseException) -> None:
+    """A bad example or a failing callback must not cost the steps that came before it."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        run._stepper.settle()  # The guard may have held back steps that are already counted.
+        is_theirs = isinstance(error, Exception) and not isinstance(error, RunError)
+        if is_theirs and run.step and isinstance(saving := hooks[-1], Saving):
+            saving.save_and_wait(run)
 
 
 def _enter(engine: Engine, stack: contextlib.ExitStack) -> list[roll_call.Answer]:
@@ -116,6 +127,8 @@ def _start_stepping(
         "Give every example the same fields, shapes and dtypes.",
     )
     facts = engine.survey(example)
+    for split in engine.splits.held_out if config.eval_every else ():
+        engine.metric_names(split)  # Better to fail now than at the first evaluation.
     _warn_of_constants(facts)
     per_call = _steps_per_call(engine, loader.source, facts, example)
     blocks = loader.training_blocks(engine.total_steps() - progress.step, per_call)
@@ -259,16 +272,16 @@ def _named(hooks: Sequence[Callback]) -> dict[str, Callback]:
 
 def _states(hooks: Sequence[Callback]) -> dict[str, Any]:
     states = {name: hook.get_state() for name, hook in _named(hooks).items()}
-    return {name: state for name, state in states.items() if state is not None}
+    return {name: plain(state, f"The state of {name}") for name, state in states.items() if state is not None}
 
 
-def _conclude(run: Run, workdir: Workdir | None) -> None:
+def _conclude(run: Run, workdir: Workdir | None, signal: int) -> None:
     saved = f" Saved in {workdir.path}." if workdir else " Nothing was saved, as workdir is None."
-    if run._signal and run.step < run.steps:
+    if signal:
         say(
             f"Interrupted at step {run.step}.{saved}" + " The same command resumes." * bool(workdir)
         )
-        raise exception_for(run._signal)
+        raise exception_for(signal)
     if not run._is_ending and run.is_lead:
         warnings.warn(
             f"The 'train' stream ended at step {run.step} of {run.steps}, with too few examples "

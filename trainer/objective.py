@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from meshfit import jaxprs, trees
 from meshfit.configs.errors import UsageError, some_of, suggest
 from meshfit.context import Context
-from meshfit.model.blueprint import Arrays, Blueprint, Kind
+from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.interception import intercept
 from meshfit.model.policy import Policy
 from meshfit.strategies import Strategy
@@ -169,7 +169,7 @@ class Objective:
             )
         if not training or size % parts == 0:
             return
-        if any(self.blueprint.slots[name].kind is Kind.STATISTIC for name in written):
+        if any(map(self.blueprint.is_live_statistic, written)):
             reason = "a model with BatchNorm"
         elif ctx._gathered_blindly:
             reason = "a loss that uses ctx.gather without ctx.gather(ctx.mask)"

@@ -1,5 +1,6 @@
 """The optimizer that `config.optimizer` describes, and what meshfit reads from any optimizer."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,7 @@ def _aliases() -> dict[str, Any]:
         name: alias
         for module in (optax.contrib, optax)
         for name, alias in vars(module).items()
-        if inspect.isfunction(alias)
+        if (inspect.isfunction(alias) or isinstance(alias, functools.partial))
         and next(iter(inspect.signature(alias).parameters), None) == "learning_rate"
         and not name.startswith("scale_by")
     }

@@ -115,6 +115,7 @@ def loop(run: Run, hooks: Sequence[Callback]) -> None:
         for hook, step in zip(hooks, due, strict=True):
             if step == run.step:
                 hook.on_step(run)
+        for hook in hooks:
             hook.between_calls(run)
     stepper.settle()
     for hook in hooks:

@@ -33,11 +33,11 @@ class Survey:
     constants: list[Any]
 
 
-def trial_inputs(example: Any, rows: int) -> Inputs:
+def trial_inputs(example: Any, rows: int, training: bool = True) -> Inputs:
     """Inputs of `rows` rows, for use under a trace."""
     batch = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), example)
     step = jnp.zeros((), jnp.int32)
-    return Inputs(batch, jnp.ones(rows, bool), step, jax.random.key(0), training=True)
+    return Inputs(batch, jnp.ones(rows, bool), step, jax.random.key(0), training)
 
 
 def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
@@ -58,6 +58,16 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         entries=tally.totals.entries,
         constants=[*traced.consts, *recipe.blueprint.constants],
     )
+
+
+def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[str]:
+    objective = Objective(recipe.methods, recipe.blueprint, config)
+    rows = -(-config.batch_size // config.microbatches)
+    tally = jax.eval_shape(
+        lambda arrays: objective.loss(arrays, trial_inputs(example, rows, training=False))[0],
+        recipe.shapes.model_arrays(),
+    )
+    return [entry.name for entry in tally.totals.entries]
 
 
 def choose_steps_per_call(

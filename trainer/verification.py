@@ -16,7 +16,6 @@ from meshfit.cluster import hosts
 from meshfit.configs.errors import UsageError
 from meshfit.configs.validation import with_changes
 from meshfit.data.shards import Shards
-from meshfit.model.blueprint import Kind
 from meshfit.objective import Purpose, random_key
 from meshfit.program import Program
 from meshfit.reporting.summary import strategy_name
@@ -115,8 +114,8 @@ class _Trials:
         self.state: State = trainer.state
         self.run = functools.cache(self._run)
         self.compiled = functools.cache(self._compile)
-        slots = self.engine.recipe.blueprint.slots
-        self.has_statistics = any(slot.kind is Kind.STATISTIC for slot in slots.values())
+        blueprint = self.engine.recipe.blueprint
+        self.has_statistics = any(map(blueprint.is_live_statistic, blueprint.variables))
 
     def ways(self) -> Iterator[_Way]:
         config, options = self.engine.config, self.engine.program.strategy.options

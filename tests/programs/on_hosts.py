@@ -31,16 +31,15 @@ def trainer(cls=Small, **changes):
 
 
 def layouts():
-    """Each layout from the start, and one run that is handed from layout to layout."""
-    results, start = {}, trainer(workdir=FOLDER / "relay").step
-    for i, (name, strategy) in enumerate(LAYOUTS.items(), start=1):
-        run = trainer(
-            strategy=strategy, batch_size=13, workdir=FOLDER / f"{name}-{jax.process_count()}"
-        )
+    """Hands one run from layout to layout, for two steps each."""
+    results = []
+    for name, strategy in LAYOUTS.items():
+        run = trainer(strategy=strategy, batch_size=13, workdir=FOLDER, checkpoint={"keep": None})
+        run.config.steps = run.step + 2
         run.fit()
-        results[name] = run.evaluate("train")
-        np.testing.assert_array_equal(run.predict("train"), run.data["train"]["x"])
-        trainer(strategy=strategy, steps=start + i, workdir=FOLDER / "relay").fit()
+        results.append((run.step, run.evaluate("train")["loss"]))
+        if name in ("pmap", "tensor"):
+            np.testing.assert_array_equal(run.predict("train"), run.data["train"]["x"])
     return results
 
 

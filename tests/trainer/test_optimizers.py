@@ -32,7 +32,7 @@ def test_schedules_are_applied_and_logged(schedule, rates, tmp_path):
     assert [line["learning_rate"] for line in logged(tmp_path)] == pytest.approx(rates)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "lion"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "nadamw"])
 @pytest.mark.parametrize("decay", [0.0, 0.5])
 def test_weight_decay_skips_biases_and_norms(name, decay):
     def model(rngs):

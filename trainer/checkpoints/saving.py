@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import threading
 from collections.abc import Collection, Iterator
@@ -17,6 +18,8 @@ from meshfit.checkpoints.record import Record
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, some_of
 from meshfit.state import State
+
+_PATIENCE_SECONDS = 30
 
 
 class Saver:
@@ -79,11 +82,11 @@ class Saver:
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
-        # After a failure, the other hosts may never finish their part of a save in progress.
-        if failure is None or hosts.count() == 1:
+        if self._finishing:
+            # After a failure on one host, the others may never finish their part of the save.
+            self._finishing.join(_PATIENCE_SECONDS if failure and hosts.count() > 1 else None)
+        if not (self._failure or (self._finishing and self._finishing.is_alive())):
             with contextlib.suppress(*[RunError] * bool(failure)), self._explained():
-                if self._finishing:
-                    self._finishing.join()
                 self._checkpointer.close()
 
     @contextlib.contextmanager
@@ -117,6 +120,6 @@ def _handlers() -> Any:
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    # TensorStore buries the system's own words in a long trail of context.
-    said = re.search(r"OS error[^\]]*", str(error))
-    return said[0] if said else f"{type(error).__name__}: {error!s:.300}"
+    # TensorStore buries the system's error in a long trail of context.
+    code = re.search(r"(?:os_error_code='|OS error )(\d+)", str(error))
+    return os.strerror(int(code[1])) if code else f"{type(error).__name__}: {error!s:.1000}"

@@ -76,6 +76,7 @@ class Workdir:
         # One line each time that training starts: the devices, the layout, what changed.
         self.starts = self.path / "starts.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self._no_lock = f"{self.path} cannot be locked. Keep other runs out of it yourself."
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.exists():
@@ -106,7 +107,8 @@ class Workdir:
         """Keeps other runs out. The system drops the lock when its process ends, however it ends."""
         with contextlib.ExitStack() as held:
             hosts.from_lead(lambda: self._lock(held))
-            if False in (seen := hosts.exchange(self.checkpoints.exists())):
+            # An object store has no empty folders to look for.
+            if False in (seen := hosts.exchange(is_remote(self.path) or self.checkpoints.exists())):
                 raise UsageError(
                     f"Host {seen.index(False)} cannot see workdir={str(self.path)!r}. Every host "
                     "writes part of a checkpoint, so use a file system that all of them share."
@@ -118,6 +120,7 @@ class Workdir:
             self.refuse_foreign_files()
             self.checkpoints.mkdir(parents=True, exist_ok=True)
             if is_remote(self.path):
+                warnings.warn(self._no_lock, stacklevel=1)
                 return
             file = held.enter_context(open(self.path / ".lock", "a+"))  # noqa: SIM115
         except OSError as error:
@@ -129,9 +132,7 @@ class Workdir:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
-                warnings.warn(
-                    f"{self.path} cannot be locked: keep other runs out of it.", stacklevel=1
-                )
+                warnings.warn(self._no_lock, stacklevel=1)
                 return
             file.seek(0)
             raise UsageError(

@@ -15,6 +15,7 @@ from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError
 
 _GRACE_SECONDS = 3
+_SILENT_SECONDS = 12
 _watches = itertools.count()
 
 
@@ -48,37 +49,58 @@ def failing_together() -> Iterator[None]:
     if hosts.count() == 1:
         yield
         return
-    store, key, done = hosts.client(), f"meshfit/failed/{next(_watches)}", threading.Event()
-
-    def reason() -> str | None:
-        try:
-            return store.key_value_try_get(key)
-        except jax.errors.JaxRuntimeError:
-            return None
-
-    def watch() -> None:
-        while not done.wait(0.5):
-            # A host that is about to meet the same error gets the time to raise it itself.
-            if (found := reason()) and not done.wait(_GRACE_SECONDS - 1):
-                print(f"meshfit: error: {found}", file=sys.stderr, flush=True)
-                os._exit(1)
-
-    thread = threading.Thread(target=watch, name="meshfit-watch", daemon=True)
-    thread.start()
+    watch = _Watch()
+    watch.start()
     try:
         yield
     except BaseException as error:
         if _is_lost_contact(error):
-            raise RunError(
-                (reason() or "Lost contact with another host, which has died or crashed.")
-                + " Run the same command again to resume."
-            ) from error
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The first reason stays.
-            store.key_value_set(key, f"Host {jax.process_index()} failed: {error!s:.2000}")
+            cause = watch.read("failure") or "Lost contact with another host, which has died."
+            raise RunError(f"{cause} Run the same command again to resume.") from error
+        watch.write("failure", f"Host {jax.process_index()} failed: {error!s:.2000}")
         raise
     finally:
-        done.set()
-        thread.join()
+        watch.done.set()
+        watch.join()
+
+
+class _Watch(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="meshfit-watch", daemon=True)
+        self.done = threading.Event()
+        self._store, self._folder = hosts.client(), f"meshfit/watch/{next(_watches)}"
+        self._host, self._neighbour = jax.process_index(), (jax.process_index() + 1) % hosts.count()
+
+    def read(self, key: str) -> str | None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return self._store.key_value_try_get(f"{self._folder}/{key}")
+        return None
+
+    def write(self, key: str, value: str, again: bool = False) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self._store.key_value_set(f"{self._folder}/{key}", value, allow_overwrite=again)
+
+    def run(self) -> None:
+        heard: str | None = None
+        silence = 0
+        for beat in itertools.count():
+            if self.done.wait(1):
+                return
+            # A host that is about to meet the same error gets the time to raise it itself.
+            if (failure := self.read("failure")) and not self.done.wait(_GRACE_SECONDS - 1):
+                print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
+                os._exit(1)
+            self.write(f"beat/{self._host}", str(beat), again=True)
+            last, heard = heard, self.read(f"beat/{self._neighbour}")
+            silence = silence + 1 if heard == last else 0
+            # Only a word of warning: it may just be busy. JAX's heartbeat is the one that decides.
+            if silence == _SILENT_SECONDS:
+                print(
+                    f"meshfit: warning: Host {self._neighbour} has been silent for {silence} s. If "
+                    "it has died, JAX will now end this host; the same command then resumes.",
+                    file=sys.stderr,
+                    flush=True,
+                )
 
 
 def _is_lost_contact(error: BaseException) -> bool:

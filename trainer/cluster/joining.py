@@ -13,7 +13,7 @@ from meshfit.cluster import failures, gpus, hosts, jobs
 from meshfit.configs.errors import UsageError
 
 # JAX's 100 seconds would keep a job's other hosts waiting that long for a dead one.
-_HEARTBEAT_SECONDS = 30
+_HEARTBEAT_SECONDS = 25
 
 
 def initialize(

@@ -75,9 +75,7 @@ class Loader:
     def training_blocks(self, steps: int, per_block: int) -> Iterator[tuple[Any, int]]:
         """Blocks for up to `steps` steps, each with the number of steps that it has data for."""
         size = self.shards.batch_size
-        # Padding repeats a real row: made-up rows can give NaN gradients even when masked.
-        filler = self._own_rows[0] if len(self._own_rows) else 0
-        rows = np.where(self._rows < size, self._rows, filler)
+        rows = self._padded_rows(size)
         for done in range(0, steps, per_block):
             count = min(per_block, steps - done)
             starts = self._position + size * (done + np.minimum(np.arange(per_block), count - 1))
@@ -99,14 +97,18 @@ class Loader:
                 batch, mask, found = self._read_stream(start, need_all=False)
             elif (found := min(size, len(self.source.raw) - start)) > 0:
                 mask = self._rows < found
-                filler = self._rows.flat[0] if mask.any() else 0
-                batch = self._read(start + np.where(mask, self._rows, filler))
+                batch = self._read(start + self._padded_rows(found))
             if found <= 0:
                 return
             yield self.shards.place((batch, mask)), found
 
     def close(self) -> None:
         self._workers.close()
+
+    def _padded_rows(self, real: int) -> np.ndarray:
+        """Padding repeats real rows, since made-up ones can give NaN gradients even when masked."""
+        own = self._rows[self._rows < real]
+        return np.resize(own, self._rows.shape)  # Zeros, the first row, if this host has none.
 
     def _read(self, positions: np.ndarray) -> Any:
         if self._is_table:

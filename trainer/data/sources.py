@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from meshfit.configs import values
@@ -50,7 +51,8 @@ class Source:
     def transformed(self, example: Any, seed: int, position: int) -> Any:
         if self.transforms:
             rng = np.random.default_rng((seed, position))
-            example = dict(example) if type(example) is dict else example
+            # A transform that works in place must not change the source.
+            example = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, example)
             for function in self.transforms:
                 example = function(example, rng)
         return example

@@ -80,8 +80,7 @@ class Table:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        # A copy, so that a transform that works in place cannot change the source.
-        return map_fields(lambda _, column: _own(column[index]), self.columns)
+        return map_fields(lambda _, column: column[index], self.columns)
 
     def take(self, indices: np.ndarray) -> Any:
         return map_fields(lambda _, column: _take(column, indices), self.columns)
@@ -90,10 +89,6 @@ class Table:
 def _take(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
     # `take` is the faster, but would first copy the whole of a strided array.
     return column.take(indices, 0) if column.flags.c_contiguous else column[indices]
-
-
-def _own(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _as_column(value: Any) -> np.ndarray:

@@ -34,31 +34,27 @@ class Best:
     def check(self, run: Run) -> None:
         """Refuses a metric that will never come, before any training is spent on it."""
         engine = run.trainer._engine
-        names = [entry.name for entry in run._stepper.entries]
-        if self.split in engine.splits.held_out:
-            if not engine.config.eval_every:
-                raise UsageError(f"{self._key} needs evaluation during training. Set eval_every.")
-            if self.name not in names:  # The loss may add it when not training.
-                self._require_among(list(run.trainer.evaluate(self.split)))
-        elif self.split == "train":
-            self._require_among([*names, "grad_norm"])
-
-    def _require_among(self, names: Sequence[str]) -> None:
+        if self.split == "extra":
+            return  # A callback's own.
+        if self.split == "train":
+            names = [*(entry.name for entry in run._stepper.entries), "grad_norm"]
+        elif engine.config.eval_every:
+            names = engine.metric_names(self.split)
+        else:
+            raise UsageError(f"{self._key} needs evaluation during training. Set eval_every.")
         if self.name not in names:
             raise UsageError(
-                f"{self._key} names no metric of the split {self.split!r}. {suggest(self.name, names)}"
+                f"{self._key} names no metric that loss() gives for the split {self.split!r}. "
+                f"{suggest(self.name, names)} What a callback logs is 'extra/NAME'."
             )
 
     def update(self, step: int, metrics: Mapping[str, Any], margin: float = 0.0) -> bool | None:
         """Whether this step is the best yet. None if the metric was not measured at it."""
-        if self.split not in metrics or (
-            self.split == "extra" and self.name not in metrics["extra"]
-        ):
+        if self.name not in metrics.get(self.split, ()):
             return None
-        self._require_among(
-            [k for k, v in metrics[self.split].items() if isinstance(v, int | float)]
-        )
         value = metrics[self.split][self.name]
+        if not isinstance(value, int | float):
+            raise UsageError(f"{self._key} is not a single number. Follow another metric.")
         if not math.isfinite(value) or (
             self.value is not None and self._sign * (self.value - value) <= margin
         ):

@@ -39,6 +39,9 @@ class Saving(Callback):
 
     def on_end(self, run: Run) -> None:
         self._improved(run)
+        self.save_and_wait(run)
+
+    def save_and_wait(self, run: Run) -> None:
         self._save(run)
         self._saver.wait()
 

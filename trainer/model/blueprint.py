@@ -132,6 +132,10 @@ class Blueprint:
                     module.eval()
         return model
 
+    def is_live_statistic(self, name: str) -> bool:
+        slot = self.slots[name]
+        return slot.kind is Kind.STATISTIC and slot.keys[:-1] not in self._frozen_modules
+
     def changes(self, model: nnx.Module, before: Mapping[str, Any]) -> Arrays:
         """The stored arrays that were assigned since `build`. What was sown is left behind."""
         changed = {}
@@ -139,8 +143,6 @@ class Blueprint:
             name = "/".join(map(str, keys))
             slot = self.slots.get(name)
             if slot is None or slot.kind in (Kind.KEY, Kind.COUNT) or leaf is before[name]:
-                continue
-            if slot.kind is Kind.STATISTIC and keys[:-1] in self._frozen_modules:
                 continue
             if jnp.shape(leaf) != slot.shape:
                 raise UsageError(

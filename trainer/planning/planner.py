@@ -15,7 +15,6 @@ from meshfit.configs.errors import UsageError
 from meshfit.configs.names import name_of
 from meshfit.configs.validation import read_key, with_changes
 from meshfit.data.shards import Shards
-from meshfit.model.blueprint import Kind
 from meshfit.objective import class_name
 from meshfit.planning import costs
 from meshfit.planning.activations import Activations
@@ -105,8 +104,8 @@ class Planner:
 
     def _microbatch_counts(self, shards: int) -> list[int]:
         size, own = self.config.batch_size, self.config.microbatches
-        slots = self.engine.recipe.blueprint.slots.values()
-        must_divide = any(slot.kind is Kind.STATISTIC for slot in slots)
+        blueprint = self.engine.recipe.blueprint
+        must_divide = any(map(blueprint.is_live_statistic, blueprint.variables))
         rows = -(-size // shards)
         more = [n for n in (*(2**i for i in range(rows.bit_length())), rows) if n != own]
         if self.facts.gathers:

@@ -25,10 +25,18 @@ class Writer(Protocol):
         """Called when `fit` ends, however it ends."""
 
 
+def plain(value: Any, what: str) -> Any:
+    """A copy of `value` in JSON's types, with NumPy and JAX numbers as Python's."""
+    try:
+        return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"{what} must be numbers and text, in lists and dicts.") from None
+
+
 def loggable(name: str, value: Any) -> Any:
     """`value` as one of the kinds that writers take."""
     if isinstance(value, str | int | float | list):
-        return value
+        return plain(value, f"The logged value {name!r}")
     array = np.asarray(value)
     if array.dtype.kind not in "biufV" or array.shape[2:] not in ((), (1,), (3,)):
         raise UsageError(

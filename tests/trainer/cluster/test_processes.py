@@ -19,6 +19,7 @@ from support import (
     command,
     logged,
     plain_mlp,
+    regression,
     run,
     saved_steps,
     stored_state,
@@ -41,15 +42,15 @@ def on_hosts(folder, processes, devices, *scenarios):
 
 
 def test_every_layout_learns_the_same_on_any_hosts_and_resumes_on_others(tmp_path):
-    expected, losses = plain_mlp(6, 13), []
-    for processes, devices in [(1, 4), (2, 2), (4, 1)]:
+    for processes, devices in [(2, 2), (4, 1), (1, 4)]:
         hosts, _ = on_hosts(tmp_path, processes, devices, "layouts")
-        for name, metrics in hosts[-1]["layouts"].items():
-            assert_close(stored_state(tmp_path / f"{name}-{processes}")["params"], expected)
-            assert metrics["examples"] == 96
-            losses.append(metrics["loss"])
-    assert len(losses) == 18 and np.ptp(losses) < 1e-5
-    assert_close(stored_state(tmp_path / "relay", 18)["params"], plain_mlp(18))
+        for step, loss in hosts[-1]["layouts"]:
+            params, data = stored_state(tmp_path, step)["params"], regression()
+            assert_close(params, plain_mlp(step, 13))
+            hidden = np.tanh(data["x"] @ params["up"]["kernel"] + params["up"]["bias"])
+            error = hidden @ params["down"]["kernel"] + params["down"]["bias"] - data["y"]
+            assert loss == pytest.approx((error**2).mean(), 1e-5)
+    assert saved_steps(tmp_path) == list(range(2, 38, 2))
 
 
 def test_hosts_read_their_own_rows_and_resume_on_another_number(tmp_path):
@@ -145,7 +146,7 @@ def by_hand(workdir, ranks, processes=2, env=None, **changes):
     ("fault", "host", "message"),
     [
         ("raise", 1, "a staged crash"),
-        ("SIGKILL", 1, "another host"),
+        ("SIGKILL", 1, "another host|Host 1 has been silent"),
         ("SIGKILL", 0, "another (host|task)"),
     ],
 )

@@ -161,9 +161,15 @@ def kauldron(workload, data):
     columns = {"x": data["x"], "y": data["y"][:, None]}
     trainer = kd.train.Trainer(
         workdir=os.devnull,
-        train_ds=kd.data.InMemoryPipeline(loader=lambda: columns, batch_size=workload.batch_size, shuffle=True, seed=0),
+        train_ds=kd.data.InMemoryPipeline(
+            loader=lambda: columns, batch_size=workload.batch_size, shuffle=True, seed=0
+        ),
         model=MLP(),
-        train_losses={"loss": kd.losses.SoftmaxCrossEntropyWithIntLabels(logits="preds.logits", labels="batch.y")},
+        train_losses={
+            "loss": kd.losses.SoftmaxCrossEntropyWithIntLabels(
+                logits="preds.logits", labels="batch.y"
+            )
+        },
         optimizer=optax.adam(RATE),
     )
     state = trainer.init_state()

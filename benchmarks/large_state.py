@@ -50,7 +50,9 @@ def model(rngs):
 
 def make(workdir):
     options = {"strategy": {"name": "fsdp"}, "steps": 2, "optimizer": {"learning_rate": 1e-5}}
-    return contenders.make_trainer(Workload(model, None, 8), noise((4096,), count=16), workdir=workdir, **options)
+    return contenders.make_trainer(
+        Workload(model, None, 8), noise((4096,), count=16), workdir=workdir, **options
+    )
 
 
 lines = []

@@ -33,12 +33,21 @@ trainer.fit([Leave()])
 
 
 def startup(folder, rounds=7):
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
     def seconds(env, *arguments):
         began = time.perf_counter()
         words = [sys.executable, "-c", FIRST_STEP, *map(str, arguments)]
-        subprocess.run(words, cwd=Path(__file__).parent, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            words,
+            cwd=Path(__file__).parent,
+            env=os.environ | env,
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
         return time.perf_counter() - began
 
     seconds(cache, "finish", 1, folder / "resumed")
@@ -115,7 +124,9 @@ def growth(folder, rounds=10, steps=1000):
         train(count)
         return time.perf_counter() - began
 
-    small, large = (contenders.with_meshfit(WORKLOADS["mlp32"], mapped(n), "jit") for n in (60_000, 600_000))
+    small, large = (
+        contenders.with_meshfit(WORKLOADS["mlp32"], mapped(n), "jit") for n in (60_000, 600_000)
+    )
     small(steps)
     early = own_memory()
     large(10 * steps)

@@ -19,7 +19,9 @@ from language_model import get_config
 from meshfit import trees
 from meshfit.planning.planner import Planner, lower_step
 
-COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*")
+COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*"
+)
 
 
 def traffic(text, chips):
@@ -33,7 +35,10 @@ def traffic(text, chips):
                 continue
             channels.add((channel and channel[1], found[1].split("{")[0]))
             arrays = re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", found[1])
-            sizes = [int(bits) // 8 * math.prod(map(int, filter(None, shape.split(",")))) for bits, shape in arrays]
+            sizes = [
+                int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+                for bits, shape in arrays
+            ]
             kind, size = found[2], max(sizes) if found[3] else sum(sizes)
             # The TPU compiler writes a reduce-scatter as an all-reduce fused with a slice.
             if kind == "all-reduce" and "all-reduce-scatter" in computation.partition("\n")[0]:

@@ -60,7 +60,9 @@ def host(workdir, steps, place):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     meshfit.initialize(*place)
     config = meshfit.default_config()
-    config.update(workdir=workdir, steps=steps, batch_size=16, log_every=3, ema_decay=0.9, writers=())
+    config.update(
+        workdir=workdir, steps=steps, batch_size=16, log_every=3, ema_decay=0.9, writers=()
+    )
     config.update(strategy={"name": "fsdp"}, checkpoint={"every": 4, "keep": 2})
     config.optimizer.warmup_steps = 50
     Soaked(config).fit([Announce(workdir.with_suffix(".started"))])
@@ -72,7 +74,10 @@ def start(workdir, steps, processes):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    hosts = [FORK.Process(target=host, args=(workdir, steps, (address, processes, i))) for i in range(processes)]
+    hosts = [
+        FORK.Process(target=host, args=(workdir, steps, (address, processes, i)))
+        for i in range(processes)
+    ]
     for process in hosts:
         process.start()
     return hosts
@@ -91,7 +96,9 @@ def kill_once(workdir, processes, rng):
     hosts, early = start(workdir, 10**8, processes), rng.random() < 0.1
     deadline = time.monotonic() + 120
     while not (early or workdir.with_suffix(".started").exists()):
-        assert all(p.is_alive() for p in hosts) and time.monotonic() < deadline, Path(f"{workdir}.log").read_text()[-3000:]
+        assert all(p.is_alive() for p in hosts) and time.monotonic() < deadline, Path(
+            f"{workdir}.log"
+        ).read_text()[-3000:]
         time.sleep(0.005)
     time.sleep(rng.uniform(0, 0.8))
     if rng.random() < 0.2:  # A prune takes milliseconds, so chance alone would seldom hit one.
@@ -117,20 +124,31 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             root, rng = Path(folder), random.Random(processes)
             finish(root / "warm", 4, processes)
-            moments = collections.Counter(kill_once(root / "killed", processes, rng) for _ in range(options.kills))
+            moments = collections.Counter(
+                kill_once(root / "killed", processes, rng) for _ in range(options.kills)
+            )
             saved = [int(p.name) for p in root.glob("killed/checkpoints/*") if p.name.isdigit()]
             steps = max(saved, default=0) + 10
-            killed, unbroken = (finish(root / name, steps, processes) for name in ("killed", "unbroken"))
+            killed, unbroken = (
+                finish(root / name, steps, processes) for name in ("killed", "unbroken")
+            )
             assert not any(root.glob("killed/checkpoints/damaged-*")), "a kill damaged a checkpoint"
             assert killed == unbroken, "the logs differ"
             with FORK.Pool(1) as pool:
                 assert pool.apply(same_bits, (root, steps)), "the states differ"
-            print(f"{processes} process(es), {options.kills} kills {dict(moments)}: bitwise equal at step {steps}", flush=True)
+            print(
+                f"{processes} process(es), {options.kills} kills {dict(moments)}: bitwise equal at step {steps}",
+                flush=True,
+            )
 
 
 def same_bits(root, steps):
-    a, b = (jax.tree.leaves(Soaked.load(root / name, steps).state) for name in ("killed", "unbroken"))
-    return all(np.asarray(x).tobytes() == np.asarray(y).tobytes() for x, y in zip(a, b, strict=True))
+    a, b = (
+        jax.tree.leaves(Soaked.load(root / name, steps).state) for name in ("killed", "unbroken")
+    )
+    return all(
+        np.asarray(x).tobytes() == np.asarray(y).tobytes() for x, y in zip(a, b, strict=True)
+    )
 
 
 if __name__ == "__main__":

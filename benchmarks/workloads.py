@@ -54,7 +54,11 @@ class ManyArrays(nnx.Module):
 
 def noise(shape, dtype=np.float32, classes=10, count=8192):
     rng = np.random.default_rng(0)
-    x = rng.integers(256, size=(count, *shape)) if dtype == np.uint8 else rng.random((count, *shape))
+    x = (
+        rng.integers(256, size=(count, *shape))
+        if dtype == np.uint8
+        else rng.random((count, *shape))
+    )
     return {"x": x.astype(dtype), "y": rng.integers(classes, size=count, dtype=np.int32)}
 
 

@@ -48,7 +48,9 @@ def test_every_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     modules = [meshfit, meshfit.data, meshfit.metrics, meshfit.callbacks, meshfit.strategies]
     names = [name for module in modules for name in module.__all__]
-    names += [name for cls in (meshfit.Trainer, meshfit.Callback) for name in vars(cls) if name[0] != "_"]
+    names += [
+        name for cls in (meshfit.Trainer, meshfit.Callback) for name in vars(cls) if name[0] != "_"
+    ]
     assert [name for name in names if not re.search(rf"[`.@]{name}\b", text)] == []
 
 

@@ -46,7 +46,10 @@ def test_it_verifies(name):
 
 def test_the_language_model_compiles_under_fsdp_with_no_resharding(tmp_path):
     words = command("train", "--config", ROOT / "examples/language_model.py", "--config.steps=1")
-    env = {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=.*train_step.*"}
+    env = {
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=.*train_step.*",
+    }
     assert run([*words, "--config.workdir=None", "--config.eval_every=0"], env=env).stderr == ""
     (program,) = tmp_path.glob("*train_step*after_optimizations.txt")
     assert "all-gather" in program.read_text()
@@ -56,7 +59,9 @@ def test_the_language_model_compiles_under_fsdp_with_no_resharding(tmp_path):
 def test_fashion_mnist_trains_through_tfds(tmp_path):
     for file in FASHION.glob("*.gz"):  # The first 2,000 examples of each file.
         size = 16 + 784 * 2000 if "images" in file.name else 8 + 2000
-        (tmp_path / file.name).write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:size], 1))
+        (tmp_path / file.name).write_bytes(
+            gzip.compress(gzip.decompress(file.read_bytes())[:size], 1)
+        )
     data = {"idx_dir": tmp_path, "dir": tmp_path / "tfds"}
     example("fashion_mnist", tmp_path / "run", data=data).fit()
     assert logged(tmp_path / "run", "test")[-1]["accuracy"] > 0.7
@@ -71,8 +76,18 @@ def test_llama_plans_at_full_size_and_trains_when_small(tmp_path):
 
     (np.arange(5000) % 7).astype("uint16").tofile(tmp_path / "tokens")
     small = {"model": {"vocabulary": 8, "width": 16, "hidden": 32, "heads": 2, "layers": 2}}
-    small |= {"data": {"tokens": tmp_path / "tokens", "length": 8}, "optimizer": {"learning_rate": 0.02}}
-    example("llama", tmp_path / "run", steps=60, log_every=30, strategy={"devices": range(4), "tensor": 2}, **small).fit()
+    small |= {
+        "data": {"tokens": tmp_path / "tokens", "length": 8},
+        "optimizer": {"learning_rate": 0.02},
+    }
+    example(
+        "llama",
+        tmp_path / "run",
+        steps=60,
+        log_every=30,
+        strategy={"devices": range(4), "tensor": 2},
+        **small,
+    ).fit()
     assert logged(tmp_path / "run")[-1]["loss"] < 0.2
 
 
@@ -85,7 +100,9 @@ def test_gpt2_matches_transformers_and_fine_tunes():
     except (OSError, RuntimeError) as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
     expected = np.load(ROOT / "tests/fixtures/distilgpt2_logits.npz")
-    trainer = example("finetune_gpt2:lora", None, steps=6, batch_size=4, data={"length": 32}, eval_every=0)
+    trainer = example(
+        "finetune_gpt2:lora", None, steps=6, batch_size=4, data={"length": 32}, eval_every=0
+    )
     logits = np.asarray(trainer.model(expected["tokens"]))
     np.testing.assert_allclose(logits[..., ::97], expected["logits"], 0, 1e-3)
     before = trainer.evaluate("test")["loss"]
@@ -102,7 +119,18 @@ def test_a_short_soak():
 def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path):
     clone, site, project = tmp_path / "clone", tmp_path / "site", tmp_path / "project"
     clone.mkdir()
-    subprocess.run(["cp", "-r", *(ROOT / n for n in ("pyproject.toml", "README.md", "trainer", "configs", "strategies")), clone], check=True)
+    subprocess.run(
+        [
+            "cp",
+            "-r",
+            *(
+                ROOT / n
+                for n in ("pyproject.toml", "README.md", "trainer", "configs", "strategies")
+            ),
+            clone,
+        ],
+        check=True,
+    )
     pip = [sys.executable, "-m", "pip", "-q"]
     if source == "wheel":
         run([*pip, "wheel", "--no-deps", "-w", tmp_path, clone])
@@ -120,7 +148,9 @@ def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path)
 
     (project / "configs").mkdir(parents=True)
     (project / "trainer.py").write_bytes((ROOT / "examples/digits.py").read_bytes())
-    (project / "configs/mine.py").write_text("import meshfit\nfrom trainer import get_config\nprint(meshfit.__file__)\n")
+    (project / "configs/mine.py").write_text(
+        "import meshfit\nfrom trainer import get_config\nprint(meshfit.__file__)\n"
+    )
     words = [site / "bin/meshfit", "train", "--config", "configs/mine.py", "--config.steps=5"]
     result = run(words, cwd=project, env={"PYTHONPATH": os.fspath(site)})
     assert result.stdout.startswith(str(site)) and (project / "runs/digits/checkpoints/5").exists()

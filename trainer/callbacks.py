@@ -25,7 +25,7 @@ class EarlyStopping(Callback):
         self._state: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
-        
+
         self._best = Best(
             self._metric, run.trainer._engine.splits.held_out, "EarlyStopping: metric"
         )

@@ -130,7 +130,9 @@ class Engine:
     def metric_names(self, split: str) -> list[str]:
         """What evaluating a split will give, found by tracing alone."""
         if split not in self._metric_names:
-            self._metric_names[split] = evaluation_names(self.recipe, self.config, self.example(split))
+            self._metric_names[split] = evaluation_names(
+                self.recipe, self.config, self.example(split)
+            )
         return self._metric_names[split]
 
     def survey(self, example: Any) -> Survey:

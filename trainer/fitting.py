@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 from meshfit import trees
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.saving import Saver
@@ -272,7 +270,11 @@ def _named(hooks: Sequence[Callback]) -> dict[str, Callback]:
 
 def _states(hooks: Sequence[Callback]) -> dict[str, Any]:
     states = {name: hook.get_state() for name, hook in _named(hooks).items()}
-    return {name: plain(state, f"The state of {name}") for name, state in states.items() if state is not None}
+    return {
+        name: plain(state, f"The state of {name}")
+        for name, state in states.items()
+        if state is not None
+    }
 
 
 def _conclude(run: Run, workdir: Workdir | None, signal: int) -> None:

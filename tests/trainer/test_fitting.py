@@ -102,7 +102,9 @@ def test_after_update_may_write_a_frozen_modules_statistics():
         return model.online(batch["x"]) - model.target(batch["x"])
 
     trainer = fit(configure(freeze="target"), model, regression(), loss, after_update=follow)
-    assert_close(trainer.state.variables["target"]["mean"], 0.01 * regression()["x"][:32].mean(0), 1e-7)
+    assert_close(
+        trainer.state.variables["target"]["mean"], 0.01 * regression()["x"][:32].mean(0), 1e-7
+    )
 
 
 def test_a_transform_that_works_in_place_leaves_the_source_alone():

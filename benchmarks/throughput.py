@@ -47,8 +47,8 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--strategies", nargs="+", default=["jit", "pmap", "zero1", "fsdp"])
     parser.add_argument("--peer", choices=["keras", "kauldron"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--round-seconds", type=float, default=0.6)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--round-seconds", type=float, default=1.0)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Device .* holds")  # The other contenders' arrays.
     print(f"jax {jax.__version__}, {jax.device_count()} × {jax.devices()[0].device_kind}")

@@ -37,6 +37,7 @@ def make_schedule(options: ConfigDict, total_steps: Callable[[], int]) -> optax.
     return schedule
 
 
+@functools.cache
 def _aliases() -> dict[str, Any]:
     return {
         name: alias

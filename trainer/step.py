@@ -17,6 +17,7 @@ import optax
 from meshfit import optimizers, trees
 from meshfit.model.blueprint import Arrays, strong
 from meshfit.objective import Inputs, Objective, Purpose, random_key
+from meshfit.rewrites import call_rewritten
 from meshfit.state import State
 from meshfit.strategies import Strategy
 from meshfit.totals import Tally, Totals
@@ -93,7 +94,8 @@ class Step:
                 whole = self.strategy.sum(tally.weights) if weights is None else weights
                 return _normalise(tally.sums, whole), (written, tally.totals)
 
-            grads, rest = jax.grad(share_of_loss, has_aux=True)(trained)
+            gradient = jax.grad(share_of_loss, has_aux=True)
+            grads, rest = call_rewritten(gradient, trained, self.strategy.devices[0].platform)
             grads = jax.tree.map(_at_least_float32, grads)
             return self.strategy.constrain(grads, self.gradient_shardings), *rest
 

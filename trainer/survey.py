@@ -25,7 +25,6 @@ _DATA_PER_CALL = 16 * 2**20
 class Survey:
     # Of a whole step's matmuls, with the backward pass taken as twice the forward one.
     flops: int
-    has_convolution: bool
     is_random: bool
     gathers: bool
     entries: tuple[Entry, ...]
@@ -52,7 +51,6 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     )(recipe.shapes.model_arrays())
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
-        has_convolution=jaxprs.uses(traced.jaxpr, "conv_general_dilated"),
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
         gathers=any(ctx._gathered for ctx in contexts),
         entries=tally.totals.entries,
@@ -78,8 +76,6 @@ def choose_steps_per_call(
         return 1  # Whether there is a next batch, and its shape, are known only one at a time.
     if config.steps_per_call:
         return config.steps_per_call
-    if facts.has_convolution and platform == "cpu":
-        return 1  # XLA's CPU convolutions are several times slower inside a loop.
     fitting = min(
         _MOST_STEPS_PER_CALL,
         _FLOPS_PER_CALL.get(platform, _ACCELERATOR_FLOPS_PER_CALL) // max(facts.flops, 1),

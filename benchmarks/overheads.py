@@ -1,4 +1,4 @@
-"""Start-up, the stall of a save, and growth with the length of a run. Each is a ratio in one run."""
+"""Start-up, the stall of a save, and growth with the length of a run, each as a ratio."""
 
 import argparse
 import contextlib
@@ -27,7 +27,8 @@ class Leave(meshfit.Callback):
     def on_step(self, run):
         if sys.argv[1] == "leave":
             os._exit(0)
-trainer = contenders.make_trainer(workload, workload.data(), steps=int(sys.argv[2]), workdir=sys.argv[3] or None)
+changes = {"steps": int(sys.argv[2]), "workdir": sys.argv[3] or None}
+trainer = contenders.make_trainer(workload, workload.data(), **changes)
 trainer.fit([Leave()])
 """
 

@@ -137,7 +137,8 @@ def main():
             with FORK.Pool(1) as pool:
                 assert pool.apply(same_bits, (root, steps)), "the states differ"
             print(
-                f"{processes} process(es), {options.kills} kills {dict(moments)}: bitwise equal at step {steps}",
+                f"{processes} process(es), {options.kills} kills {dict(moments)}: "
+                f"bitwise equal at step {steps}",
                 flush=True,
             )
 

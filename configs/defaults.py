@@ -48,7 +48,7 @@ class _Section(ConfigDict):
             section = _defaults(name) if name in SECTIONS else ConfigDict(type_safe=False)
             for inner, item in value.items():
                 section[inner] = item
-            self._fields[key] = section
+            vars(self)["_fields"][key] = section
 
 
 class _Root(_Section):

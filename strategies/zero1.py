@@ -6,6 +6,6 @@ from meshfit.strategies.registry import register
 
 @register("zero1")
 class Zero1(Jit):
-    """Parameters are whole; each device updates its share of them and holds that share's moments."""
+    """Parameters are whole; each device updates a share of them and holds its moments."""
 
     sharded_roles = ("gradient", "optimizer")

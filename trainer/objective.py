@@ -99,7 +99,7 @@ class Objective:
     def _call(
         self, method: Callable[..., Any], arrays: Arrays, inputs: Inputs, widen: bool = False
     ) -> tuple[Any, Arrays, Context]:
-        key, axis_name = inputs.key, self.strategy and self.strategy.axis_name
+        key, axis_name = inputs.key, self.strategy.axis_name if self.strategy else None
         if axis_name:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
         model, before, key = self._build(arrays, key, inputs.training)

@@ -18,7 +18,7 @@ def call_rewritten(function: Callable[[Any], Any], argument: Any, platform: str)
     rules = [_mirror_matmul, *[_channels_last] * (platform == "cpu")]
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
     results = core.jaxpr_as_fun(_rewrite(traced, rules))(*jax.tree.leaves(argument))
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _rewrite(value: Any, rules: Sequence[Rule]) -> Any:

@@ -48,8 +48,8 @@ class Step:
         grads, written, totals = self.gradients(state, shards, key)
         loss = _normalise(totals.terms[:, 0], totals.terms[:, 1])
         squares = jnp.stack([jnp.sum(jnp.abs(grad) ** 2) for grad in grads.values()])
-        faults = [_has_nan(written.get(name)) for name in self.objective.blueprint.variables]
-        faults = jnp.concatenate([~jnp.isfinite(squares), jnp.array(faults, bool)])
+        nans = [_has_nan(written.get(name)) for name in self.objective.blueprint.variables]
+        faults = jnp.concatenate([~jnp.isfinite(squares), jnp.array(nans, bool)])
         bad = ~jnp.isfinite(loss) | faults.any()
 
         # A branch, not a select, which would hold the old and the new state at once. So would

@@ -69,7 +69,7 @@ class Stepper:
         self._is_warm = False
 
     def advance(self, until: int) -> bool:
-        """Makes one call, which stops at step `until` at the latest. False if the data has ended."""
+        """Makes one call, which goes no further than step `until`. False if the data has ended."""
         began = time.perf_counter()
         if self._used == self._length:
             with jax.profiler.TraceAnnotation("wait for data"):

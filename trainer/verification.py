@@ -48,7 +48,7 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`verdict` is "same", "rounding", "random draws", "per microbatch", "skipped" or "DIFFERENT"."""
+    """`verdict` is one of: same, rounding, random draws, per microbatch, skipped, DIFFERENT."""
 
     name: str
     verdict: str
@@ -138,7 +138,7 @@ class _Trials:
         )
         program = Program(engine.recipe, strategy, config)
 
-        def gradients(state: State, block: Any, _: None) -> tuple[None, Any]:
+        def gradients(state: State, block: Any, extra: None) -> tuple[None, Any]:
             key = (
                 _constant_key()
                 if controlled

@@ -104,7 +104,7 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system drops the lock when its process ends, however it ends."""
+        """Keeps other runs out. The system drops the lock however its process ends."""
         with contextlib.ExitStack() as held:
             hosts.from_lead(lambda: self._lock(held))
             # An object store has no empty folders to look for.

@@ -12,7 +12,7 @@ from meshfit.configs.errors import RunError, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    """Exits 2 for a mistake of the user's, 1 for a failed run, 75 for SIGTERM and 130 for Ctrl-C."""
+    """Exits 2 for a user's mistake, 1 for a failed run, 75 for SIGTERM and 130 for Ctrl-C."""
     warnings.showwarning = _show_warning
     try:
         parsed = arguments.parse(sys.argv[1:] if argv is None else argv)
@@ -39,7 +39,7 @@ def _origin(error: Exception) -> str:
     return f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
 
 
-def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: Any) -> None:
+def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
     from meshfit.reporting.console import Bar
 
     Bar.write(f"meshfit: warning: {message}", file=sys.stderr, nolock=True)

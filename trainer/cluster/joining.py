@@ -96,7 +96,7 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
 
 
 def own_gpus() -> list[str]:
-    if jax.config.jax_platforms == "cpu":
+    if jax.config.values["jax_platforms"] == "cpu":
         return []
     return gpus.visible_gpus(os.environ, socket.gethostname(), gpus.installed_gpus())
 

@@ -75,7 +75,7 @@ def open_source(source: Any, split: str) -> Source:
         )
     elif not (hasattr(raw, "__len__") and hasattr(raw, "__getitem__")):
         if isinstance(raw, Iterable):
-            raw = Stream(lambda iterable=raw: iterable)  # type: ignore[misc]
+            raw = Stream(lambda iterable=raw: iterable)
         elif not isinstance(raw, Stream):
             raise UsageError(
                 f"{where(split)} is a {type(raw).__name__}. A source is a dict or tuple of arrays, "

@@ -31,8 +31,8 @@ def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None 
             instructions = builder.info.splits[split].file_instructions
         except (KeyError, ValueError, AssertionError) as error:
             raise UsageError(
-                f"from_tfds: {name!r} has no split {split!r} ({str(error).splitlines()[0]}). It has "
-                f"{list(builder.info.splits)}, which can be sliced as in 'train[:90%]'."
+                f"from_tfds: {name!r} has no split {split!r} ({str(error).splitlines()[0]}). "
+                f"It has {list(builder.info.splits)}, which can be sliced as in 'train[:90%]'."
             ) from None
         if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
             return Records(instructions, builder.info.features)

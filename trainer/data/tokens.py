@@ -76,6 +76,7 @@ def _map(file: Path, dtype: Any) -> np.ndarray:
         tokens = np.memmap(file, dtype, "r")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
         raise UsageError(
-            f"from_tokens: {file} holds {tokens.dtype} {tokens.shape}. Save one flat run of integers."
+            f"from_tokens: {file} holds {tokens.dtype} {tokens.shape}. "
+            "Save one flat run of integers."
         )
     return np.asarray(tokens)

@@ -121,7 +121,8 @@ class Blueprint:
         return arrays
 
     def build(self, arrays: Mapping[str, Any], training: bool) -> nnx.Module:
-        model = nnx.merge(self._graph, self._structure.unflatten(arrays[n] for n in self.slots))
+        state = jax.tree.unflatten(self._structure, [arrays[name] for name in self.slots])
+        model = nnx.merge(self._graph, state)
         if not training:
             model.eval()
             return model

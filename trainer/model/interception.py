@@ -31,7 +31,8 @@ def _intercepting(cls: type) -> type:
         and name not in dir(nnx.Module)
         and inspect.isfunction(method := inspect.getattr_static(cls, name, None))
     }
-    return type(cls)(cls.__name__, (cls,), {**methods, "__module__": cls.__module__})
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls,), {**methods, "__module__": cls.__module__})
 
 
 def _intercepted(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +56,9 @@ def _rematerialised(method: Callable[..., Any]) -> Callable[..., Any]:
 
         def run(*values: Any) -> Any:
             given = dict(zip(traced, values, strict=True))
-            args, kwargs = structure.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(
+                structure, [given.get(i, x) for i, x in enumerate(leaves)]
+            )
             return method(*args, **kwargs)
 
         return nnx.remat(run)(*traced.values())

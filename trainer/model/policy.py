@@ -121,4 +121,4 @@ def _map_arrays(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, nnx.Pytree | nnx.Variable))
     mapped = [function(x) if isinstance(x, jax.Array) else x for x in leaves]
     unchanged = all(a is b for a, b in zip(leaves, mapped, strict=True))
-    return tree if unchanged else structure.unflatten(mapped)
+    return tree if unchanged else jax.tree.unflatten(structure, mapped)

@@ -55,22 +55,11 @@ class Plan:
         return [dataclasses.asdict(candidate) | shared for candidate in self.candidates]
 
     def __repr__(self) -> str:
-        rows = [
-            (
-                "strategy",
-                "micro",
-                "remat",
-                "params",
-                "optimizer",
-                "gradients",
-                "activations",
-                "peak",
-                "traffic",
-                "fits",
-                "source",
-            )
-        ]
-        settled = set()
+        header = (
+            "strategy micro remat params optimizer gradients activations peak traffic fits source"
+        )
+        rows = [tuple(header.split())]
+        settled: set[Any] = set()
         for c in sorted(
             self.candidates, key=lambda c: (-c.state_bytes, c.layout, c.remat, c.microbatches)
         ):

@@ -69,7 +69,8 @@ def test_a_dataset_that_needs_tensorflow_names_the_extra(tmp_path):
 def test_importing_meshfit_loads_no_tfds_and_changes_nothing():
     check = """
 import os, signal, sys, threading, jax
-def world(): return dict(jax.config.values), signal.getsignal(15), sys.excepthook, threading.active_count()
+def world():
+    return dict(jax.config.values), signal.getsignal(15), sys.excepthook, threading.active_count()
 import flax.nnx, optax
 before = world()
 from meshfit import *

@@ -58,7 +58,8 @@ def test_the_page_is_whole_and_text_stays_text(report):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_chromium_builds_the_same_page(report, tmp_path):
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom"
     flags += " no-sandbox" * (os.geteuid() == 0)
     options = [f"--user-data-dir={tmp_path}", "--host-resolver-rules=MAP * ~NOTFOUND"]
     check(

@@ -48,7 +48,8 @@ class _Section(ConfigDict):
             section = _defaults(name) if name in SECTIONS else ConfigDict(type_safe=False)
             for inner, item in value.items():
                 section[inner] = item
-            vars(self)["_fields"][key] = section
+            fields: Any = self._fields
+            fields[key] = section
 
 
 class _Root(_Section):

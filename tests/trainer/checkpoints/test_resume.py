@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -88,9 +89,9 @@ def test_a_run_compiles_its_step_once_and_transfers_nothing_implicitly(strategy,
                 trainer = trained(strategy, data=data, steps=steps, eval_every=5, **options)
                 trainer.config.steps += 3
                 trainer.fit()
-            compiles = [m for m in caplog.messages if m.startswith("Compiling")]
-            assert sum("train_step" in m for m in compiles) == 1
-            assert sum("evaluate" in m for m in compiles) == 1
+            compiled = re.findall(r"Compiling jit\((train_step|evaluate|_fun)\)", caplog.text)
+            # pmap gives every function the same name.
+            assert compiled in (["train_step", "evaluate"], ["_fun", "_fun"])
     finally:
         jax.config.update("jax_transfer_guard", "allow")
     assert trainer.step == 23
@@ -206,7 +207,6 @@ def test_plain_orbax_reads_a_checkpoint(tmp_path):
 
 
 def test_the_stored_run_of_format_1_opens_and_goes_on(tmp_path):
-    """Made by `meshfit train` on tests/programs/small.py, with the config that it holds."""
     workdir = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "run")
 
     config = meshfit.load_config(workdir)

@@ -1,6 +1,7 @@
 """Reads a config from a Python file with `get_config()`, or from a saved `config.json`."""
 
 import importlib.util
+import inspect
 import os
 import sys
 from pathlib import Path
@@ -35,7 +36,13 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     module = _import_file(file.resolve())
     if not callable(getattr(module, "get_config", None)):
         raise UsageError(f"{file} has no get_config(). Add one that returns the config.")
-    config = module.get_config(*[argument] * bool(has_argument))
+    arguments = [argument] * bool(has_argument)
+    try:
+        inspect.signature(module.get_config).bind(*arguments)
+    except TypeError:
+        fix = f"takes no text. Give {file} alone" if arguments else f"needs text. Give {file}:TEXT"
+        raise UsageError(f"get_config() {fix}.") from None
+    config = module.get_config(*arguments)
     if config is None:
         raise UsageError(f"get_config() in {file} returned None. End it with `return config`.")
     return complete(config)

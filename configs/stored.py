@@ -106,6 +106,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     return {k: (a.get(k), b.get(k)) for k in sorted(a | b) if text(a.get(k)) != text(b.get(k))}
 
 
+def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [f"{key}: {a!r} -> {b!r}" for key, (a, b) in differences(old, new).items()]
+
+
 def flat_values(saved: Mapping[str, Any]) -> dict[str, Any]:
     return dict(flatten({key: value for key, value in saved.items() if key != _NOTES}))
 

@@ -25,7 +25,6 @@ class EarlyStopping(Callback):
         self._state: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
-
         self._best = Best(
             self._metric, run.trainer._engine.splits.held_out, "EarlyStopping: metric"
         )
@@ -47,7 +46,8 @@ class EarlyStopping(Callback):
         if self._waited >= self._patience:
             best = self._best
             say(
-                f"Stopping early: {best.split}/{best.name} has not improved since step {best.step}."
+                f"Stopping early: {best.split}/{best.name} has not improved since step "
+                f"{best.step}. To go on, raise patience (now {self._patience})."
             )
             run.stop()
 

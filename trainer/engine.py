@@ -20,13 +20,14 @@ from meshfit.configs import stored
 from meshfit.configs.defaults import default_config, length_reads
 from meshfit.configs.errors import RunError, UsageError, some_of
 from meshfit.configs.validation import validate, with_changes
-from meshfit.data.fields import Fields
+from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.splits import Splits
 from meshfit.model.blueprint import Blueprint
 from meshfit.program import Program, Recipe
+from meshfit.reporting.console import notice
 from meshfit.state import warn_of_whole_arrays
 from meshfit.stepper import Progress
 from meshfit.strategies import Strategy, registry
@@ -119,7 +120,7 @@ class Engine:
     def split(self, split: Any) -> tuple[Source, Fields]:
         if isinstance(split, str):
             return self.splits[split]
-        return open_source(split, "the source"), Fields("the source", self._noticed)
+        return open_source(split, UNNAMED), Fields(UNNAMED, self._noticed)
 
     def example(self, split: str = "train") -> Any:
         """The shapes of one example."""
@@ -230,11 +231,14 @@ class Engine:
     def _restore(self, tidy: bool) -> Progress | None:
         if not self.workdir:
             return None
-        root, layout, which = self.workdir.checkpoints, self.program.layout, self.loaded_step
+        root, which = self.workdir.checkpoints, self.loaded_step
+        target = restoring.Target(self.program.layout, self.saved_config)
         if which in (None, "latest"):
-            found = restoring.restore_newest(root, layout, tidy)
+            found = restoring.restore_newest(root, target, tidy)
         else:
-            found = restoring.restore_chosen(root, which, layout)
+            found = restoring.restore_chosen(root, which, target)
+        if which == "best" and (best := hosts.from_lead(lambda: steps.read_best(root))):
+            notice(f"The best is {steps.describe_best(best)}.")
         if found is None:
             if which is not None:
                 raise UsageError(f"{self.workdir.path} has no checkpoint yet. Train it first.")

@@ -12,7 +12,7 @@ from meshfit.checkpoints.saving import Saver
 from meshfit.checkpoints.workdir import Workdir, append_line
 from meshfit.cluster import failures, hosts, roll_call
 from meshfit.configs import stored
-from meshfit.configs.errors import RunError, UsageError, some_of
+from meshfit.configs.errors import RunError, UsageError
 from meshfit.configs.validation import with_changes
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
@@ -29,7 +29,6 @@ from meshfit.hooks.saving import Saving
 from meshfit.interrupts import Interrupts, exception_for
 from meshfit.reporting import summary, writers
 from meshfit.reporting.console import quiet_libraries, say
-from meshfit.reporting.units import format_bytes
 from meshfit.reporting.writers import plain
 from meshfit.run import Callback, Run
 from meshfit.stepper import Stepper
@@ -37,8 +36,6 @@ from meshfit.survey import Survey, choose_steps_per_call
 
 if TYPE_CHECKING:
     from meshfit.trainer import Trainer
-
-_LARGE_CONSTANT_BYTES = 4_000_000
 
 
 @contextlib.contextmanager
@@ -71,6 +68,8 @@ def fitting(
             raise
         finally:
             progress.hooks = _states(hooks)
+    if best := progress.hooks.get("Saving"):
+        say(f"Best so far: {steps.describe_best(best)}.")
     _conclude(run, engine.workdir, run._signal or interrupts.signal)
 
 
@@ -127,7 +126,8 @@ def _start_stepping(
     facts = engine.survey(example)
     for split in engine.splits.held_out if config.eval_every else ():
         engine.metric_names(split)  # Better to fail now than at the first evaluation.
-    _warn_of_constants(facts)
+    for hazard in facts.hazards() if hosts.is_lead() else ():
+        warnings.warn(hazard, stacklevel=1)
     per_call = _steps_per_call(engine, loader.source, facts, example)
     blocks = loader.training_blocks(engine.total_steps() - progress.step, per_call)
     stepper = Stepper(
@@ -138,17 +138,19 @@ def _start_stepping(
     stack.callback(stepper.close)
 
     say(summary.describe_start(program, shards, answers, per_call))
-    changes = stored.differences(progress.config or engine.saved_config, engine.saved_config)
+    changes = stored.describe_changes(progress.config or engine.saved_config, engine.saved_config)
     if progress.step:
         say(f"Resuming from step {progress.step}." + " Changed in the config:" * bool(changes))
-        for line in summary.describe_changes(changes):
+        for line in changes:
             say(f"  {line}")
+        if config.init_from and any(line.startswith("init_from:") for line in changes):
+            say("A resume ignores init_from. To start from those weights, use a new workdir.")
     progress.config = engine.saved_config
     if workdir:
         start = summary.start_record(
             program,
             progress.step,
-            changes=summary.describe_changes(changes),
+            changes=changes,
             auto=engine.chosen_layout,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
@@ -177,20 +179,6 @@ def _steps_per_call(engine: Engine, source: Source, facts: Survey, example: Any)
     if last.get("call_basis") == _call_basis(engine):
         config = with_changes(config, {"steps_per_call": last["steps_per_call"]})
     return choose_steps_per_call(facts, config, source, example, engine.devices[0].platform)
-
-
-def _warn_of_constants(facts: Survey) -> None:
-    large = {id(x): x for x in facts.constants if trees.total_bytes(x) >= _LARGE_CONSTANT_BYTES}
-    shown = [
-        f"{x.dtype}{list(x.shape)} ({format_bytes(trees.total_bytes(x))})" for x in large.values()
-    ]
-    if shown and hosts.is_lead():
-        warnings.warn(
-            f"The model or the loss captures {some_of(shown)} as a constant, so it is copied into "
-            "the compiled program and whole onto every device. Load weights in make_weights, keep "
-            "tables in an nnx.Variable that it fills, and pass data through the batch.",
-            stacklevel=1,
-        )
 
 
 def _open_writers(

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 
 def _inner(equation: Any) -> list[Any]:
@@ -32,6 +33,12 @@ def matmul_flops(jaxpr: Any) -> int:
         elif inner := [matmul_flops(j) for j in _inner(equation)]:
             total += max(inner) * (params["length"] if kind == "scan" else 1)
     return total
+
+
+def inputs_behind_last(jaxpr: Any, count: int) -> list[bool]:
+    """For each input, whether the last `count` outputs depend on it."""
+    wanted = [False] * (len(jaxpr.outvars) - count) + [True] * count
+    return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
 
 
 def copied_input(jaxpr: Any, output: int) -> int | None:

@@ -41,10 +41,11 @@ class Rows:
         """`weights` and the mask, spread over values of `shape` from the left."""
         result = _from_left(self.mask, shape).astype(jnp.float32)
         if weights is not None:
-            given = self.own(weights) if jnp.ndim(weights) else jnp.asarray(weights)
-            if given.ndim > len(shape) or any(
-                a not in (1, b) for a, b in zip(given.shape, shape, strict=False)
-            ):
+            given = jnp.asarray(weights)
+            if given.ndim and self.gathered and len(given) == self.gathered[1]:
+                given = self.own(given)
+            fits = all(a in (1, b) for a, b in zip(given.shape, shape, strict=False))
+            if not fits or given.ndim > len(shape) or given.shape[:1] not in ((), shape[:1]):
                 raise UsageError(
                     f"has weights of shape {given.shape} for values of shape {shape}. The weights "
                     "must match the values' leading axes."
@@ -110,6 +111,12 @@ class Mean(Metric):
             sums.append(term.scale * weigh(values, weights).sum())
             totals.append(weights.sum())
         return jnp.stack(sums), jnp.stack(totals)
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        """The scales, and the terms that have no rows."""
+        added = (term.values for term in self.terms if not jnp.ndim(term.values))
+        return (*added, *(term.scale for term in self.terms))
 
     @property
     def is_scalar(self) -> bool:

@@ -50,16 +50,27 @@ def perplexity(losses: Any, weights: Any = None) -> Metric:
 
 def confusion_matrix(predictions: Any, labels: Any, classes: int, weights: Any = None) -> Metric:
     """Counts, with a row for each true class and a column for each predicted one."""
-    return _Totals(functools.partial(_confusion, predictions, labels, classes, weights), np.asarray)
+
+    def finish(counts: np.ndarray) -> np.ndarray:
+        return counts if (counts % 1).any() else counts.astype(np.int64)
+
+    return _Totals(functools.partial(_confusion, predictions, labels, classes, weights), finish)
 
 
 def f1(
-    predictions: Any, labels: Any, classes: int = 2, weights: Any = None, *, average: str = "macro"
+    predictions: Any,
+    labels: Any,
+    classes: int | None = None,
+    weights: Any = None,
+    *,
+    average: str = "macro",
 ) -> Metric:
     """The F1 score: of class 1 for `average="binary"`, or for "macro" the mean over the classes
-    that occur as a label or a prediction."""
+    that occur as a label or a prediction. Only "binary" may leave out `classes`."""
     if average not in ("macro", "binary"):
         raise UsageError(f"f1: average={average!r} must be 'macro' or 'binary'.")
+    if classes is None and average == "binary":
+        classes = 2
 
     def finish(counts: np.ndarray) -> float:
         seen = counts.sum(0) + counts.sum(1)
@@ -69,7 +80,9 @@ def f1(
     return _Totals(functools.partial(_confusion, predictions, labels, classes, weights), finish)
 
 
-def _confusion(predictions: Any, labels: Any, classes: int, weights: Any, rows: Rows) -> jax.Array:
+def _confusion(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows) -> jax.Array:
+    if not isinstance(classes, int | np.integer) or classes < 2:
+        raise UsageError("needs the number of classes, as in classes=10. A mask goes in weights=.")
     predictions, labels = rows.own(predictions), rows.own(labels)
     if predictions.shape != labels.shape or jnp.issubdtype(predictions.dtype, jnp.floating):
         raise UsageError(

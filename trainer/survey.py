@@ -1,6 +1,7 @@
 """What one trace of the loss shows about a step, before anything is compiled."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,17 +9,26 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from meshfit import jaxprs, trees
+from meshfit.configs.errors import some_of
 from meshfit.context import Context
 from meshfit.data.sources import Source
 from meshfit.objective import Inputs, Objective
 from meshfit.program import Recipe
-from meshfit.totals import Entry
+from meshfit.reporting.units import format_bytes
+from meshfit.totals import Entry, Tally
 
 _MOST_STEPS_PER_CALL = 32
 # A call should end within a fraction of a second, so that a signal is answered promptly.
 _FLOPS_PER_CALL = {"cpu": 2e10}
 _ACCELERATOR_FLOPS_PER_CALL = 1e12
 _DATA_PER_CALL = 16 * 2**20
+_LARGE_CONSTANT_BYTES = 4_000_000
+
+REDUCED_ROWS = (
+    "The loss has a scalar that is computed from the batch, as by .mean(). That counts padding "
+    "rows, and sees one device's rows under pmap and one microbatch under accumulation. Add "
+    "per-example values instead, as in Mean(a, mask) + b, or compute it from ctx.gather."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +37,27 @@ class Survey:
     flops: int
     is_random: bool
     gathers: bool
+    # Whether the loss has a scalar that the user reduced from the rows in sight.
+    reduces_rows: bool
     entries: tuple[Entry, ...]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[Any]
+
+    def hazards(self) -> Iterator[str]:
+        if self.reduces_rows:
+            yield REDUCED_ROWS
+        sizes = {id(x): (x, trees.total_bytes(x)) for x in self.constants}
+        if large := [
+            f"{x.dtype}{list(x.shape)} ({format_bytes(size)})"
+            for x, size in sizes.values()
+            if size >= _LARGE_CONSTANT_BYTES
+        ]:
+            yield (
+                f"The model or the loss captures {some_of(large)} as a constant, so it is copied "
+                "into the compiled program and whole onto every device. Load weights in "
+                "make_weights, keep tables in an nnx.Variable that it fills, and pass data "
+                "through the batch."
+            )
 
 
 def trial_inputs(example: Any, rows: int, training: bool = True) -> Inputs:
@@ -46,13 +74,20 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         recipe.methods, recipe.blueprint, config, watcher=lambda _, ctx: contexts.append(ctx)
     )
     rows = -(-config.batch_size // config.microbatches)
-    traced, tally = jax.make_jaxpr(
-        lambda arrays: objective.loss(arrays, trial_inputs(example, rows))[0], return_shape=True
-    )(recipe.shapes.model_arrays())
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
+
+    def loss(batch: Any, arrays: Any) -> Tally:
+        inputs = dataclasses.replace(trial_inputs(example, rows), batch=batch)
+        return objective.loss(arrays, inputs)[0]
+
+    traced, tally = jax.make_jaxpr(loss, return_shape=True)(batch, recipe.shapes.model_arrays())
+    gathers = any(ctx._gathered for ctx in contexts)
+    behind_scalars = jaxprs.inputs_behind_last(traced.jaxpr, len(tally.scalars))
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
-        gathers=any(ctx._gathered for ctx in contexts),
+        gathers=gathers,
+        reduces_rows=not gathers and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
         constants=[*traced.consts, *recipe.blueprint.constants],
     )

@@ -43,6 +43,7 @@ class Tally(NamedTuple):
     # The loss's terms again, apart, so that using one does not mean computing the rest.
     sums: jax.Array
     weights: jax.Array
+    scalars: tuple[Any, ...]  # What the loss adds to its rows, or scales them by.
 
 
 def total_up(result: Any, rows: Rows) -> Tally:
@@ -55,7 +56,7 @@ def total_up(result: Any, rows: Rows) -> Tally:
         try:
             metric = _as_metric(name, metrics[name])
             if name == "loss" and isinstance(metric, Mean):
-                terms = metric.sums_and_weights(rows)
+                terms, scalars = metric.sums_and_weights(rows), metric.scalars
                 totals = jnp.stack(terms, axis=1)
             else:
                 totals = metric.totals(rows)
@@ -63,7 +64,7 @@ def total_up(result: Any, rows: Rows) -> Tally:
             raise UsageError(f"{name!r} from loss() {error}") from None
         entries.append(Entry(name, totals.shape, metric.finish))
         parts.append(totals.ravel())
-    return Tally(Totals(jnp.concatenate(parts), tuple(entries)), *terms)
+    return Tally(Totals(jnp.concatenate(parts), tuple(entries)), *terms, scalars)
 
 
 def _as_metric(name: str, value: Any) -> Metric:

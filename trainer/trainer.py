@@ -16,6 +16,7 @@ from meshfit.cluster.joining import initialize
 from meshfit.configs import stored
 from meshfit.configs.defaults import is_complete
 from meshfit.configs.errors import UsageError
+from meshfit.configs.names import resolve
 from meshfit.configs.validation import complete
 from meshfit.context import Context
 from meshfit.engine import Engine
@@ -131,10 +132,16 @@ class Trainer:
     @classmethod
     def load(cls, workdir: str | os.PathLike[str], step: int | str = "latest") -> Self:
         """A read-only trainer at a step of a run ("latest", "best" or a number), on the devices
-        at hand. It takes no lock, so the run may still be going."""
+        at hand. It takes no lock, so the run may still be going.
+
+        Called on `Trainer` itself, it imports the class that the saved config names.
+        """
         initialize()
         folder = Workdir(workdir)
-        config = stored.from_json(folder.read_config())
+        saved = folder.read_config()
+        if cls is Trainer:
+            stored.expose_trainer(saved)
+        config = stored.from_json(saved)
         config.workdir = str(folder.path)
         options = config.strategy
         options.devices = ()
@@ -142,7 +149,10 @@ class Trainer:
             options.name = "fsdp"
         if jax.device_count() % (options.replicas * options.tensor):
             options.replicas = options.tensor = 1
-        return cls(config)._at_step(step)
+        subclass: Any = cls
+        if cls is Trainer:
+            subclass = trainer_class(config, "Call load on your subclass instead.")
+        return subclass(config)._at_step(step)
 
     def _at_step(self, step: int | str) -> Self:
         """Makes this trainer a read-only view of a checkpoint, and restores it."""
@@ -152,3 +162,12 @@ class Trainer:
         engine.loaded_step = step
         engine.open(tidy=False)
         return self
+
+
+def trainer_class(config: ConfigDict, advice: str) -> type[Trainer]:
+    cls = resolve(config.trainer, "trainer") if isinstance(config.trainer, str) else config.trainer
+    if not (isinstance(cls, type) and issubclass(cls, Trainer)):
+        raise UsageError(
+            f"trainer={config.trainer!r} is not a subclass of meshfit.Trainer. {advice}"
+        )
+    return cls

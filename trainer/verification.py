@@ -22,6 +22,7 @@ from meshfit.reporting.summary import strategy_name
 from meshfit.reporting.units import format_table, plural
 from meshfit.state import State
 from meshfit.strategies import check_strategy, registry
+from meshfit.survey import REDUCED_ROWS, Survey
 
 if TYPE_CHECKING:
     from meshfit.trainer import Trainer
@@ -203,7 +204,9 @@ class _Trials:
             return "same" if exact else "rounding", ""
         gradients_agree, state_agrees = self.agree(way, _REFERENCE, controlled=True)
         if gradients_agree and state_agrees:
-            if self._is_random and (way.microbatches > 1 or registry.find(way.name).axis_name):
+            if self._facts.is_random and (
+                way.microbatches > 1 or registry.find(way.name).axis_name
+            ):
                 return "random draws", (
                     "Dropout and ctx.rngs draw independently for each device under pmap, and for "
                     "each microbatch. With every draw held fixed, it agrees."
@@ -223,11 +226,13 @@ class _Trials:
             check_strategy(way.name, devices=[device.id for device in self.engine.devices])
         except AssertionError as error:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
-        return "DIFFERENT", _PER_DEVICE_STATE if gradients_agree else _COUPLING
+        if gradients_agree:
+            return "DIFFERENT", _PER_DEVICE_STATE
+        return "DIFFERENT", REDUCED_ROWS if self._facts.reduces_rows else _COUPLING
 
     @functools.cached_property
-    def _is_random(self) -> bool:
-        return self.engine.survey(self.engine.example()).is_random
+    def _facts(self) -> Survey:
+        return self.engine.survey(self.engine.example())
 
 
 def _differences(got: Result, expected: Result) -> tuple[Difference, Difference]:

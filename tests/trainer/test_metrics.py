@@ -31,4 +31,14 @@ def test_metrics_that_are_not_means_are_exact(strategy, tmp_path):
         assert got["f1"] == pytest.approx(reference.f1_score(true, guess, average="macro"))
         assert got["binary"] == pytest.approx(reference.f1_score(true > 0, guess > 0))
         assert got["confusion"] == reference.confusion_matrix(true, guess, labels=range(5)).tolist()
+        assert type(got["confusion"][0][0]) is int
         assert got["norm"] == pytest.approx(np.linalg.norm(data["nll"], axis=0))
+
+
+@pytest.mark.parametrize("arguments", [(), (np.ones(32, bool),)], ids=["none", "a mask"])
+def test_f1_does_not_guess_the_number_of_classes(arguments):
+    def loss(model, batch, ctx):
+        return {"loss": model.w * batch, "f1": metrics.f1(batch, batch, *arguments)}
+
+    with pytest.raises(ValueError, match="'f1' from loss.. needs the number of classes"):
+        make(configure(), zero_weight, np.arange(32) % 3, loss).fit()

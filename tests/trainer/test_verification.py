@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import nnx
 from support import MLP, configure, make, mlp, regression, squared_error
 
@@ -73,3 +74,23 @@ def test_a_strategy_without_its_sum_is_blamed():
     result = meshfit.verify(mlp("plugins:NoSum", 4))
     assert not result.ok and verdicts(result)["plugins:NoSum on 4"] == "DIFFERENT"
     assert "sum must add up" in str(result)
+
+
+def test_a_term_that_the_user_averaged_is_warned_of_and_named():
+    def loss(model, batch, ctx):
+        return meshfit.Mean(model(batch["x"]) ** 2) + squared_error(model, batch, ctx).mean()
+
+    trainer = make(configure(devices=4, batch_size=13), MLP, regression(), loss)
+    result = meshfit.verify(trainer)
+    assert not result.ok and "as by .mean()" in str(result)
+    with pytest.warns(UserWarning, match="scalar that is computed from the batch"):
+        trainer.fit()
+
+
+def test_a_penalty_on_the_weights_draws_no_warning(recwarn):
+    def loss(model, batch, ctx):
+        errors = nnx.remat(squared_error)(model, batch, None)
+        return meshfit.Mean(errors) * jnp.minimum(ctx.step, 1) + (model.up.kernel[...] ** 2).sum()
+
+    make(configure(devices=4), MLP, regression(), loss).fit()
+    assert not [w for w in recwarn if "scalar" in str(w.message)]

@@ -12,6 +12,7 @@ from etils import epath
 from flax import traverse_util
 
 from meshfit import trees
+from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
 from meshfit.state import State
 
@@ -98,17 +99,28 @@ def describe(array: Any) -> dict[str, Any]:
     return {"shape": list(array.shape), "dtype": str(array.dtype)}
 
 
-def refuse_other_shapes(record: Record, wanted: Mapping[str, Any], folder: epath.Path) -> None:
+def refuse_other_shapes(
+    record: Record, wanted: Mapping[str, Any], config: Mapping[str, Any], folder: epath.Path
+) -> None:
     def text(about: Mapping[str, Any] | None) -> str:
         return f"{about['dtype']}{about['shape']}" if about else "absent"
 
     now = {name: describe(array) for name, array in wanted.items()}
     pairs = {n: (text(record.arrays.get(n)), text(now.get(n))) for n in now | record.arrays}
-    lines = [f"  {n}: saved {old}, now {new}" for n, (old, new) in pairs.items() if old != new]
-    if lines:
-        more = [f"  and {len(lines) - 20} more"] * (len(lines) > 20)
-        raise UsageError(
-            "\n".join([f"{folder} does not fit this model and optimizer:", *lines[:20], *more])
-            + "\nUndo the change, or use a new workdir, with init_from set to this one to keep "
-            "the weights. Nothing was moved or deleted."
-        )
+    differing = [name for name, (old, new) in pairs.items() if old != new]
+    if not differing:
+        return
+    # The optimizer's arrays follow the model's, and would only repeat them.
+    of_model = [name for name in differing if name.startswith(("params/", "variables/"))]
+    shown = of_model or differing
+    what = "model" if of_model else "optimizer, freeze or ema_decay"
+    lines = [f"{folder} does not fit this {what}:"]
+    lines += [f"  {name}: saved {pairs[name][0]}, now {pairs[name][1]}" for name in shown[:12]]
+    lines += [f"  and {len(shown) - 12} more"] * (len(shown) > 12)
+    if changes := stored.describe_changes(record.config, config):
+        lines.append(f"Changed in the config: {'; '.join(changes)}")
+    both = now.keys() & record.arrays.keys() & set(of_model)
+    reshaped = any(now[name]["shape"] != record.arrays[name]["shape"] for name in both)
+    keep = "" if reshaped else ", with init_from set to this one to keep the weights"
+    lines.append(f"Undo the change, or use a new workdir{keep}. Nothing was moved or deleted.")
+    raise UsageError("\n".join(lines))

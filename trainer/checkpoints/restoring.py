@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from etils import epath
@@ -24,20 +24,25 @@ _NOT_DAMAGE = (
 )
 
 
-def restore_newest(root: epath.Path, layout: State, tidy: bool) -> tuple[State, Record] | None:
+class Target(NamedTuple):
+    layout: State
+    config: dict[str, Any]  # As it would be saved, to explain a checkpoint that does not fit.
+
+
+def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State, Record] | None:
     """None if nothing was ever saved. With `tidy`, newer steps that are damaged are set aside."""
     listed, aside = hosts.from_lead(lambda: (steps.list_steps(root), steps.list_damaged(root)))
     damaged: dict[int, str] = {}
     for step in reversed(listed):
         try:
-            restored = restore(root, step, layout)
+            restored = restore(root, step, target)
         except DamageError as error:
             damaged[step] = str(error)
             continue
         hosts.from_lead(lambda: _report(root, damaged, restored[1].step, tidy))  # noqa: B023
         return restored
     if not tidy and hosts.from_lead(lambda: steps.list_steps(root)) != listed:
-        return restore_newest(root, layout, tidy)  # A live run pruned them as we read.
+        return restore_newest(root, target, tidy)  # A live run pruned them as we read.
     if damaged or aside:
         reasons = [f"step {step}: {reason}" for step, reason in damaged.items()] or aside
         raise RunError(
@@ -55,15 +60,15 @@ def _report(root: epath.Path, damaged: dict[int, str], used: int, tidy: bool) ->
         )
 
 
-def restore(root: epath.Path, step: int, layout: State) -> tuple[State, Record]:
-    folder, wanted = root / str(step), records.stored_arrays(layout)
+def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]:
+    folder, wanted = root / str(step), records.stored_arrays(target.layout)
     try:
         record = records.read_record(folder)
     except OSError as error:
         raise _unreadable(folder, error) from error
     if record.step != step:
         raise UsageError(f"{folder} holds step {record.step}. Rename the folder to match.")
-    records.refuse_other_shapes(record, wanted, folder)
+    records.refuse_other_shapes(record, wanted, target.config, folder)
     arrays, problem = {}, None
     try:
         arrays = _read_arrays(folder, wanted)
@@ -75,7 +80,7 @@ def restore(root: epath.Path, step: int, layout: State) -> tuple[State, Record]:
     sums, _ = checksums(arrays)
     if wrong := [name for name, total in sums.items() if total != record.arrays[name]["checksum"]]:
         raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
-    return records.to_state(arrays, layout), record
+    return records.to_state(arrays, target.layout), record
 
 
 def _read_arrays(folder: epath.Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
@@ -132,27 +137,9 @@ def _unreadable(folder: epath.Path, error: BaseException) -> RunError:
     )
 
 
-def restore_chosen(root: epath.Path, which: Any, layout: State) -> tuple[State, Record]:
-    step = hosts.from_lead(lambda: find_step(root, which))
+def restore_chosen(root: epath.Path, which: Any, target: Target) -> tuple[State, Record]:
+    step = hosts.from_lead(lambda: steps.find_step(root, which))
     try:
-        return restore(root, step, layout)
+        return restore(root, step, target)
     except DamageError as error:
         raise RunError(f"{root / str(step)} is damaged: {error}. Load another step.") from None
-
-
-def find_step(root: epath.Path, which: int | str) -> int:
-    """The step that a number or "best" stands for."""
-    listed = steps.list_steps(root)
-    if which == "best":
-        for step in reversed(listed):
-            with contextlib.suppress(DamageError):
-                best = records.read_record(root / str(step)).hooks.get("Saving")
-                if not best:
-                    break
-                return find_step(root, best["step"])
-        raise UsageError(f"{root} has no best step. Train with checkpoint.best set to a metric.")
-    if not str(which).isdigit() or int(which) not in listed:
-        raise UsageError(
-            f"{root} has no step {which!r}. Use 'latest', 'best' or one of: {some_of(listed, 20)}."
-        )
-    return int(which)

@@ -1,13 +1,16 @@
-"""The step folders under `checkpoints/`: listing, pruning, setting aside."""
+"""The step folders under `checkpoints/`: listing, finding, pruning, setting aside."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from etils import epath
 
-from meshfit.checkpoints.record import RECORD, STATE
+from meshfit.checkpoints.record import RECORD, STATE, DamageError, read_record
 from meshfit.checkpoints.workdir import is_remote
+from meshfit.configs.errors import UsageError, some_of
 
 _OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}
 _LEFTOVER = re.compile(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+")
@@ -65,3 +68,32 @@ def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> 
             folder.rmtree()
         else:
             folder.rename(root / f"pruning-{step}").rmtree()
+
+
+def read_best(root: epath.Path) -> dict[str, Any] | None:
+    """The `metric`, `value` and `step` of the best step, as the newest sound checkpoint has it."""
+    for step in reversed(list_steps(root)):
+        with contextlib.suppress(DamageError):
+            return read_record(root / str(step)).hooks.get("Saving")
+    return None
+
+
+def describe_best(best: Mapping[str, Any]) -> str:
+    split, name, _ = best["metric"]
+    return f"{split}/{name} {best['value']:.4g} at step {best['step']}"
+
+
+def find_step(root: epath.Path, which: int | str) -> int:
+    """The step that a number or "best" stands for."""
+    if which == "best":
+        if not (best := read_best(root)):
+            raise UsageError(
+                f"{root} has no best step. Train with checkpoint.best set to a metric."
+            )
+        which = best["step"]
+    listed = list_steps(root)
+    if not str(which).isdigit() or int(which) not in listed:
+        raise UsageError(
+            f"{root} has no step {which!r}. Use 'latest', 'best' or one of: {some_of(listed, 20)}."
+        )
+    return int(which)

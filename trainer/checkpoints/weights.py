@@ -30,6 +30,8 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     and can be sliced; nothing is read until then.
     """
     found = absolute(path)
+    if (found.parent.name, found.name) == ("checkpoints", "best") and not found.exists():
+        found = found.parent / str(steps.find_step(found.parent, "best"))
     if not found.exists():
         raise UsageError(f"The weights {found} do not exist. Check init_from, or the path given.")
     if found.is_dir():

@@ -15,7 +15,7 @@ from etils import epath
 
 from meshfit.cluster import hosts
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError
+from meshfit.configs.errors import UsageError, some_of
 
 
 def is_remote(path: Any) -> bool:
@@ -80,7 +80,11 @@ class Workdir:
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.exists():
-            raise UsageError(f"{self.path} is not a run directory: it has no config.json.")
+            inside = sorted(self.path.iterdir()) if self.path.is_dir() else []
+            near = [self.path.parent, self.path.parent.parent, *inside]
+            runs = [path for path in near if path.is_dir() and (path / "starts.jsonl").exists()]
+            hint = f"Did you mean {some_of(runs, 4)}?" if runs else "Give a run's workdir."
+            raise UsageError(f"{self.path} is not a run directory: it has no config.json. {hint}")
         return stored.parse_json(self.config.read_bytes(), self.config)
 
     def write_config(self, saved: dict[str, Any]) -> None:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 
 def _make_trainer(arguments: Namespace) -> "Trainer":
-    from meshfit.configs.names import resolve
     from meshfit.configs.overrides import apply_override
 
     if arguments.cpu_devices:
@@ -27,13 +26,9 @@ def _make_trainer(arguments: Namespace) -> "Trainer":
     config = meshfit.load_config(arguments.config)
     for key, text in arguments.overrides:
         apply_override(config, key, text)
-    cls = resolve(config.trainer, "trainer") if isinstance(config.trainer, str) else config.trainer
-    if not (isinstance(cls, type) and issubclass(cls, meshfit.Trainer)):
-        raise UsageError(
-            f"trainer={config.trainer!r} is not a subclass of meshfit.Trainer. In get_config(), "
-            "set config.trainer to yours."
-        )
-    return cls(config)
+    from meshfit.trainer import trainer_class
+
+    return trainer_class(config, "In get_config(), set config.trainer to yours.")(config)
 
 
 def train(arguments: Namespace) -> int:
@@ -77,11 +72,14 @@ def plan(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
+    out = Path(arguments.out).expanduser()
+    if out.suffix != ".safetensors":
+        raise UsageError(f"--out {out} must end in .safetensors, the format that export writes.")
     trainer = _make_trainer(arguments)._at_step(arguments.step)
     from meshfit.checkpoints.export import export
     from meshfit.reporting.console import say
 
-    program, out = trainer._engine.program, Path(arguments.out).expanduser()
+    program = trainer._engine.program
     count = export(program.evaluation_arrays(trainer.state), out, program.strategy.replicated)
     say(f"Wrote {count} arrays of step {trainer.step} to {out}.")
     return 0

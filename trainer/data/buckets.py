@@ -22,7 +22,8 @@ class Buckets:
         place = where(fields.split, None, index)
         if not isinstance(example, Mapping):
             raise UsageError(f"{place}: pad_to_buckets needs dict examples, to add the masks to.")
-        if missing := [name for name in self.fields or () if name not in example]:
+        named = [*(self.fields or ()), *(self.value if isinstance(self.value, Mapping) else ())]
+        if missing := [name for name in named if name not in example]:
             raise UsageError(
                 f"{place}: pad_to_buckets found no field {missing[0]!r} among {list(example)}."
             )
@@ -50,8 +51,11 @@ class Buckets:
         for example, arrays in zip(padded, sequences, strict=True):
             for name, array in arrays.items():
                 model = array if len(array) else like.get(name, array)
-                example[name] = np.full((length, *model.shape[1:]), self.value, model.dtype)
+                example[name] = np.full((length, *model.shape[1:]), self._filler(name), model.dtype)
                 if len(array):
                     example[name][: len(array)] = array
                 example[f"{name}_mask"] = np.arange(length) < len(array)
         return padded
+
+    def _filler(self, name: str) -> Any:
+        return self.value.get(name, 0) if isinstance(self.value, Mapping) else self.value

@@ -9,6 +9,9 @@ import numpy as np
 from meshfit.configs.errors import UsageError, some_of
 from meshfit.reporting.console import notice
 
+# The split name of a source that is given directly.
+UNNAMED = ""
+
 
 def map_fields(function: Callable[..., Any], first: Any, *rest: Any, name: str = "") -> Any:
     """Calls `function(name, *values)` on each field of like structures.
@@ -47,7 +50,7 @@ def is_numeric(array: np.ndarray) -> bool:
 
 def where(split: str, field: str | None = None, index: Any = None) -> str:
     parts = [
-        f"Split {split!r}",
+        "The source" if split == UNNAMED else f"Split {split!r}",
         field and f"field {field!r}",
         index is not None and f"index {index}",
     ]

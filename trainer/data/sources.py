@@ -11,7 +11,7 @@ import numpy as np
 from meshfit.configs import values
 from meshfit.configs.errors import UsageError
 from meshfit.data.buckets import Buckets
-from meshfit.data.fields import where
+from meshfit.data.fields import UNNAMED, where
 from meshfit.data.table import Table, is_table
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -41,11 +41,11 @@ class Source:
         return True  # Or truth would ask a stream for its length.
 
     def __len__(self) -> int:
-        return len(Table(self.raw, "source") if is_table(self.raw) else self.raw)
+        return len(Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw)
 
     def __getitem__(self, index: int) -> Any:
         """An example to look at, transformed but not padded."""
-        raw = Table(self.raw, "source") if is_table(self.raw) else self.raw
+        raw = Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw
         return self.transformed(raw[index], 0, abs(index))
 
     def transformed(self, example: Any, seed: int, position: int) -> Any:
@@ -120,7 +120,8 @@ def pad_to_buckets(
     """Pads each batch to the shortest of `lengths` that holds its longest example.
 
     `fields` (by default, all arrays) are padded with `value` along their first axis. Each gains
-    a `<field>_mask`, false on the padding. The step compiles once for each length that is used.
+    a `<field>_mask`, false on the padding. `value` may be a dict by field, with 0 for the rest.
+    The step compiles once for each length that is used.
     """
     try:
         sizes = tuple(sorted(values.several(values.whole(1))(lengths)))

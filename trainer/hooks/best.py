@@ -42,6 +42,9 @@ class Best:
             names = engine.metric_names(self.split)
         else:
             raise UsageError(f"{self._key} needs evaluation during training. Set eval_every.")
+        if self.name not in names and "/" in self.name:
+            known = suggest(self.name.partition("/")[0], engine.splits.data)
+            raise UsageError(f"{self._key} names no split of make_data(). {known}")
         if self.name not in names:
             raise UsageError(
                 f"{self._key} names no metric that loss() gives for the split {self.split!r}. "

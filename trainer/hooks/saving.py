@@ -6,8 +6,10 @@ from typing import Any
 
 from meshfit.checkpoints.record import Record
 from meshfit.checkpoints.saving import Saver
+from meshfit.checkpoints.steps import describe_best
 from meshfit.cluster import hosts
 from meshfit.hooks.best import Best
+from meshfit.reporting.console import notice
 from meshfit.run import Callback, Run
 
 
@@ -70,3 +72,8 @@ class Saving(Callback):
     def set_state(self, state: Any) -> None:
         if self._best:
             self._best.set_state(state)
+            if self._best.step is None:
+                notice(
+                    "checkpoint.best has changed, so only steps from here on can be the best. The "
+                    f"old best, {describe_best(state)}, will be pruned like any other step."
+                )

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from meshfit.checkpoints import steps
 from meshfit.checkpoints.workdir import Workdir, read_lines
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
@@ -43,6 +44,7 @@ class _Run:
         self.lines = read_lines(folder.metrics)
         self.starts = read_lines(folder.starts)
         self.last = self.starts[-1] if self.starts else {}
+        self.best = steps.read_best(folder.checkpoints)
         self.colour = charts.colour(index)
         self.label = _Markup(f'<i style="background:{self.colour}"></i>{escape(name)}')
 
@@ -136,6 +138,10 @@ def _latest(runs: Sequence[_Run]) -> str:
         )
 
     rows = [(f"{s}/{n}", *(cell(run, s, n) for run in runs)) for s, n in _logged(runs, object)]
+    if any(run.best for run in runs):
+        rows.append(
+            ("best checkpoint", *(steps.describe_best(r.best) if r.best else "" for r in runs))
+        )
     return "<h2>Last values</h2>" + _table(("", *(run.label for run in runs)), rows)
 
 

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -71,10 +71,6 @@ def describe_start(
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
     rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
     return format_table(rows)
-
-
-def describe_changes(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
-    return [f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items()]
 
 
 def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:

@@ -170,3 +170,8 @@ def test_checksums_match_numpy_under_any_layout_and_gather_nothing(dtype):
     assert set(checksums(arrays)[0].values()) == {expected}
     compiled = _checksums.lower(list(arrays.values()), NamedSharding(mesh, P())).compile()
     assert "all-gather" not in compiled.as_text()
+
+
+def test_a_changed_freeze_is_named_with_the_way_to_keep_the_weights(workdir):
+    with pytest.raises(meshfit.UsageError, match=r"(?s)freeze: \[\] -> \['up'\].*with init_from"):
+        trained(workdir=workdir, freeze=("up",), **MODEL)

@@ -66,7 +66,11 @@ def test_the_best_survives_a_first_nan_pruning_and_a_resume(strategy, tmp_path):
 
 @pytest.mark.parametrize(
     ("best", "message"),
-    [("score", "'min:score' or 'max:score'"), ("max:scor", "Did you mean 'score'")],
+    [
+        ("score", "'min:score' or 'max:score'"),
+        ("max:scor", "Did you mean 'score'"),
+        ("max:val/score", "no split .* test, train"),
+    ],
 )
 def test_a_wrong_best_is_refused_before_the_first_step(best, message, tmp_path):
     trainer = scored("jit", [1.0], workdir=tmp_path, checkpoint__best=best)
@@ -104,3 +108,13 @@ def test_fit_leaves_no_threads(tmp_path):
     trained(workdir=tmp_path, writers="tensorboard", loader__workers=2, steps=3)
     trained(workdir=tmp_path).evaluate("train")
     assert set(threading.enumerate()) <= before
+
+
+def test_the_best_is_shown_can_be_started_from_and_restarts_with_its_metric(tmp_path, capsys):
+    scores = [5, 2, 3, 4, 1]
+    scored("jit", scores, steps=3, workdir=tmp_path, checkpoint__best="min:score").fit()
+    assert "Best so far: test/score 2 at step 2." in capsys.readouterr().out
+    assert np.asarray(meshfit.read_weights(tmp_path / "checkpoints/best")["w"]) == -2
+    scored("jit", scores, steps=5, workdir=tmp_path, checkpoint__best="max:score").fit()
+    out, err = capsys.readouterr()
+    assert "checkpoint.best has changed" in err and "test/score 4 at step 4." in out

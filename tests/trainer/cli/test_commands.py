@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 from support import PROGRAM, assert_close, command, plain_mlp, run, train_command
 
+from meshfit import Trainer
 from meshfit.cli.main import main
 
 
@@ -35,6 +36,7 @@ def meshfit(capsys, monkeypatch):
         (["--config.trainer=small:Smal"], "cannot be imported"),
         (["--config.trainer=None"], "set config.trainer"),
         (["--config.steps"], "has no value"),
+        (["--config", f"{PROGRAM}:large"], "takes no text"),
         (["--steps=3"], "--config.steps=3"),
         (["--config", PROGRAM.with_name("smal.py")], "small.py'?"),
     ],
@@ -60,6 +62,11 @@ def test_train_evaluate_export_and_report(meshfit, tmp_path):
     meshfit("export", *options, "--out", tmp_path / "model.safetensors")
     expected = {f"{a}/{b}": x for a, layer in plain_mlp(6).items() for b, x in layer.items()}
     assert_close(safetensors.numpy.load_file(tmp_path / "model.safetensors"), expected)
+    assert ".safetensors" in meshfit("export", *options, "--out", tmp_path / "m.npz", status=2)
+    assert Trainer.load(tmp_path, 3).evaluate("train")["loss"] == pytest.approx(early["loss"])
+    assert f"Did you mean {tmp_path}?" in meshfit(
+        "report", tmp_path / "checkpoints/6", "--out", "x.html", status=2
+    )
     meshfit("report", tmp_path, "--out", tmp_path / "report.html")
     assert "train/loss" in (tmp_path / "report.html").read_text()
 

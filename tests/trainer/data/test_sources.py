@@ -241,3 +241,10 @@ def test_token_files_are_cut_into_windows(tmp_path):
     for options, message in [({}, "give its dtype"), ({"dtype": "int64"}, "not a whole number")]:
         with pytest.raises(meshfit.UsageError, match=message):
             data.from_tokens(tmp_path / "a.bin", 4, **options)
+
+
+def test_each_field_can_have_its_own_padding():
+    source = data.pad_to_buckets([{"x": [1, 2], "y": [3]}], [3], value={"y": -100})
+    trainer = make(configure(), zero_weight, source, product, outputs=lambda m, b, c: b)
+    padded = trainer.predict("train")
+    assert (padded["x"].tolist(), padded["y"].tolist()) == ([[1, 2, 0]], [[3, -100, -100]])

@@ -55,7 +55,7 @@ class _Section(ConfigDict):
 class _Root(_Section):
     def __getitem__(self, key: str) -> Any:
         if key in ("steps", "epochs"):
-            vars(self)["_length_reads"] = length_reads(self) + 1
+            object.__setattr__(self, "_length_reads", length_reads(self) + 1)
         return super().__getitem__(key)
 
 

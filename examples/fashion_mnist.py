@@ -46,7 +46,9 @@ def register_idx_dataset(folder):
         def _info(self):
             image = tfds.features.Tensor(shape=(28, 28, 1), dtype=np.uint8, encoding="bytes")
             features = {"image": image, "label": tfds.features.ClassLabel(num_classes=10)}
-            return self.dataset_info_from_configs(features=tfds.features.FeaturesDict(features))
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
 
         def _split_generators(self, dl_manager):
             return {

@@ -20,7 +20,7 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     (tmp_path / "waves.py").write_text(blocks(PAGES[0])[0][1])
     monkeypatch.chdir(tmp_path)

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +56,8 @@ class Fault(meshfit.Callback):
         if fault == "stop":
             run.stop()
         if fault == "no-space":
+            while not any(Path(run.trainer.config.workdir).glob("checkpoints/[0-9]")):
+                time.sleep(0.02)  # The first save is still being written.
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         for name in fault.split("+") if fault.startswith("SIG") else ():

@@ -1,10 +1,11 @@
 """Prints from the lead host only, without tearing the progress bar."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -53,3 +54,17 @@ def quiet_libraries() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
+
+
+@functools.cache
+def quiet_abandoned_reads() -> None:
+    """When one read fails, Orbax abandons the others, and each prints a traceback whenever it is
+    collected. That can be as late as the exit, so this filter stays."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        code = getattr(unraisable.object, "cr_code", None)
+        if not (code and "orbax" in code.co_filename):
+            report(unraisable)
+
+    sys.unraisablehook = hook

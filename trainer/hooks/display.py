@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfit.reporting.console import Bar, in_notebook, say
-from meshfit.reporting.units import format_duration
+from meshfit.reporting.units import format_duration, format_speed
 from meshfit.run import Callback, Run
 
 
@@ -33,7 +33,7 @@ class Display(Callback):
             )
         if stepper.reported_step > self._bar.n:
             speed = (self._bar.format_dict["rate"] or 0) * self._batch_size
-            text = f"loss {stepper.reported_loss:.4g}" + f", {speed:,.0f} examples/s" * bool(speed)
+            text = f"loss {stepper.reported_loss:.4g}" + f", {format_speed(speed)}" * bool(speed)
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update(stepper.reported_step - self._bar.n)
 
@@ -54,7 +54,7 @@ class Display(Callback):
                 f"{wait:.0%}" for wait in (waits if len(waits) <= 8 else [max(waits)])
             )
             tail = [
-                f"{speed:,.0f} examples/s",
+                format_speed(speed),
                 f"data wait {shares}",
                 f"{format_duration(left)} left",
             ]

@@ -17,6 +17,10 @@ def format_duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
+def format_speed(speed: float) -> str:
+    return f"{speed:,.{2 if speed < 10 else 0}f} examples/s"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("es" if noun.endswith(("ch", "ss")) else "s") * (count != 1)
 

@@ -43,6 +43,16 @@ class Placement:
         )
 
 
+def bytes_off_the_mesh(devices: Sequence[Any]) -> int:
+    """A quick upper bound on any imbalance: an array on all of `devices` is spread evenly."""
+    everywhere = set(devices)
+    return sum(
+        array.nbytes
+        for array in jax.live_arrays(devices[0].platform)
+        if array.sharding.device_set != everywhere and not trees.is_key(array)
+    )
+
+
 def measure(devices: Sequence[Any], state: Mapping[str, Any]) -> Placement:
     """Covers this host's share of `devices`, and any other of its devices that holds something."""
     ours = {device.id for device in devices if device.process_index == jax.process_index()}

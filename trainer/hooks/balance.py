@@ -2,6 +2,7 @@
 
 import warnings
 
+from meshfit.placement import bytes_off_the_mesh
 from meshfit.run import Callback, Run
 
 # Less than this is a few keys and counters, however small the model.
@@ -20,8 +21,10 @@ class Balance(Callback):
             return
         run._stepper.settle()
         self._next = run.step + 30 * (run.step - self._start)
-        placement = run.trainer.placement()
-        ours = {device.id for device in run._stepper.program.strategy.devices}
+        devices = run._stepper.program.strategy.devices
+        if bytes_off_the_mesh(devices) <= _NEGLIGIBLE_BYTES:
+            return
+        placement, ours = run.trainer.placement(), {device.id for device in devices}
         held = {device: size for device, size in placement.bytes.items() if device in ours}
         fullest, least = max(held, key=held.__getitem__), min(held.values())
         if held[fullest] > 1.1 * least and held[fullest] - least > _NEGLIGIBLE_BYTES:

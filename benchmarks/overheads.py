@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -74,6 +75,7 @@ def startup(folder, rounds=7):
 def saving(folder, rounds=5):
     import contenders
     import jax
+    from etils import epath
     from flax import nnx
     from workloads import Workload, noise
 
@@ -86,7 +88,7 @@ def saving(folder, rounds=5):
     workload = Workload(model, None, 8)
     trainer = contenders.make_trainer(workload, noise((2048,), count=64), strategy={"name": "fsdp"})
     times = []
-    with Saver(folder, 1, []) as saver:
+    with Saver(epath.Path(folder), 1, []) as saver:
         for step in range(1, rounds + 2):
             trainer.config.steps = step
             with contextlib.redirect_stdout(io.StringIO()):
@@ -110,29 +112,35 @@ def own_memory():
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
 
 
-def growth(folder, rounds=10, steps=1000):
+def mapped_trainer(folder, count):
     import contenders
-    from workloads import WORKLOADS, noise
+    from workloads import WORKLOADS
 
-    def mapped(count):
-        block = noise((784,), np.uint8, count=60_000)
-        for name, column in block.items():
-            np.save(folder / f"{name}{count}.npy", np.concatenate([column] * (count // 60_000)))
-        return {name: np.load(folder / f"{name}{count}.npy", mmap_mode="r") for name in block}
+    data = {name: np.load(folder / f"{name}{count}.npy", mmap_mode="r") for name in "xy"}
+    return contenders.with_meshfit(WORKLOADS["mlp32"], data, "jit")
 
-    def seconds(train, count):
-        began = time.perf_counter()
-        train(count)
-        return time.perf_counter() - began
 
-    small, large = (
-        contenders.with_meshfit(WORKLOADS["mlp32"], mapped(n), "jit") for n in (60_000, 600_000)
-    )
+def memory_after(folder, count, steps):
+    train = mapped_trainer(folder, count)
+    train(steps)
+    return own_memory()
+
+
+def growth(folder, rounds=7, steps=1000, counts=(60_000, 600_000)):
+    from throughput import seconds
+    from workloads import noise
+
+    for name, column in noise((784,), np.uint8, count=counts[0]).items():
+        for count in counts:
+            np.save(folder / f"{name}{count}.npy", np.concatenate([column] * (count // counts[0])))
+    # A process each, so that neither figure includes what the other run compiled.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        jobs = [(folder, counts[0], steps), (folder, counts[1], 10 * steps)] * rounds
+        early, late = np.median(np.reshape(pool.starmap(memory_after, jobs, 1), (-1, 2)), 0)
+    small, large = (mapped_trainer(folder, count) for count in counts)
     small(steps)
-    early = own_memory()
-    large(10 * steps)
-    late = own_memory()
-    ratios = [seconds(large, steps) / seconds(small, steps) for _ in range(rounds)]
+    large(steps)
+    ratios = [seconds(large, 10 * steps) / 10 / seconds(small, steps) for _ in range(rounds)]
     print(
         f"At 10× the steps and 10× a memory-mapped dataset: time per step {np.median(ratios):.2f}, "
         f"host memory {late / early:.2f} ({early:.0f} to {late:.0f} MiB)"

@@ -33,11 +33,16 @@ def _checksum(array: jax.Array) -> jax.Array:
             jnp.uint32, array.shape, axis
         )
     weights = (2 * position + 1) * np.uint32(0x9E3779B1)
-    total = jnp.sum((words ^ (words >> 16)) * weights, dtype=jnp.uint32)
     inexact = jnp.issubdtype(array.dtype, jnp.inexact)
-    return jnp.stack(
-        [total, (jnp.isfinite(array).all() if inexact else jnp.array(True)).astype(jnp.uint32)]
+    finite = jnp.isfinite(array) if inexact else jnp.ones(array.shape, bool)
+    # One pass for both. On a CPU, two separate reductions each write out their whole input first.
+    totals = jax.lax.reduce(
+        ((words ^ (words >> 16)) * weights, finite.astype(jnp.uint32)),
+        (np.uint32(0), np.uint32(1)),
+        lambda a, b: (a[0] + b[0], a[1] & b[1]),
+        tuple(range(array.ndim)),
     )
+    return jnp.stack(totals)
 
 
 @functools.partial(jax.jit, static_argnums=1)

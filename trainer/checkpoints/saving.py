@@ -24,21 +24,22 @@ _PATIENCE_SECONDS = 30
 
 class Saver:
     def __init__(self, root: epath.Path, keep: int | None, trained: Collection[str]) -> None:
-        import orbax.checkpoint as ocp
-
         self._root, self._keep = root, keep
         self._trained = {f"params/{name}" for name in trained}
         self._step = 0
         self._finishing: threading.Thread | None = None
         self._failure: Exception | None = None
-        handler = ocp.CompositeCheckpointHandler(handler_registry=_handlers())
-        self._checkpointer = ocp.AsyncCheckpointer(handler)
+        # Made by the first save, so that importing Orbax does not delay the first step.
+        self._checkpointer: Any = None
 
     def save(self, state: State, record: Record, best: int | None) -> None:
         """Returns once `state` has been copied, and may be donated."""
         import orbax.checkpoint as ocp
 
         self.wait()
+        if self._checkpointer is None:
+            handler = ocp.CompositeCheckpointHandler(handler_registry=_handlers())
+            self._checkpointer = ocp.AsyncCheckpointer(handler)
         arrays = records.stored_arrays(state)
         sums, not_finite = checksums(arrays)
         if broken := sorted(not_finite & self._trained):
@@ -85,7 +86,8 @@ class Saver:
         if self._finishing:
             # After a failure on one host, the others may never finish their part of the save.
             self._finishing.join(_PATIENCE_SECONDS if failure and hosts.count() > 1 else None)
-        if not (self._failure or (self._finishing and self._finishing.is_alive())):
+        is_busy = self._finishing and self._finishing.is_alive()
+        if self._checkpointer is not None and not (self._failure or is_busy):
             with contextlib.suppress(*[RunError] * bool(failure)), self._explained():
                 self._checkpointer.close()
 

@@ -78,20 +78,26 @@ def strict(value: Any) -> Any:
 
 class TensorBoard:
     def __init__(self, folder: epath.Path, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-
         if not is_remote(folder):
             folder.mkdir(exist_ok=True)
-        self._event = Event
+        self._folder, self._first_step = folder, step + 1
+        # Opened by the first write, so that importing tensorboardX does not delay the first step.
+        self._file: Any = None
+
+    def _open(self) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
         # TensorBoard reads files in the order of their names, and two runs can share a second.
-        self._file = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._file = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
         # This makes it hide what a killed run logged beyond its checkpoint.
-        self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add(self._first_step, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         from tensorboardX import summary
 
+        if self._file is None:
+            self._open()
         for name, value in values.items():
             tag = f"{split}/{name}"
             if isinstance(value, np.ndarray):
@@ -105,10 +111,13 @@ class TensorBoard:
         self._file.flush()
 
     def _add(self, step: int, **content: Any) -> None:
-        self._file.write_event(self._event(wall_time=time.time(), step=step, **content))
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._file.write_event(Event(wall_time=time.time(), step=step, **content))
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
 
 
 class WeightsAndBiases:

@@ -27,6 +27,16 @@ def rotate(x):
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
+def attend(q, k, v, rows=256):
+    """Causal attention, `rows` queries at a time, so that no whole score matrix is held."""
+    attention, parts = jax.checkpoint(jax.nn.dot_product_attention), []
+    for start in range(0, q.shape[1], rows):
+        end = min(start + rows, q.shape[1])
+        mask = jnp.tri(end - start, end, start, bool)
+        parts.append(attention(q[:, start:end], k[:, :end], v[:, :end], mask=mask))
+    return jnp.concatenate(parts, 1)
+
+
 class Block(nnx.Module):
     def __init__(self, size, rngs):
         self.heads = size.heads
@@ -43,8 +53,7 @@ class Block(nnx.Module):
     def __call__(self, x):
         h = self.norm1(x)
         q, k, v = (f(h).reshape(*x.shape[:2], self.heads, -1) for f in (self.q, self.k, self.v))
-        attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
-        x = x + self.out(attended.reshape(x.shape))
+        x = x + self.out(attend(rotate(q), rotate(k), v).reshape(x.shape))
         h = self.norm2(x)
         return x + self.down(nnx.silu(self.gate(h)) * self.up(h))
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +90,14 @@ def test_llama_plans_at_full_size_and_trains_when_small(tmp_path):
         **small,
     ).fit()
     assert logged(tmp_path / "run")[-1]["loss"] < 0.2
+
+
+def test_llamas_attention_in_blocks_is_causal_attention():
+    attend = runpy.run_path(str(ROOT / "examples/llama.py"))["attend"]
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 7, 3, 4)).astype(np.float32)
+    scores = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / 2) * np.tri(7)
+    expected = np.einsum("bhqk,bkhd->bqhd", scores / scores.sum(-1, keepdims=True), v)
+    np.testing.assert_allclose(attend(q, k, v, rows=3), expected, atol=1e-5)
 
 
 def test_gpt2_matches_transformers_and_fine_tunes():

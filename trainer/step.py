@@ -94,7 +94,12 @@ class Step:
                 whole = self.strategy.sum(tally.weights) if weights is None else weights
                 return _normalise(tally.sums, whole), (written, tally.totals)
 
-            gradient = jax.grad(share_of_loss, has_aux=True)
+            def gradient(trained: Arrays) -> Any:
+                share, pull_back, (written, totals) = jax.vjp(share_of_loss, trained, has_aux=True)
+                # Metrics first. Left for last, they keep the logits alive through the whole pass.
+                one, totals = jax.lax.optimization_barrier((jnp.ones_like(share), totals))
+                return pull_back(one)[0], (written, totals)
+
             grads, rest = call_rewritten(gradient, trained, self.strategy.devices[0].platform)
             grads = jax.tree.map(_at_least_float32, grads)
             return self.strategy.constrain(grads, self.gradient_shardings), *rest

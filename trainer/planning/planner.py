@@ -158,6 +158,10 @@ class Planner:
             )
             peak = usage.argument_size_in_bytes + usage.temp_size_in_bytes
             peak += usage.output_size_in_bytes - usage.alias_size_in_bytes
+            # For a TPU, that sum is well above the buffers that the compiler assigns, and its own
+            # peak is close to them. For a CPU, its own peak leaves out the temporaries.
+            if self.devices[0].platform == "tpu":
+                peak = usage.peak_memory_in_bytes or peak
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
             if "RESOURCE_EXHAUSTED" not in str(error):

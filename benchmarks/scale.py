@@ -24,10 +24,26 @@ COLLECTIVE = re.compile(
 )
 
 
+def trip_counts(computations):
+    """How often each loop's body runs. The compiler writes some reduce-scatters as loops."""
+    counts = {}
+    loops = re.findall(r"condition=(%\S+), body=(%[^\s,]+)", "".join(computations.values()))
+    for condition, body in loops:
+        test, text = computations[condition], computations[body]
+        index = int(re.search(r"get-tuple-element\(.*index=(\d+)", test)[1])
+        counter = re.findall(r"%[^\s,)]+", re.search(r"ROOT .* tuple\((.*)", text)[1])[index]
+        step = re.search(rf"{re.escape(counter)} = \S+ add\(\S+ (%[^\s)]+)\)", text)[1]
+        stride = re.search(rf"{re.escape(step)} = \S+ constant\((\d+)", text)[1]
+        counts[body] = -(-int(re.search(r"constant\((\d+)", test)[1]) // int(stride))
+    return counts
+
+
 def traffic(text, chips):
     """Bytes sent, by kind of collective."""
     sent, channels = collections.Counter(), set()
-    for computation in text.split("\n\n"):
+    computations = {part.split()[0]: part for part in text.strip().split("\n\n") if part.strip()}
+    trips = trip_counts(computations)
+    for name, computation in computations.items():
         for found in COLLECTIVE.finditer(computation):
             # An asynchronous collective is listed once in each fusion that it overlaps with.
             channel = re.search(r"channel_id=(\d+)", found[0])
@@ -43,6 +59,7 @@ def traffic(text, chips):
             # The TPU compiler writes a reduce-scatter as an all-reduce fused with a slice.
             if kind == "all-reduce" and "all-reduce-scatter" in computation.partition("\n")[0]:
                 kind, size = "reduce-scatter", size / chips
+            size *= trips.get(name, 1)
             factor = {"all-reduce": 2, "reduce-scatter": chips}.get(kind, 1)
             sent[kind] += size if kind == "collective-permute" else size * factor * (1 - 1 / chips)
     return sent

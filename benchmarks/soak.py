@@ -45,10 +45,14 @@ class Soaked(meshfit.Trainer):
 
 
 class Announce(meshfit.Callback):
+    """Marks the first save's step, so that kills are not all spent on compiling."""
+
+    every = 4
+
     def __init__(self, started):
         self.started = started
 
-    def on_start(self, run):
+    def on_step(self, run):
         self.started.touch()
 
 

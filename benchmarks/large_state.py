@@ -1,6 +1,7 @@
 """Creates, trains, saves and restores 6 GB of state under FSDP on 8 virtual devices.
 
-Virtual devices live in host memory, so each peak includes the state itself. Linux only.
+Virtual devices live in host memory, so each peak includes the state itself. It needs Linux, and
+24 GB of memory.
 """
 
 import contextlib

@@ -45,15 +45,19 @@ class Soaked(meshfit.Trainer):
 
 
 class Announce(meshfit.Callback):
-    """Marks the first save's step, so that kills are not all spent on compiling."""
+    """Marks that a first save is under way, so that kills are not all spent on compiling."""
 
     every = 4
 
     def __init__(self, started):
         self.started = started
 
+    def on_start(self, run):
+        self.first = run.step
+
     def on_step(self, run):
-        self.started.touch()
+        if run.step > self.first + self.every:
+            self.started.touch()
 
 
 def host(workdir, steps, place):

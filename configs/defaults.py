@@ -32,11 +32,14 @@ class _Section(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         name = self._prefix + key
+        fields: Any = self._fields
         if "." in key:
             head, rest = key.split(".", 1)
             if head not in self:
                 raise UnknownKeyError.of(name)
             self[head][rest] = value
+        elif name in KEYS and isinstance(fields.get(key), float):
+            fields[key] = value  # ConfigDict would turn an int into the float that it replaces.
         elif name in KEYS:
             super().__setitem__(key, value)
         elif name not in SECTIONS and name not in OPEN_SECTIONS:
@@ -48,7 +51,6 @@ class _Section(ConfigDict):
             section = _defaults(name) if name in SECTIONS else ConfigDict(type_safe=False)
             for inner, item in value.items():
                 section[inner] = item
-            fields: Any = self._fields
             fields[key] = section
 
 

@@ -183,3 +183,11 @@ def test_each_strategy_has_a_preset(strategy):
         importlib.import_module(f"meshfit.configs.{strategy}").get_config().strategy.name
         == strategy
     )
+
+
+def test_whole_numbers_written_as_floats_are_whole():
+    config = meshfit.default_config()
+    config.update(trainer=Small, seed=1.0, steps=1e1, batch_size=8.0, checkpoint={"keep": 2.0})
+    checked = validate(config)
+    values = [checked[key] for key in ("seed", "steps", "batch_size", "checkpoint.keep")]
+    assert list(map(repr, values)) == ["1", "10", "8", "2"]

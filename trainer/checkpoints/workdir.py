@@ -56,8 +56,10 @@ def read_lines(path: epath.Path) -> list[dict[str, Any]]:
         for piece in line.split("\r"):
             with contextlib.suppress(json.JSONDecodeError):
                 record = json.loads(piece.lstrip("\ufeff"))
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    records.append(record)
+                # A trip through a data frame can turn step 100 into 100.0.
+                step = record.get("step") if isinstance(record, dict) else None
+                if isinstance(step, int | float) and step % 1 == 0:
+                    records.append(record | {"step": int(step)})
     return records
 
 

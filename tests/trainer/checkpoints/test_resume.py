@@ -131,7 +131,9 @@ def test_the_log_has_each_step_once_after_a_torn_line(tmp_path):
     trained(workdir=tmp_path / "whole", log_every=1)
     trained(workdir=tmp_path, log_every=1, steps=5, checkpoint__every=3)
     shutil.rmtree(tmp_path / "checkpoints/5")
-    with (tmp_path / "metrics.jsonl").open("a") as file:
+    log = tmp_path / "metrics.jsonl"
+    log.write_text(log.read_text().replace('"step": 2,', '"step": 2.0,'))
+    with log.open("a") as file:
         file.write('{"step": 6, "split": "tra')
     trained(workdir=tmp_path, log_every=1)
     got, expected = (

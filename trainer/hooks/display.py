@@ -54,7 +54,7 @@ class Display(Callback):
                 f"{wait:.0%}" for wait in (waits if len(waits) <= 8 else [max(waits)])
             )
             tail = [
-                format_speed(speed),
+                format_speed(float(speed)),
                 f"data wait {shares}",
                 f"{format_duration(left)} left",
             ]

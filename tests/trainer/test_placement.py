@@ -207,8 +207,9 @@ def test_placement_names_a_stray_array_and_fit_warns_once():
     with pytest.warns(UserWarning, match=r"(?s)Device 5 holds.*float32\[3000, 1000\]") as caught:
         trainer.fit()
     assert len(caught) == 1
+    expected = live_bytes().tolist()  # First, since it collects other tests' garbage.
     placement = trainer.placement()
-    assert list(placement.bytes.values()) == live_bytes().tolist()
+    assert list(placement.bytes.values()) == expected
     worst = placement.uneven[0]
     assert (worst.shape, worst.devices, worst.bytes, worst.name) == (stray.shape, (5,), 12e6, None)
 

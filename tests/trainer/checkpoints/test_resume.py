@@ -216,7 +216,8 @@ def test_the_stored_run_of_format_1_opens_and_goes_on(tmp_path):
         json.loads((workdir / "checkpoints/4/meshfit/metadata").read_text())["format_version"] == 1
     )
 
-    assert Small.load(workdir, "best").step == 4
+    # Its log has a loss of 1.3993 at step 2, and 1.3999 at step 4.
+    assert (Small.load(workdir, "best").step, Small.load(workdir).step) == (2, 4)
     config.update(workdir=workdir, steps=10)
     resumed = Small(config)
     resumed.fit()

@@ -73,7 +73,7 @@ def test_batch_statistics_match_a_linen_loop(strategy, remat):
     x = regression()["x"]
     assert_close(trainer.model(x), Net().apply({"params": params, "batch_stats": stats}, x, False))
     text = lower_step(trainer._engine.program, trainer._engine.example(), 1).as_text()
-    assert ("optimization_barrier" in text) == bool(remat)
+    assert (text.count("optimization_barrier") > 1) == bool(remat)  # Every step has one.
 
 
 def test_it_is_created_sharded_and_resumes_bitwise(tmp_path):

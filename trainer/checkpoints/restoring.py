@@ -14,7 +14,7 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import DamageError, Record
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, UsageError, some_of
-from meshfit.reporting.console import quiet_abandoned_reads, quiet_libraries
+from meshfit.reporting.console import quiet_abandoned_transfers, quiet_libraries
 from meshfit.state import State
 
 # How TensorStore and XLA name the failures that say nothing about a file's content.
@@ -92,7 +92,7 @@ def _read_arrays(folder: epath.Path, wanted: dict[str, Any]) -> dict[str, jax.Ar
             request = ocp.args.StandardRestore(records.nested(wanted))
             return trees.named(handler.restore(folder / records.STATE, args=request))
         except Exception as error:
-            quiet_abandoned_reads()
+            quiet_abandoned_transfers()
             if not _is_damage(error):
                 raise _unreadable(folder, error) from error
             try:

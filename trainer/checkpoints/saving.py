@@ -17,6 +17,7 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import Record
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, some_of
+from meshfit.reporting.console import quiet_abandoned_transfers
 from meshfit.state import State
 
 _PATIENCE_SECONDS = 30
@@ -38,6 +39,7 @@ class Saver:
 
         self.wait()
         if self._checkpointer is None:
+            quiet_abandoned_transfers()
             handler = ocp.CompositeCheckpointHandler(handler_registry=_handlers())
             self._checkpointer = ocp.AsyncCheckpointer(handler)
         arrays = records.stored_arrays(state)

@@ -14,9 +14,14 @@ import jax
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError
 
-_GRACE_SECONDS = 3
+_OWN_ERROR_SECONDS = 2  # A host about to meet the same error has this long to raise it itself.
+_LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
+_LAST_OUT_SECONDS = 1
 _SILENT_SECONDS = 12
 _watches = itertools.count()
+# Process 0 runs the coordinator. Asking JAX for the id would start its backends, which needs
+# every host, so it is noted whenever it is known.
+_process_id: int | None = None
 
 
 def leave(status: int) -> NoReturn:
@@ -27,14 +32,16 @@ def leave(status: int) -> NoReturn:
     if not jax.distributed.is_initialized():
         sys.exit(status)
     with contextlib.suppress(Exception):
-        # If all failed alike, let each say so before the coordinator goes.
-        hosts.client().wait_at_barrier("meshfit/leaving", _GRACE_SECONDS * 1000)
-        time.sleep(0.2)
+        # A launcher may kill the rest once one has gone, so let each print the cause first.
+        hosts.client().wait_at_barrier("meshfit/leaving", _LEAVING_SECONDS * 1000)
+    if not _process_id:
+        time.sleep(_LAST_OUT_SECONDS)  # JAX aborts any host that outlives the coordinator.
     os._exit(status)
 
 
-def leave_on_uncaught_errors() -> None:
-    show = sys.excepthook
+def leave_on_uncaught_errors(process_id: int | None) -> None:
+    global _process_id
+    _process_id, show = process_id, sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         show(kind, error, traceback)
@@ -46,9 +53,12 @@ def leave_on_uncaught_errors() -> None:
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """If the block fails on one host, the others, which would hang in it, exit with its reason."""
+    global _process_id
     if hosts.count() == 1:
         yield
         return
+    if _process_id is None:
+        _process_id = jax.process_index()
     watch = _Watch()
     watch.start()
     try:
@@ -86,10 +96,9 @@ class _Watch(threading.Thread):
         for beat in itertools.count():
             if self.done.wait(1):
                 return
-            # A host that is about to meet the same error gets the time to raise it itself.
-            if (failure := self.read("failure")) and not self.done.wait(_GRACE_SECONDS - 1):
+            if (failure := self.read("failure")) and not self.done.wait(_OWN_ERROR_SECONDS):
                 print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
-                os._exit(1)
+                leave(1)
             self.write(f"beat/{self._host}", str(beat), again=True)
             last, heard = heard, self.read(f"beat/{self._neighbour}")
             silence = silence + 1 if heard == last else 0

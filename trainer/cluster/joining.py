@@ -47,7 +47,7 @@ def initialize(
             f"the other pods, or set {jobs.COORDINATOR} and {jobs.PROCESSES}."
         )
     if _connect(job, timeout or float(os.environ.get("MESHFIT_JOIN_TIMEOUT", 300))):
-        failures.leave_on_uncaught_errors()
+        failures.leave_on_uncaught_errors(job.process_id)
         if job.processes and job.process_id is not None:
             _take_gpus(job.process_id, job.processes)
 

@@ -57,14 +57,16 @@ def quiet_libraries() -> Iterator[None]:
 
 
 @functools.cache
-def quiet_abandoned_reads() -> None:
-    """When one read fails, Orbax abandons the others, and each prints a traceback whenever it is
-    collected. That can be as late as the exit, so this filter stays."""
+def quiet_abandoned_transfers() -> None:
+    """When one read or write fails, Orbax abandons the others, and each prints a traceback when it
+    ends or is collected. That can be as late as the exit, so this filter stays."""
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
         code = getattr(unraisable.object, "cr_code", None)
-        if not (code and "orbax" in code.co_filename):
+        # TensorStore, reporting a write to the event loop that Orbax has closed.
+        is_late = unraisable.object is None and str(unraisable.exc_value) == "Event loop is closed"
+        if not (is_late or (code and "orbax" in code.co_filename)):
             report(unraisable)
 
     sys.unraisablehook = hook

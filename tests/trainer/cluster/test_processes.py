@@ -143,19 +143,24 @@ def by_hand(workdir, ranks, processes=2, env=None, **changes):
 
 
 @pytest.mark.parametrize(
-    ("fault", "host", "message"),
-    [
-        ("raise", 1, "a staged crash"),
-        ("SIGKILL", 1, "another host|Host 1 has been silent"),
-        ("SIGKILL", 0, "another (host|task)"),
-    ],
+    ("host", "message"),
+    [(1, "another host|Host 1 has been silent"), (0, "another (host|task)")],
 )
-def test_a_dead_or_crashed_host_ends_the_other(fault, host, message, tmp_path):
-    ended = by_hand(
-        tmp_path, range(2), **ENDLESS, data__fault=fault, data__fault_step=3, data__fault_host=host
-    )
-    error, status = ended[1 - host]
+def test_a_dead_host_ends_the_other(host, message, tmp_path):
+    fault = {"data__fault": "SIGKILL", "data__fault_step": 3, "data__fault_host": host}
+    error, status = by_hand(tmp_path, range(2), **ENDLESS, **fault)[1 - host]
     assert status != 0 and re.search(message, error), error
+
+
+@pytest.mark.parametrize(("host", "cleanup_seconds"), [(0, 0), (1, 4)])
+def test_a_crash_ends_every_host_with_its_cause_and_none_is_aborted(
+    host, cleanup_seconds, tmp_path
+):
+    fault = {"data__fault": "raise", "data__fault_step": 3, "data__fault_host": host}
+    for error, status in by_hand(
+        tmp_path, range(2), **ENDLESS, **fault, data__cleanup_seconds=cleanup_seconds
+    ):
+        assert status == 1 and "a staged crash" in error, error
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -171,6 +176,7 @@ def test_a_save_that_fails_on_one_host_ends_the_run_with_its_cause(processes, tm
         tmp_path, range(processes), processes, **ENDLESS, **options, **fault
     ):
         assert status == 1 and "Saving step 8" in error and "File too large" in error, error
+        assert "Traceback" not in error, error
     assert saved_steps(tmp_path) == [4]
 
 

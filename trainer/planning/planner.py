@@ -1,7 +1,6 @@
 """Lists the ways to run, prunes them by arithmetic, and compiles the few that matter."""
 
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from meshfit.objective import class_name
 from meshfit.planning import costs
 from meshfit.planning.activations import Activations
 from meshfit.planning.plans import Candidate, Plan
-from meshfit.planning.topologies import absent_devices
+from meshfit.planning.topologies import absent_devices, refused_bytes
 from meshfit.program import Program
 from meshfit.reporting.summary import device_signature, state_bytes
 from meshfit.strategies import registry
@@ -166,8 +165,7 @@ class Planner:
             # The TPU compiler refuses a program that is too large for the chip.
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            used = re.search(r"Used ([\d.]+)G", str(error))
-            peak = max(int(float(used[1]) * 2**30) if used else c.peak_bytes, self.memory + 1)
+            peak = max(refused_bytes(str(error)) or c.peak_bytes, self.memory + 1)
         # The compiler may reuse a gradient's memory before the last one is made.
         c.gradient_bytes = min(c.gradient_bytes, max(peak - c.state_bytes, 0))
         c.activation_bytes = max(peak - c.state_bytes - c.gradient_bytes, 0)

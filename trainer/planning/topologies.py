@@ -1,7 +1,8 @@
-"""The devices of a TPU slice that is not there, to compile for."""
+"""Compiling for a TPU slice that is not there."""
 
 import importlib.util
 import os
+import re
 from typing import Any
 
 from meshfit.configs.errors import UsageError
@@ -31,3 +32,9 @@ def absent_devices(topology: str) -> list[Any]:
             f"topology={topology!r} is not a slice that the TPU compiler knows ({error!s:.200}). "
             "Write it like 'v5e:4x4', 'v6e:8x8' or 'v5p:2x2x4'."
         ) from None
+
+
+def refused_bytes(message: str) -> int | None:
+    """What a program needs, from the TPU compiler's refusal. Its "temporaries" count arguments."""
+    size = re.search(r"(?:HLO temporaries \(|Used )([\d.]+)([GT])", message)
+    return int(float(size[1]) * 2 ** {"G": 30, "T": 40}[size[2]]) if size else None

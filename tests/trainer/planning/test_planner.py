@@ -7,6 +7,7 @@ from support import MLP, assert_close, live_bytes, mlp, plain_mlp, trained
 
 import meshfit
 from meshfit.configs.overrides import apply_override
+from meshfit.planning.topologies import refused_bytes
 
 WIDTH = 2**14
 PARAMETERS = 4 * (25 * WIDTH + 8)  # Bytes.
@@ -89,3 +90,13 @@ def test_auto_advises_microbatches_but_does_not_take_them():
     trainer = heavy("auto", batch_size=2048, strategy__memory="12MiB")
     with pytest.raises(meshfit.UsageError, match=r"microbatches=1, .*--config.microbatches=\d+"):
         trainer.fit()
+
+
+def test_a_program_too_large_for_a_tpu_gets_the_compilers_figure():
+    # From libtpu 0.0.42.1, for three arguments of 8 GiB.
+    refusal = (
+        "RESOURCE_EXHAUSTED: Ran out of memory on HBM, the total memory required for HLO "
+        "temporaries (24.00G) exceeds available HBM (15.75G)."
+    )
+    assert refused_bytes(refusal) == 3 * 8 * 2**30
+    assert refused_bytes("RESOURCE_EXHAUSTED: Out of memory.") is None

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from etils import epath
 
@@ -37,7 +38,19 @@ class Records:
         start, end = self._offsets[name][record : record + 2]
         with epath.Path(name).open("rb") as file:
             file.seek(start + _HEAD)
-            return self._features.deserialize_example_np(file.read(end - start - _HEAD - _TAIL))
+            data, stored = file.read(end - start - _HEAD - _TAIL), file.read(_TAIL)
+        if _checksum(data) != stored:
+            raise UsageError(
+                f"Record {record} of {name} does not match its checksum. The file is damaged: "
+                "copy or prepare the dataset again."
+            )
+        return self._features.deserialize_example_np(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, rotated and offset as the format stores it."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
 
 
 def _index(name: str, count: int) -> Sequence[int]:

@@ -53,6 +53,17 @@ def test_mistakes_are_explained(tmp_path):
         read(from_tfds("squares", "train", data_dir=copy))
 
 
+def test_a_flipped_bit_in_a_tfrecord_is_not_trained_on(tmp_path):
+    copy = shutil.copytree(TFRECORD, tmp_path / "copy")
+    shard = min(copy.rglob("*train.tfrecord*"))
+    content = bytearray(shard.read_bytes())
+    # The first example's number follows its name and three headers of two bytes. It still parses.
+    content[content.index(b"number") + 12] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(meshfit.UsageError, match=f"Record 0 of .*{shard.name} does not match"):
+        read(from_tfds("squares", "train", data_dir=copy))
+
+
 @pytest.mark.skipif(importlib.util.find_spec("tensorflow"), reason="TensorFlow is installed")
 def test_a_dataset_that_needs_tensorflow_names_the_extra(tmp_path):
     class NeedsTensorflow(squares.Squares):

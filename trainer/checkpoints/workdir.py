@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import socket
 import warnings
 from collections.abc import Iterator
@@ -50,17 +51,30 @@ def append_line(path: epath.Path, record: dict[str, Any]) -> None:
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file. A line torn by a kill is passed over."""
+    return [record for record in map(_record, _lines(path)) if record]
+
+
+def foreign_lines(path: epath.Path) -> list[str]:
+    """What `read_lines` passes over, other than a record that a kill cut short."""
+    *whole, last = _lines(path)
+    is_torn = '{"step": '.startswith(last[:9])
+    return [line for line in whole + [last] * (not is_torn) if line.strip() and not _record(line)]
+
+
+def _lines(path: epath.Path) -> list[str]:
     content = path.read_bytes() if path.exists() else b""
-    records = []
-    for line in content.decode(json.detect_encoding(content), "replace").split("\n"):
-        for piece in line.split("\r"):
-            with contextlib.suppress(json.JSONDecodeError):
-                record = json.loads(piece.lstrip("\ufeff"))
-                # A trip through a data frame can turn step 100 into 100.0.
-                step = record.get("step") if isinstance(record, dict) else None
-                if isinstance(step, int | float) and step % 1 == 0:
-                    records.append(record | {"step": int(step)})
-    return records
+    return re.split(r"[\r\n]", content.decode(json.detect_encoding(content), "replace"))
+
+
+def _record(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line.lstrip("\ufeff"))
+    except json.JSONDecodeError:
+        return None
+    # A trip through a data frame can turn step 100 into 100.0.
+    step = record.get("step") if isinstance(record, dict) else None
+    is_whole = isinstance(step, int | float) and step % 1 == 0
+    return record | {"step": int(record["step"])} if is_whole else None
 
 
 class Workdir:

@@ -1,16 +1,25 @@
 """Where logged values go."""
 
+import itertools
 import json
 import math
 import time
 import uuid
+import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints.workdir import Workdir, append_line, is_remote, read_lines, write_whole
+from meshfit.checkpoints.workdir import (
+    Workdir,
+    append_line,
+    foreign_lines,
+    is_remote,
+    read_lines,
+    write_whole,
+)
 from meshfit.configs.errors import UsageError
 
 
@@ -56,6 +65,15 @@ class JsonLines:
 
     def __init__(self, path: epath.Path, step: int) -> None:
         self._path = path
+        if foreign := foreign_lines(path):
+            copies = (path.with_name(f"metrics-edited-{n}.jsonl") for n in itertools.count(1))
+            copy = next(copy for copy in copies if not copy.exists())
+            write_whole(copy, path.read_bytes())
+            warnings.warn(
+                f"{path} has lines that are not JSON objects with a step, such as "
+                f"{foreign[0][:60]!r}. It goes on without them; the file as it was is {copy.name}.",
+                stacklevel=1,
+            )
         if path.exists():
             kept = (line for line in read_lines(path) if step and line["step"] <= step)
             write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())

@@ -140,6 +140,18 @@ def test_the_log_has_each_step_once_after_a_torn_line(tmp_path):
         [(x["step"], x["loss"]) for x in logged(p)] for p in (tmp_path, tmp_path / "whole")
     )
     assert got == expected and len(got) == 6
+    assert not any(tmp_path.glob("metrics-edited*"))
+
+
+def test_lines_that_a_user_added_to_the_log_are_not_lost(tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    trained(workdir=tmp_path, log_every=1, steps=1)
+    for n, note in enumerate(["# lowered the rate here\n", '{"note": "no line end"}'], 1):
+        log.write_text(edited := log.read_text() + note)
+        with pytest.warns(UserWarning, match=f"metrics-edited-{n}.jsonl"):
+            trained(workdir=tmp_path, log_every=1, steps=1 + n)
+        assert (tmp_path / f"metrics-edited-{n}.jsonl").read_text() == edited
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3]
 
 
 def test_a_finished_run_is_left_alone(tmp_path, capsys):

@@ -9,13 +9,12 @@ demo: $(VENV)/.has-examples
 	rm -rf runs/demo
 	$(BIN)/meshfit train --config examples/digits.py --cpu-devices 8 --config.workdir=runs/demo
 
-# These models are tiny, so optimising their machine code takes longer than running it.
 test: $(VENV)/.has-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
 # Several processes, signals, the examples, the docs' code and the built wheel.
 test-slow: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow --optimise $(ARGS)
 
 # mypy needs the folders under the names that they are imported by.
 lint: $(VENV)/.has-lint

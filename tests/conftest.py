@@ -1,4 +1,5 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 # Before JAX is imported, and for every process that a test starts: no cloud host is ever asked.
@@ -18,6 +19,27 @@ os.environ.setdefault(
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import pytest
+
+# Most models here are tiny, so making good machine code takes far longer than running it.
+QUICK_CODE = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):  # jaxlib 0.12 aborts on the first flag.
+    QUICK_CODE += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    QUICK_CODE += " --xla_llvm_disable_expensive_passes=true"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimise", action="store_true", help="compile with XLA's default flags")
+
+
+def pytest_configure(config):
+    if not config.getoption("optimise"):
+        os.environ.setdefault("XLA_FLAGS", QUICK_CODE)
+
+
+@pytest.fixture
+def quick_code(monkeypatch):
+    """For the processes that a test starts, even under --optimise."""
+    monkeypatch.setenv("XLA_FLAGS", QUICK_CODE)
 
 
 @pytest.fixture(params=["pmap", "jit", "zero1", "fsdp"])

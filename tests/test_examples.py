@@ -119,7 +119,7 @@ def test_gpt2_matches_transformers_and_fine_tunes():
     assert trainer.evaluate("test")["loss"] < before
 
 
-def test_a_short_soak():
+def test_a_short_soak(quick_code):
     words = [sys.executable, ROOT / "benchmarks/soak.py", "--kills=4"]
     assert run(words, timeout=400).stdout.count("bitwise equal") == 2
 

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class Fault(meshfit.Callback):
         if fault == "no-space":
             while not any(Path(run.trainer.config.workdir).glob("checkpoints/[0-9]")):
                 time.sleep(0.02)  # The first save is still being written.
+            sys.dont_write_bytecode = True  # The limit would leave cut-off .pyc files behind.
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         for name in fault.split("+") if fault.startswith("SIG") else ():

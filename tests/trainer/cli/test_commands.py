@@ -89,8 +89,10 @@ def test_plan_prints_json(meshfit):
 
 
 def test_a_real_process_prints_no_library_noise(tmp_path):
+    # JAX warns if it reads a cached program that another test is still writing.
+    alone = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     for steps in (2, 4):
-        result = run(train_command(tmp_path, steps=steps, writers="tensorboard"))
+        result = run(train_command(tmp_path, steps=steps, writers="tensorboard"), env=alone)
         assert result.stderr == "" and len(result.stdout.splitlines()) <= 10
     assert "meshfit" in run(command("--help")).stdout
 

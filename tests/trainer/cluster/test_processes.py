@@ -29,7 +29,7 @@ from support import (
 
 from meshfit.data.order import shuffled
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_code")]
 
 
 def on_hosts(folder, processes, devices, *scenarios):

@@ -59,7 +59,7 @@ def quiet_libraries() -> Iterator[None]:
 @functools.cache
 def quiet_abandoned_transfers() -> None:
     """When one read or write fails, Orbax abandons the others, and each prints a traceback when it
-    ends or is collected. That can be as late as the exit, so this filter stays."""
+    ends or is collected. That can be as late as the exit, so these filters stay."""
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
@@ -70,3 +70,5 @@ def quiet_abandoned_transfers() -> None:
             report(unraisable)
 
     sys.unraisablehook = hook
+    # asyncio's "Task exception was never retrieved", which names the task's source file.
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())

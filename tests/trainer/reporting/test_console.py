@@ -1,0 +1,20 @@
+import asyncio
+import gc
+
+import pytest
+
+from meshfit.reporting.console import quiet_abandoned_transfers
+
+
+@pytest.mark.parametrize(("file", "shown"), [("orbax/writing.py", False), ("mine.py", True)])
+def test_only_orbax_tasks_fail_in_silence(file, shown, caplog):
+    module = {}
+    exec(compile("async def write(): raise OSError('no room')", file, "exec"), module)
+
+    async def abandon():
+        await asyncio.wait([asyncio.create_task(module["write"]())])
+
+    quiet_abandoned_transfers()
+    asyncio.run(abandon())
+    gc.collect()
+    assert ("no room" in caplog.text) == shown

@@ -15,7 +15,7 @@ from meshfit import optimizers, trees
 from meshfit.checkpoints import restoring, steps
 from meshfit.checkpoints.weights import place_weights
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.cluster import hosts
+from meshfit.cluster import compile_cache, hosts
 from meshfit.configs import stored
 from meshfit.configs.defaults import default_config, length_reads
 from meshfit.configs.errors import RunError, UsageError, some_of
@@ -57,6 +57,7 @@ class Engine:
         self._noticed: set[str] = set()
         self._traces_know_length = False
         self._adopt(validate(trainer.config))
+        compile_cache.turn_off_if_unsafe()
 
     def _adopt(self, config: ConfigDict) -> None:
         self.devices = registry.pick_devices(config.strategy.devices)

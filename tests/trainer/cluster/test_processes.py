@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 from support import (
@@ -178,6 +179,17 @@ def test_a_save_that_fails_on_one_host_ends_the_run_with_its_cause(processes, tm
         assert status == 1 and "Saving step 8" in error and "File too large" in error, error
         assert "Traceback" not in error, error
     assert saved_steps(tmp_path) == [4]
+
+
+@pytest.mark.newer_jax
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="an older JAX does not hang")
+def test_two_hosts_resume_when_the_compilation_cache_is_on(tmp_path):
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    for steps in (3, 6):
+        (lead, _), (other, _) = ended = by_hand(tmp_path / "run", range(2), env=cache, steps=steps)
+        assert [status for _, status in ended] == [0, 0], ended
+    assert_close(stored_state(tmp_path / "run")["params"], plain_mlp(6))
+    assert "compilation cache" in lead and "compilation cache" not in other
 
 
 def test_too_few_processes_give_a_message(tmp_path):

@@ -1,0 +1,23 @@
+"""Keeps JAX's compilation cache from hanging a job of several CPU processes."""
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from meshfit.cluster import hosts
+from meshfit.reporting.console import notice
+
+
+def turn_off_if_unsafe() -> None:
+    """On CPUs, only process 0 finds its programs in the cache. In jax 0.12.1, the collectives of
+    a program from there never meet those of the same program, newly compiled."""
+    settings = jax.config.values
+    if (
+        settings["jax_enable_compilation_cache"]
+        and settings["jax_compilation_cache_dir"]
+        and jax.__version_info__ >= (0, 12, 1)
+        and hosts.count() > 1
+        and jax.default_backend() == "cpu"
+    ):
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads the setting once, at its first compile.
+        notice("JAX's compilation cache is now off: it can hang a job of several CPU processes.")

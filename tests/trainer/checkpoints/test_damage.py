@@ -30,7 +30,9 @@ def files(folder):
 
 
 def data_file(step):
-    return max((step / "state").glob("ocdbt.process_0/d/*"), key=lambda p: p.stat().st_size)
+    file = max((step / "state").glob("ocdbt.process_0/d/*"), key=lambda p: p.stat().st_size)
+    assert file.stat().st_size > 8000, "so small a file may be an index that no restore reads"
+    return file
 
 
 def flip(file, at):
@@ -138,9 +140,10 @@ UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (o
 
 @pytest.mark.slow
 def test_a_file_that_may_not_be_read_is_not_damage(tmp_path):
-    run(train_command(tmp_path, steps=4, checkpoint__every=2))
+    wide = {"model__width": 512, "optimizer__learning_rate": 0.01}
+    run(train_command(tmp_path, steps=4, checkpoint__every=2, **wide))
     data_file(tmp_path / "checkpoints/4").chmod(0)
-    result = run([*UNPRIVILEGED, *train_command(tmp_path)], status=1)
+    result = run([*UNPRIVILEGED, *train_command(tmp_path, **wide)], status=1)
     assert "nothing was moved" in result.stderr and "Traceback" not in result.stderr
     assert saved_steps(tmp_path) == [2, 4]
 

@@ -51,19 +51,20 @@ def append_line(path: epath.Path, record: dict[str, Any]) -> None:
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file. A line torn by a kill is passed over."""
-    return [record for record in map(_record, _lines(path)) if record]
+    return parse_lines(path.read_bytes())[0] if path.exists() else []
 
 
-def foreign_lines(path: epath.Path) -> list[str]:
-    """What `read_lines` passes over, other than a record that a kill cut short."""
-    *whole, last = _lines(path)
-    is_torn = '{"step": '.startswith(last[:9])
-    return [line for line in whole + [last] * (not is_torn) if line.strip() and not _record(line)]
-
-
-def _lines(path: epath.Path) -> list[str]:
-    content = path.read_bytes() if path.exists() else b""
-    return re.split(r"[\r\n]", content.decode(json.detect_encoding(content), "replace"))
+def parse_lines(content: bytes) -> tuple[list[dict[str, Any]], list[str]]:
+    """The records, and the other lines, apart from a last record that a kill cut short."""
+    lines = re.split(r"[\r\n]", content.decode(json.detect_encoding(content), "replace"))
+    records, foreign = [], []
+    for number, line in enumerate(lines, 1):
+        is_torn = number == len(lines) and '{"step": '.startswith(line[:9])
+        if record := _record(line):
+            records.append(record)
+        elif line.strip() and not is_torn:
+            foreign.append(line)
+    return records, foreign
 
 
 def _record(line: str) -> dict[str, Any] | None:

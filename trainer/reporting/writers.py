@@ -15,8 +15,8 @@ from etils import epath
 from meshfit.checkpoints.workdir import (
     Workdir,
     append_line,
-    foreign_lines,
     is_remote,
+    parse_lines,
     read_lines,
     write_whole,
 )
@@ -65,18 +65,21 @@ class JsonLines:
 
     def __init__(self, path: epath.Path, step: int) -> None:
         self._path = path
-        if foreign := foreign_lines(path):
+        if not path.exists():
+            return
+        content = path.read_bytes()
+        records, foreign = parse_lines(content)
+        if foreign:
             copies = (path.with_name(f"metrics-edited-{n}.jsonl") for n in itertools.count(1))
             copy = next(copy for copy in copies if not copy.exists())
-            write_whole(copy, path.read_bytes())
+            write_whole(copy, content)
             warnings.warn(
                 f"{path} has lines that are not JSON objects with a step, such as "
                 f"{foreign[0][:60]!r}. It goes on without them; the file as it was is {copy.name}.",
                 stacklevel=1,
             )
-        if path.exists():
-            kept = (line for line in read_lines(path) if step and line["step"] <= step)
-            write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        kept = (line for line in records if step and line["step"] <= step)
+        write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}

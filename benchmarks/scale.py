@@ -17,7 +17,8 @@ import workloads  # noqa: F401  Puts the examples on the path.
 from language_model import get_config
 
 from meshfit import trees
-from meshfit.planning.planner import Planner, lower_step
+from meshfit.planning.compiling import lower_step
+from meshfit.planning.planner import Planner
 
 COLLECTIVE = re.compile(
     r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*"

@@ -81,6 +81,11 @@ KEYS = {
         v.several(v.class_or_name),
         "Block classes, or their names, whose activations are recomputed instead of kept.",
     ),
+    "remat_policy": Key(
+        None,
+        v.optional(v.one_of("matmuls")),
+        'What those blocks keep: `None`, or `"matmuls"` for the results of their weights\' layers.',
+    ),
     "ema_decay": Key(
         None,
         v.optional(v.number(below=1)),

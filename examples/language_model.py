@@ -6,9 +6,8 @@ meshfit train --config examples/language_model.py --cpu-devices 8
 import sysconfig
 from pathlib import Path
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 import meshfit
@@ -26,8 +25,8 @@ class Block(nnx.Module):
 
     def __call__(self, x):
         qkv = self.qkv(self.norm1(x)).reshape(*x.shape[:2], self.heads, 3, -1)
-        q, k, v = (qkv[..., i, :] for i in range(3))
-        x = x + self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        mixed = meshfit.layers.attention(*jnp.unstack(qkv, axis=-2), causal=True)
+        x = x + self.out(mixed.reshape(x.shape))
         return x + self.down(nnx.gelu(self.up(self.norm2(x))))
 
 
@@ -39,10 +38,13 @@ class Transformer(nnx.Module):
         self.norm = nnx.LayerNorm(width, rngs=rngs)
 
     def __call__(self, tokens):
+        return self.tokens.attend(self.features(tokens))
+
+    def features(self, tokens):
         x = self.tokens(tokens) + self.positions[: tokens.shape[1]]
         for block in self.blocks:
             x = block(x)
-        return self.tokens.attend(self.norm(x))
+        return self.norm(x)
 
 
 class LanguageModel(meshfit.Trainer):
@@ -57,8 +59,8 @@ class LanguageModel(meshfit.Trainer):
         return {"train": windows[:-256], "test": windows[-256:]}
 
     def loss(self, model, batch, ctx):
-        logits = model(batch[:, :-1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:])
+        features = model.features(batch[:, :-1])
+        losses = meshfit.layers.cross_entropy(model.tokens.attend, features, batch[:, 1:])
         return {"loss": losses, "perplexity": meshfit.metrics.perplexity(losses)}
 
     def make_callbacks(self):

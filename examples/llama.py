@@ -1,14 +1,12 @@
 """A Llama-shaped model of 6.7 billion parameters, to plan for.
 
-    meshfit plan --config examples/llama.py --topology v5e:4x4
+    meshfit plan --config examples/llama.py --topology h100:1x8
 
 To train it, set data.tokens to a file of uint16 tokens.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 import meshfit
@@ -27,16 +25,6 @@ def rotate(x):
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
-def attend(q, k, v, rows=256):
-    """Causal attention, `rows` queries at a time, so that no whole score matrix is held."""
-    attention, parts = jax.checkpoint(jax.nn.dot_product_attention), []
-    for start in range(0, q.shape[1], rows):
-        end = min(start + rows, q.shape[1])
-        mask = jnp.tri(end - start, end, start, bool)
-        parts.append(attention(q[:, start:end], k[:, :end], v[:, :end], mask=mask))
-    return jnp.concatenate(parts, 1)
-
-
 class Block(nnx.Module):
     def __init__(self, size, rngs):
         self.heads = size.heads
@@ -53,7 +41,8 @@ class Block(nnx.Module):
     def __call__(self, x):
         h = self.norm1(x)
         q, k, v = (f(h).reshape(*x.shape[:2], self.heads, -1) for f in (self.q, self.k, self.v))
-        x = x + self.out(attend(rotate(q), rotate(k), v).reshape(x.shape))
+        mixed = meshfit.layers.attention(rotate(q), rotate(k), v, causal=True)
+        x = x + self.out(mixed.reshape(x.shape))
         h = self.norm2(x)
         return x + self.down(nnx.silu(self.gate(h)) * self.up(h))
 
@@ -69,12 +58,15 @@ class Llama(nnx.Module):
         self.head = linear(size.width, size.vocabulary, ("fsdp", "tensor"), rngs)
 
     def __call__(self, tokens):
+        return self.head(self.features(tokens))
+
+    def features(self, tokens):
         @nnx.scan(out_axes=nnx.Carry, transform_metadata={nnx.PARTITION_NAME: None})
         def layers(x, block):
             return block(x)
 
         x = layers(self.embed(tokens).astype(self.dtype), self.blocks)
-        return self.head(self.norm(x))
+        return self.norm(x)
 
 
 class Pretraining(meshfit.Trainer):
@@ -91,8 +83,8 @@ class Pretraining(meshfit.Trainer):
         return {"train": {"inputs": zeros, "targets": zeros}}
 
     def loss(self, model, batch, ctx):
-        logits = model(batch["inputs"])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+        features = model.features(batch["inputs"])
+        return meshfit.layers.cross_entropy(model.head, features, batch["targets"])
 
 
 def get_config():

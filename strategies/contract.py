@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError
+from meshfit.strategies import compiling
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
@@ -76,7 +77,12 @@ class Strategy:
             in_shardings=(shardings, self.batch_sharding, self.replicated),
             out_shardings=(shardings if donate else None, self.replicated),
             donate_argnums=(0,) if donate else (),
+            compiler_options=compiling.unless_set_by_user(self.compiler_options()),
         )
+
+    def compiler_options(self) -> dict[str, Any]:
+        """XLA options for the default `compile`. Any that the user has in XLA_FLAGS are left out."""
+        return {}
 
     def sum(self, tree: Any) -> Any:
         """Turns sums over the rows in sight into sums over the whole batch."""

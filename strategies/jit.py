@@ -1,10 +1,11 @@
 """Data parallelism under `jax.jit`, with optional tensor parallelism."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
 
-from meshfit.strategies import meshes
+from meshfit.strategies import compiling, meshes
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
 from meshfit.strategies.registry import register
 from meshfit.strategies.rules import check_rules, wanted_axes
@@ -23,6 +24,10 @@ class Jit(Strategy):
 
     def check(self, parameters: Sequence[ArrayInfo]) -> None:
         check_rules(self.options.rules, parameters, self.options.tensor)
+
+    def compiler_options(self) -> dict[str, Any]:
+        scatters = "gradient" in self.sharded_roles and self.mesh.shape["data"] > 1
+        return compiling.SCATTER_EARLY if scatters and self.devices[0].platform == "gpu" else {}
 
     def layout(self, array: ArrayInfo) -> PartitionSpec:
         wanted = wanted_axes(array, self.options.rules)

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshfit import callbacks, data, metrics, strategies
+    from meshfit import callbacks, data, layers, metrics, strategies
     from meshfit.checkpoints.weights import read_weights
     from meshfit.cluster.joining import initialize
     from meshfit.configs import default_config, load_config
@@ -34,6 +34,7 @@ __all__ = [
     "default_config",
     "from_linen",
     "initialize",
+    "layers",
     "load_config",
     "metrics",
     "plan",

@@ -44,6 +44,8 @@ def fitting(
 ) -> Iterator[tuple[Run, list[Callback]] | None]:
     """Gives the run and its hooks, or None if there is nothing left to train."""
     engine = trainer._engine
+    if strangers := [c for c in callbacks if not isinstance(c, Callback)]:
+        raise UsageError(f"{strangers[0]!r} is not an instance of a meshfit.Callback subclass.")
     with contextlib.ExitStack() as stack:
         answers = _enter(engine, stack)
         progress, total = engine.open(tidy=True), engine.total_steps()
@@ -55,7 +57,7 @@ def fitting(
             return
         interrupts = Interrupts()
         stack.enter_context(interrupts.held())
-        stepper, facts = _start_stepping(engine, stack, answers)
+        stepper, facts = _start_stepping(engine, stack, answers, callbacks)
         display = Display(total, engine.config.batch_size)
         run = Run(trainer, stepper, total, _open_writers(engine, stack, display))
         hooks = _make_hooks(engine, stack, stepper, facts, [*callbacks, display], interrupts)
@@ -108,7 +110,10 @@ def _enter(engine: Engine, stack: contextlib.ExitStack) -> list[roll_call.Answer
 
 
 def _start_stepping(
-    engine: Engine, stack: contextlib.ExitStack, answers: list[roll_call.Answer]
+    engine: Engine,
+    stack: contextlib.ExitStack,
+    answers: list[roll_call.Answer],
+    callbacks: Sequence[Callback],
 ) -> tuple[Stepper, Survey]:
     config, program, progress, workdir = (
         engine.config,
@@ -126,10 +131,12 @@ def _start_stepping(
     facts = engine.survey(example)
     for split in engine.splits.held_out if config.eval_every else ():
         engine.metric_names(split)  # Better to fail now than at the first evaluation.
+    if config.remat_policy and not config.remat and hosts.is_lead():
+        warnings.warn("remat_policy has no effect until remat names a block.", stacklevel=1)
     for hazard in facts.hazards() if hosts.is_lead() else ():
         warnings.warn(hazard, stacklevel=1)
-    per_call = _steps_per_call(engine, loader.source, facts, example)
-    blocks = loader.training_blocks(engine.total_steps() - progress.step, per_call)
+    per_call = _steps_per_call(engine, loader.source, facts, example, callbacks)
+    blocks = loader.training_blocks(engine.total_steps() - progress.step, per_call, progress.step)
     stepper = Stepper(
         program, progress, stack.enter_context(prefetched(blocks, loader.cancelled)), per_call
     )
@@ -172,13 +179,15 @@ def _call_basis(engine: Engine) -> list[Any]:
     return [engine.devices[0].platform, config.batch_size, config.steps_per_call]
 
 
-def _steps_per_call(engine: Engine, source: Source, facts: Survey, example: Any) -> int:
+def _steps_per_call(engine: Engine, source: Source, facts: Survey, example: Any, callbacks: Sequence[Callback]) -> int:
     config = engine.config
     # Looped and unlooped steps can differ in the last bit, so a run keeps what it began with.
     last = engine.workdir.last_start() if engine.workdir and engine.progress.step else {}
     if last.get("call_basis") == _call_basis(engine):
         config = with_changes(config, {"steps_per_call": last["steps_per_call"]})
-    return choose_steps_per_call(facts, config, source, example, engine.devices[0].platform)
+    periods = [c.every for c in callbacks if type(c).on_step is not Callback.on_step]
+    platform = engine.devices[0].platform
+    return choose_steps_per_call(facts, config, source, example, platform, periods)
 
 
 def _open_writers(
@@ -213,8 +222,6 @@ def _make_hooks(
     interrupts: Interrupts,
 ) -> list[Callback]:
     config, workdir, splits = engine.config, engine.workdir, engine.splits
-    if strangers := [c for c in callbacks if not isinstance(c, Callback)]:
-        raise UsageError(f"{strangers[0]!r} is not an instance of a meshfit.Callback subclass.")
     hooks: list[Callback] = [
         Logging(config.log_every, stepper, facts, not splits["train"][0].buckets),
         Evaluation(config.eval_every, splits.held_out),

@@ -31,8 +31,19 @@ def matmul_flops(jaxpr: Any) -> int:
                 summed = params["dimension_numbers"].rhs_spec[1:]
             total += 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed)
         elif inner := [matmul_flops(j) for j in _inner(equation)]:
-            total += max(inner) * (params["length"] if kind == "scan" else 1)
+            total += max(inner) * _repeats(kind, params)
     return total
+
+
+def _repeats(kind: str, params: dict[str, Any]) -> int:
+    """How often an equation runs its body, over all devices."""
+    if kind == "scan":
+        return params["length"]
+    if kind == "shard_map":
+        return params["mesh"].size
+    if kind == "pallas_call":
+        return math.prod(n for n in params["grid_mapping"].grid if isinstance(n, int))
+    return 1
 
 
 def inputs_behind_last(jaxpr: Any, count: int) -> list[bool]:

@@ -15,9 +15,10 @@ from ml_collections import ConfigDict
 from meshfit import jaxprs, trees
 from meshfit.configs.errors import UsageError, some_of, suggest
 from meshfit.context import Context
+from meshfit.model import site as sites
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.interception import intercept
-from meshfit.model.policy import Policy
+from meshfit.model.policy import REMAT_POLICIES, Policy
 from meshfit.strategies import Strategy
 from meshfit.totals import Tally, total_up
 
@@ -62,6 +63,7 @@ class Objective:
     strategy: Strategy | None = None
     # Whether weights are sharded, in which case the compiler needs telling that rows stay put.
     pin_rows: bool = False
+    site: sites.Site = dataclasses.field(default_factory=sites.Site)
     # Shown what each trace did.
     watcher: Callable[[Policy, Context], None] | None = None
     # Intercept every module, even with nothing to do, so that the policy lists all calls.
@@ -111,12 +113,13 @@ class Objective:
             bfloat16=self.config.precision == "bfloat16",
             widen_layers=widen,
             remat=frozenset(map(class_name, self.config.remat) if inputs.training else ()),
+            remat_policy=REMAT_POLICIES[self.config.remat_policy],
             pin=self._pin(len(inputs.mask)) if self.pin_rows else None,
             watch=self.list_calls,
         )
         intercept(model, policy)
         try:
-            with policy.applied():
+            with policy.applied(), sites.current(self.site):
                 # A copy of the containers, since `loss` may well pop from its batch.
                 result = method(model, jax.tree.map(lambda x: x, inputs.batch), ctx)
         except TypeError:

@@ -1,5 +1,6 @@
 """A trainer's methods, a config and a strategy, put together as compiled functions."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,9 @@ from ml_collections import ConfigDict
 
 from meshfit import optimizers, trees
 from meshfit.configs.errors import UsageError
+from meshfit.forms import form_for
 from meshfit.model.blueprint import Arrays, Blueprint, strong
+from meshfit.model.site import Site
 from meshfit.objective import Inputs, Methods, Objective, Purpose, random_key
 from meshfit.state import State, describe, lay_out
 from meshfit.step import Step
@@ -79,8 +82,13 @@ class Program:
             for name in blueprint.trainable
         }
         sharded = any(not s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
-        self.objective = Objective(recipe.methods, blueprint, config, strategy, pin_rows=sharded)
-        self.step = Step(self.objective, strategy, recipe.optimizer, recipe.schedule, gradients)
+        is_global = strategy.axis_name is None and len(strategy.devices) > 1
+        site = Site(strategy.devices[0], strategy.mesh if is_global else None, strategy.batch_axes)
+        self.objective = Objective(recipe.methods, blueprint, config, strategy, sharded, site)
+        form = form_for(strategy.devices[0].platform)
+        self.step = Step(
+            self.objective, strategy, recipe.optimizer, recipe.schedule, gradients, form
+        )
         self.train = strategy.compile(_trainer(self.step), self.shardings, donate=True)
         self.evaluate = self._reader(_evaluate)
         self.predict = self._reader(_predict)
@@ -160,8 +168,19 @@ def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
             state, report = traced_once(carry[0], jax.tree.map(lambda x: x[:, index], block))
             return state, carry[1].at[index].set(report.values)
 
-        reports = jnp.zeros((length, *report.values.shape), jnp.float32)
-        state, reports = jax.lax.fori_loop(span[0], span[1], body, (state, reports))
+        def masked(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            # A halted step changes nothing, so those outside the span are halted for their turn.
+            is_due, halted = (span[0] <= index) & (index < span[1]), carry[0].halted
+            state = dataclasses.replace(carry[0], halted=halted | ~is_due)
+            state, reports = body(index, (state, carry[1]))
+            halted = jnp.where(is_due, state.halted, halted)
+            return dataclasses.replace(state, halted=halted), reports
+
+        start = state, jnp.zeros((length, *report.values.shape), jnp.float32)
+        if step.form.counts_steps:
+            state, reports = jax.lax.fori_loop(span[0], span[1], body, start)
+        else:
+            state, reports = jax.lax.fori_loop(0, length, masked, start)
         return state, Totals(reports, report.entries)
 
     return train_step

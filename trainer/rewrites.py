@@ -1,9 +1,6 @@
-"""Puts the backward pass's matmuls and convolutions into forms that XLA runs well.
+"""Puts the backward pass's matmuls and convolutions into forms that XLA runs well on a CPU."""
 
-XLA makes both changes by itself in a plain program, but misses them in ours.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,29 +11,30 @@ from jax.extend import core
 Rule = Callable[[Any, dict[int, Any]], Any]
 
 
-def call_rewritten(function: Callable[[Any], Any], argument: Any, platform: str) -> Any:
-    rules = [_mirror_matmul, *[_channels_last] * (platform == "cpu")]
+def call_rewritten(function: Callable[[Any], Any], argument: Any) -> Any:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
-    results = core.jaxpr_as_fun(_rewrite(traced, rules))(*jax.tree.leaves(argument))
+    for rule in (_mirror_matmul, _one_summed_axis, _channels_last):
+        traced = _rewrite(traced, rule)
+    results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(argument))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _rewrite(value: Any, rules: Sequence[Rule]) -> Any:
+def _rewrite(value: Any, rule: Rule) -> Any:
     """Returns `value` itself unless a rule applies inside it, since JAX caches by identity."""
     if isinstance(value, core.Jaxpr):
         equations, makers = [], dict[int, Any]()
         for equation in value.eqns:
             inner = {
-                k: new for k, v in equation.params.items() if (new := _rewrite(v, rules)) is not v
+                k: new for k, v in equation.params.items() if (new := _rewrite(v, rule)) is not v
             }
             if inner:
                 equation = equation.replace(params=equation.params | inner)
             makers |= {id(result): equation for result in equation.outvars}
-            equations.append(next(filter(None, (r(equation, makers) for r in rules)), equation))
+            equations.append(rule(equation, makers) or equation)
         is_same = all(a is b for a, b in zip(equations, value.eqns, strict=True))
         return value if is_same else value.replace(eqns=equations)
     if isinstance(value, core.ClosedJaxpr):
-        jaxpr = _rewrite(value.jaxpr, rules)
+        jaxpr = _rewrite(value.jaxpr, rule)
         return value if jaxpr is value.jaxpr else core.ClosedJaxpr(jaxpr, value.consts)
     return value
 
@@ -65,6 +63,24 @@ def _mirror_matmul(transpose: Any, makers: dict[int, Any]) -> Any:
     )
 
 
+def _one_summed_axis(equation: Any, _: dict[int, Any]) -> Any:
+    """A weight's gradient sums over the batch and the length. For two such axes XLA transposes the
+    layer's input, and computes its activation again, an element at a time, while it does."""
+    if equation.primitive.name != "dot_general":
+        return None
+    summed, batched = equation.params["dimension_numbers"]
+    count = len(summed[0])
+    if count < 2 or batched[0] or any(tuple(axes) != tuple(range(count)) for axes in summed):
+        return None
+
+    def multiply(*operands: jax.Array) -> jax.Array:
+        numbers = (((0,), (0,)), ((), ()))
+        params = equation.params | {"dimension_numbers": numbers, "out_sharding": None}
+        return equation.primitive.bind(*(jax.lax.collapse(x, 0, count) for x in operands), **params)
+
+    return _call_of(multiply, equation)
+
+
 def _channels_last(equation: Any, _: dict[int, Any]) -> Any:
     """The CPU's fast convolution takes one order of axes, and inside a loop XLA does not convert
     to it. Any other order runs several times slower."""
@@ -83,5 +99,9 @@ def _channels_last(equation: Any, _: dict[int, Any]) -> Any:
         params = equation.params | {"dimension_numbers": wanted, "out_sharding": None}
         return jnp.moveaxis(equation.primitive.bind(x, weights, **params), rows, given.out_spec)
 
-    (call,) = jax.make_jaxpr(jax.jit(convolve))(*(v.aval for v in equation.invars)).eqns
+    return _call_of(convolve, equation)
+
+
+def _call_of(function: Callable[..., jax.Array], equation: Any) -> Any:
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)

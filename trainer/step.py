@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from meshfit import optimizers, trees
+from meshfit.forms import Form
 from meshfit.model.blueprint import Arrays, strong
 from meshfit.objective import Inputs, Objective, Purpose, random_key
 from meshfit.rewrites import call_rewritten
@@ -41,6 +42,7 @@ class Step:
     # The learning rate by update count, if the optimizer is meshfit's own.
     schedule: Callable[[Any], Any] | None
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
+    form: Form
 
     def __call__(self, state: State, shards: Any) -> tuple[State, Totals]:
         """`shards` has the axes (shard, row, ...)."""
@@ -52,10 +54,8 @@ class Step:
         faults = jnp.concatenate([~jnp.isfinite(squares), jnp.array(nans, bool)])
         bad = ~jnp.isfinite(loss) | faults.any()
 
-        # A branch, not a select, which would hold the old and the new state at once. So would
-        # the same branch with its two arms swapped, in jax 0.10.
         update = functools.partial(self.update, grads=grads, written=written, loss=loss)
-        new = jax.lax.cond(~(bad | state.halted), update, lambda unchanged: unchanged, state)
+        new = self._only_if(~(bad | state.halted), update, state)
 
         halted = state.halted | (bad & (state.skipped >= self.objective.config.skip_nonfinite))
         status = Status(
@@ -70,6 +70,12 @@ class Step:
         )
         report = jnp.concatenate([totals.values, jnp.array(status, jnp.float32)])
         return new, Totals(report, totals.entries)
+
+    def _only_if(self, sound: jax.Array, update: Callable[[State], State], state: State) -> State:
+        if self.form.branches:
+            # With its two arms swapped, jax 0.10 would hold the old and the new state at once.
+            return jax.lax.cond(sound, update, lambda unchanged: unchanged, state)
+        return jax.tree.map(functools.partial(jax.lax.select, sound), update(state), state)
 
     @property
     def guarded(self) -> list[str]:
@@ -100,7 +106,9 @@ class Step:
                 one, totals = jax.lax.optimization_barrier((jnp.ones_like(share), totals))
                 return pull_back(one)[0], (written, totals)
 
-            grads, rest = call_rewritten(gradient, trained, self.strategy.devices[0].platform)
+            grads, rest = (
+                call_rewritten(gradient, trained) if self.form.rewrites else gradient(trained)
+            )
             grads = jax.tree.map(_at_least_float32, grads)
             return self.strategy.constrain(grads, self.gradient_shardings), *rest
 

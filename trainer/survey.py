@@ -1,7 +1,8 @@
 """What one trace of the loss shows about a step, before anything is compiled."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,15 +13,13 @@ from meshfit import jaxprs, trees
 from meshfit.configs.errors import some_of
 from meshfit.context import Context
 from meshfit.data.sources import Source
+from meshfit.forms import form_for
 from meshfit.objective import Inputs, Objective
 from meshfit.program import Recipe
 from meshfit.reporting.units import format_bytes
 from meshfit.totals import Entry, Tally
 
 _MOST_STEPS_PER_CALL = 32
-# A call should end within a fraction of a second, so that a signal is answered promptly.
-_FLOPS_PER_CALL = {"cpu": 2e10}
-_ACCELERATOR_FLOPS_PER_CALL = 1e12
 _DATA_PER_CALL = 16 * 2**20
 _LARGE_CONSTANT_BYTES = 4_000_000
 
@@ -104,16 +103,30 @@ def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[s
 
 
 def choose_steps_per_call(
-    facts: Survey, config: ConfigDict, source: Source, example: Any, platform: str
+    facts: Survey,
+    config: ConfigDict,
+    source: Source,
+    example: Any,
+    platform: str,
+    periods: Iterable[int | None] = (),
 ) -> int:
-    """As many small steps as fit a short call. No timing enters, so every host agrees."""
+    """As many small steps as fit a short call. No timing enters, so every host agrees.
+
+    `periods` are the steps between the calls of each callback.
+    """
     if source.is_stream or source.buckets:
         return 1  # Whether there is a next batch, and its shape, are known only one at a time.
     if config.steps_per_call:
         return config.steps_per_call
-    fitting = min(
+    form = form_for(platform)
+    count = min(
         _MOST_STEPS_PER_CALL,
-        _FLOPS_PER_CALL.get(platform, _ACCELERATOR_FLOPS_PER_CALL) // max(facts.flops, 1),
+        int(form.flops_per_call // max(facts.flops, 1)),
         _DATA_PER_CALL // max(config.batch_size * trees.total_bytes(example), 1),
     )
-    return int(fitting) if fitting >= 4 else 1
+    if not form.counts_steps:
+        # A call that a hook cuts short costs as much as a whole one, so let none be cut.
+        every = (config.log_every, config.eval_every, config.checkpoint.every, *periods)
+        period = math.gcd(*filter(None, every))
+        count = next((n for n in range(count, 1, -1) if period % n == 0), 1)
+    return count if count >= 4 else 1

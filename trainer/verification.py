@@ -87,7 +87,7 @@ def verify(trainer: "Trainer") -> Verification:
     engine = trainer._engine
     if hosts.count() > 1:
         raise UsageError("verify compares with a single device. Run it in one process.")
-    if len(engine.devices) < 2:
+    if len(engine.devices) < 2 and engine.devices[0].platform == "cpu":
         raise UsageError(
             "verify needs at least two devices. Use --cpu-devices 4, or JAX_NUM_CPU_DEVICES=4."
         )
@@ -223,7 +223,8 @@ class _Trials:
                 "microbatch. It agrees with one device that uses as many."
             )
         try:
-            check_strategy(way.name, devices=[device.id for device in self.engine.devices])
+            if len(self.engine.devices) > 1:
+                check_strategy(way.name, devices=[device.id for device in self.engine.devices])
         except AssertionError as error:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
         if gradients_agree:

@@ -20,7 +20,7 @@ from support import (
 )
 
 import meshfit
-from meshfit.planning.planner import lower_step
+from meshfit.planning.compiling import lower_step
 
 
 def poisoned(*steps):

@@ -29,7 +29,7 @@ from support import (
 
 import meshfit
 from meshfit import Mean
-from meshfit.planning.planner import lower_step
+from meshfit.planning.compiling import lower_step
 
 TOKENS = {
     "x": np.array([[4.0, 9, 11], [0, 0, 0]]),

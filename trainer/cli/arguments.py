@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     made["export"].add_argument("--out", required=True, metavar="FILE.safetensors")
     made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
     made["plan"].add_argument(
-        "--topology", help="plan for a TPU slice that is not there, as in v5e:4x4"
+        "--topology", help="plan for devices that are not there, as in h100:2x8 or v5e:4x4"
     )
     made["plan"].add_argument("--json", action="store_true", help="print every candidate as JSON")
 

@@ -72,12 +72,18 @@ class Loader:
             batch = self._collate(examples, positions, longest_bucket=True)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
 
-    def training_blocks(self, steps: int, per_block: int) -> Iterator[tuple[Any, int]]:
-        """Blocks for up to `steps` steps, each with the number of steps that it has data for."""
+    def training_blocks(
+        self, steps: int, per_block: int, first_step: int = 0
+    ) -> Iterator[tuple[Any, int]]:
+        """Blocks for up to `steps` steps, each with the number of steps that it has data for.
+
+        They end at the run's multiples of `per_block`, which is where hooks tend to fall.
+        """
         size = self.shards.batch_size
         rows = self._padded_rows(size)
-        for done in range(0, steps, per_block):
-            count = min(per_block, steps - done)
+        for start in range(-(first_step % per_block), steps, per_block) if steps > 0 else ():
+            done = max(start, 0)
+            count = min(start + per_block, steps) - done
             starts = self._position + size * (done + np.minimum(np.arange(per_block), count - 1))
             with jax.profiler.TraceAnnotation("load data"):
                 if self.source.is_stream:

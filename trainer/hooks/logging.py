@@ -9,7 +9,7 @@ import numpy as np
 
 from meshfit import totals
 from meshfit.cluster import hosts
-from meshfit.hardware import peak_flops
+from meshfit.cluster.hardware import peak_flops
 from meshfit.run import Callback, Run
 from meshfit.stepper import Clock, Stepper, Window
 from meshfit.survey import Survey

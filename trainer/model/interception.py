@@ -41,13 +41,13 @@ def _intercepted(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         policy = policies.active.get()
         if policy is None:
             return method(module, *args, **kwargs)
-        run = _rematerialised(method) if policy.wants_remat(module, name) else method
+        run = _rematerialised(method, policy) if policy.wants_remat(module, name) else method
         return policy.call(module, name, lambda: run(module, *args, **kwargs))
 
     return call
 
 
-def _rematerialised(method: Callable[..., Any]) -> Callable[..., Any]:
+def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Only arrays and Flax objects are traced: flags and strings must stay Python values.
         flax_types = (nnx.Pytree, nnx.Variable)
@@ -61,6 +61,6 @@ def _rematerialised(method: Callable[..., Any]) -> Callable[..., Any]:
             )
             return method(*args, **kwargs)
 
-        return nnx.remat(run)(*traced.values())
+        return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
     return call

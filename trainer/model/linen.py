@@ -134,7 +134,7 @@ class Linen(_Scope):
             return method(*args, **kwargs)
         policy = policies.active.get()
         if policy and policy.wants_remat(module, name) and not vars(module).get("_in_remat"):
-            return _rematerialise(module, args, kwargs)
+            return _rematerialise(module, args, kwargs, policy)
         attributes: dict[str, bool] = {}
         if name == "__call__":
             args, kwargs, attributes = self._set_layer_mode(module, args, kwargs)
@@ -168,9 +168,9 @@ def _with_mode(
     return {name: _MODE_FLAGS[name] == training for name in left_out} | kwargs
 
 
-def _rematerialise(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _rematerialise(module: nn.Module, args: Any, kwargs: Any, policy: policies.Policy) -> Any:
     def run(copy: Any) -> Any:
         vars(copy)["_in_remat"] = True
         return copy(*args, **kwargs)
 
-    return nn.remat(run)(module)
+    return nn.remat(run, policy=policy.remat_policy)(module)

@@ -22,6 +22,15 @@ _MATMULS = (
     *(nnx.MultiHeadAttention, nn.MultiHeadDotProductAttention),
 )
 
+
+def _keeps_matmuls(primitive: Any, *args: Any, **params: Any) -> bool:
+    # A matmul with batch axes is one of activations, such as attention's scores.
+    is_layer = jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *args, **params)
+    return is_layer or primitive is jax.lax.conv_general_dilated_p
+
+
+REMAT_POLICIES = {None: None, "matmuls": _keeps_matmuls}
+
 active: contextvars.ContextVar["Policy | None"] = contextvars.ContextVar("policy", default=None)
 
 
@@ -36,6 +45,8 @@ class Policy:
     widen_layers: bool = False
     # The names of the classes to rematerialise.
     remat: frozenset[str] = frozenset()
+    # Says which of their results they keep, as `jax.checkpoint` takes it.
+    remat_policy: Callable[..., bool] | None = None
     # Asks for an activation to stay split by rows.
     pin: Callable[[jax.Array], jax.Array] | None = None
     # Intercept every module even with nothing to do, so that `calls` is complete.

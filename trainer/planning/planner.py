@@ -9,16 +9,17 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from meshfit import hardware, trees
+from meshfit import trees
+from meshfit.cluster import hardware
 from meshfit.configs.errors import UsageError
 from meshfit.configs.names import name_of
 from meshfit.configs.validation import read_key, with_changes
-from meshfit.data.shards import Shards
 from meshfit.objective import class_name
 from meshfit.planning import costs
 from meshfit.planning.activations import Activations
+from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Plan
-from meshfit.planning.topologies import absent_devices, refused_bytes
+from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
 from meshfit.program import Program
 from meshfit.reporting.summary import device_signature, state_bytes
 from meshfit.strategies import registry
@@ -36,7 +37,8 @@ def plan(trainer: "Trainer", memory: int | str | None = None, topology: str | No
     """What each strategy, microbatch count and remat setting needs on a device. Allocates no state.
 
     `memory` is the budget per device, by default `strategy.memory` or the device's limit.
-    `topology` names a TPU slice to plan for instead of the devices at hand, such as "v5e:4x4".
+    `topology` names other devices to plan for: nodes of GPUs, such as "h100:2x8", or a TPU slice,
+    such as "v5e:4x4".
     """
     planner = Planner(trainer._engine, read_key("strategy.memory", memory), topology)
     return planner.plan(planner.candidates())
@@ -54,10 +56,9 @@ class Planner:
         self._names: dict[str, Any] = {}
 
     def _limit(self, is_present: bool) -> int:
-        local = [
-            d for d in self.devices if not is_present or d.process_index == jax.process_index()
-        ]
-        if not (limit := hardware.memory_limit(local[0], len(local), is_present)):
+        local = [d for d in self.devices if d.process_index == jax.process_index()] or self.devices
+        limit = hardware.memory_limit(local[0], len(local)) if is_present else absent_memory(local[0])
+        if not limit:
             raise UsageError(
                 f"The memory of a {local[0].device_kind} is not known. Set strategy.memory or "
                 "--memory, as in 16GiB."
@@ -149,18 +150,10 @@ class Planner:
 
     def _compile(self, c: Candidate) -> None:
         program = self.program((c.strategy, c.replicas, c.tensor), c.microbatches, c.remat)
+        platform = self.devices[0].platform
         try:
-            usage = (
-                lower_step(program, self.example, self._steps_per_call(program.config))
-                .compile()
-                .memory_analysis()
-            )
-            peak = usage.argument_size_in_bytes + usage.temp_size_in_bytes
-            peak += usage.output_size_in_bytes - usage.alias_size_in_bytes
-            # For a TPU, that sum is well above the buffers that the compiler assigns, and its own
-            # peak is close to them. For a CPU, its own peak leaves out the temporaries.
-            if self.devices[0].platform == "tpu":
-                peak = usage.peak_memory_in_bytes or peak
+            lowered = lower_step(program, self.example, self._steps_per_call(program.config))
+            peak = compiled_peak(compile_alone(lowered, platform), platform)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -258,13 +251,3 @@ class Planner:
             platform == "cpu"
         )
         return f"XLA for {platform.upper()} (jax {jax.__version__}).{caveat}"
-
-
-def lower_step(program: Program, example: Any, steps_per_call: int) -> Any:
-    """The very function that `fit` calls, lowered from shapes alone."""
-    config, strategy = program.config, program.strategy
-    block = Shards(strategy, config.batch_size, config.microbatches).abstract(
-        example, steps_per_call
-    )
-    span = jax.ShapeDtypeStruct((2,), np.int32, sharding=strategy.replicated)
-    return program.train.lower(program.layout, block, span if steps_per_call > 1 else None)

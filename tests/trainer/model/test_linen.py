@@ -8,7 +8,7 @@ from flax import nnx
 from support import assert_close, assert_same, configure, fit, make, mlp, regression, trained
 
 import meshfit
-from meshfit.planning.planner import lower_step
+from meshfit.planning.compiling import lower_step
 
 EXAMPLE = np.zeros((1, 16), "f")
 

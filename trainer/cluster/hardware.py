@@ -1,0 +1,59 @@
+"""Makers' figures for accelerators, by JAX's `device_kind`."""
+
+import os
+import re
+from typing import Any
+
+# Dense bfloat16 operations per second. The first name that the kind has as whole words applies.
+_PEAK_FLOPS = {
+    "TPU v4 lite": 137e12,
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5e": 197e12,
+    "TPU v5p?": 459e12,
+    "TPU v6 lite": 918e12,
+    "TPU v6e": 918e12,
+    "TPU7x?": 2307e12 / 2,  # JAX makes a device of each half of the chip.
+    "A10": 125e12,
+    "A100": 312e12,
+    "L4": 121e12,
+    "L40": 181e12,
+    "L40S": 362e12,
+    "H100 PCIe": 756e12,
+    "H[12]00 NVL": 835e12,
+    "G?H[12]00": 989e12,
+    "B200": 2250e12,
+    "GB200": 2500e12,
+    "MI300X": 1307e12,
+}
+_TPU_GIB = {
+    "TPU v4 lite": 8,
+    "TPU v4": 32,
+    "TPU v5 lite": 16,
+    "TPU v5e": 16,
+    "TPU v5p?": 95,
+    "TPU v6 lite": 32,
+    "TPU v6e": 32,
+    "TPU7x?": 96,
+}
+
+
+def _look_up(table: dict[str, Any], kind: str) -> Any:
+    return next((value for name, value in table.items() if re.search(rf"\b{name}\b", kind)), None)
+
+
+def peak_flops(kind: str) -> float | None:
+    """None if it is not known. A MIG slice has only part of its card."""
+    return None if "MIG" in kind else _look_up(_PEAK_FLOPS, kind)
+
+
+def tpu_memory(kind: str) -> int | None:
+    gibibytes = _look_up(_TPU_GIB, kind)
+    return gibibytes and gibibytes * 2**30
+
+
+def memory_limit(device: Any, devices_on_host: int) -> int | None:
+    """The bytes that one device can hold. Virtual CPU devices share the host's memory."""
+    if device.platform == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices_on_host
+    return (device.memory_stats() or {}).get("bytes_limit")

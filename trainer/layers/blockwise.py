@@ -1,0 +1,147 @@
+"""Attention in plain XLA, a block of queries at a time, so that memory is linear in the length.
+
+block  consecutive queries, of all the heads that share a key head
+band   consecutive blocks that read equally many keys, and so can share a loop
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshfit.layers.pattern import Pattern
+
+_BLOCK = 128
+# Each band skips the keys after its end, but is compiled on its own. Eight skip 7/16 of the work.
+_BANDS = 8
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, pattern: Pattern
+) -> jax.Array:
+    (rows, length, _, depth), groups = q.shape, k.shape[2]
+    count = -(-length // _BLOCK)
+    size = -(-length // count)
+    padding = ((0, 0), (0, count * size - length))
+    blocks = jnp.pad(q, (*padding, (0, 0), (0, 0))).reshape(rows, count, size, groups, -1, depth)
+    # The axes are (block, row, key head, query head × query, depth), so no matmul transposes.
+    blocks = blocks.transpose(1, 0, 3, 4, 2, 5)
+    if segments is not None:
+        segments = jnp.pad(segments, padding, mode="edge")
+    merged = blocks.reshape(count, rows, groups, -1, depth)
+    out = _attend(merged, k.swapaxes(1, 2), v.swapaxes(1, 2), segments, pattern, size)
+    out = out.reshape(blocks.shape).transpose(1, 0, 4, 2, 3, 5)
+    return out.reshape(rows, count * size, *q.shape[2:])[:, :length]
+
+
+class _Band(NamedTuple):
+    blocks: slice
+    size: int  # Positions in a block.
+    span: int  # Keys that a block reads.
+    pattern: Pattern
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.arange(self.blocks.start, self.blocks.stop, dtype=np.int32) * self.size
+
+    def first_key(self, start: jax.Array, keys: int) -> Any:
+        if self.pattern.window is None:
+            return 0
+        return jnp.clip(start + self.size - self.span, 0, keys - self.span)
+
+    def read(self, array: jax.Array, first: Any, axis: int = 2) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array, first, self.span, axis)
+
+    def scores(
+        self, q: jax.Array, keys: jax.Array, segments: jax.Array | None, start: Any, first: Any
+    ) -> jax.Array:
+        scores = self.pattern.scale * _matmul("qd,...kd->...qk", q, keys)
+        heads = q.shape[2] // self.size
+        behind = start + jnp.tile(jnp.arange(self.size), heads)[:, None]
+        behind -= first + jnp.arange(self.span)
+        seen = jnp.ones((), bool)
+        if self.pattern.causal:
+            seen &= behind >= 0
+        if self.pattern.window:
+            seen &= behind < self.pattern.window
+        if segments is not None:
+            own = jnp.tile(jax.lax.dynamic_slice_in_dim(segments, start, self.size, 1), heads)
+            seen &= own[:, None, :, None] == self.read(segments, first, 1)[:, None, None]
+        # Finite, since a padding query may see nothing.
+        return jnp.where(seen, scores, -1e30)
+
+
+def _bands(count: int, size: int, keys: int, pattern: Pattern) -> Iterator[_Band]:
+    if pattern.window:
+        yield _Band(slice(0, count), size, min(keys, size + pattern.window - 1), pattern)
+        return
+    each = -(-count // _BANDS) if pattern.causal else count
+    for first in range(0, count, each):
+        end = min(first + each, count)
+        span = min(keys, end * size) if pattern.causal else keys
+        yield _Band(slice(first, end), size, span, pattern)
+
+
+def _matmul(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.einsum(f"...{axes}", a, b, preferred_element_type=wide)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _attend(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern, size: int) -> jax.Array:
+    return _forward(q, k, v, segments, pattern, size)[0]
+
+
+def _forward(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern, size: int) -> Any:
+    def block(band: _Band, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        queries, start = inputs
+        first = band.first_key(start, k.shape[2])
+        scores = band.scores(queries, band.read(k, first), segments, start, first)
+        top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - top)
+        total = weights.sum(-1, keepdims=True)
+        out = _matmul("qk,...kd->...qd", weights.astype(v.dtype), band.read(v, first)) / total
+        return out.astype(v.dtype), (top + jnp.log(total))[..., 0]
+
+    parts = [
+        jax.lax.map(functools.partial(block, band), (q[band.blocks], band.starts))
+        for band in _bands(len(q), size, k.shape[2], pattern)
+    ]
+    out, log_totals = map(jnp.concatenate, zip(*parts, strict=True))
+    return out, (q, k, v, segments, out, log_totals)
+
+
+def _backward(pattern: Pattern, size: int, kept: Any, d_out: jax.Array) -> Any:
+    # Or XLA would keep the forward pass's scores, to save computing them again.
+    (q, k, v, segments, out, log_totals), d_out = jax.lax.optimization_barrier((kept, d_out))
+    wide = log_totals.dtype
+    means = (out.astype(wide) * d_out.astype(wide)).sum(-1)
+
+    def block(band: _Band, sums: Any, inputs: Any) -> Any:
+        queries, pull, log_total, mean, start = inputs
+        first = band.first_key(start, k.shape[2])
+        keys = band.read(k, first)
+        weights = jnp.exp(band.scores(queries, keys, segments, start, first) - log_total[..., None])
+        d_weights = _matmul("qd,...kd->...qk", pull, band.read(v, first))
+        d_scores = (pattern.scale * weights * (d_weights - mean[..., None])).astype(q.dtype)
+
+        # The sums have the keys last, so that it is the small operand that is transposed.
+        def add(total: jax.Array, small: jax.Array, large: jax.Array) -> jax.Array:
+            part = band.read(total, first, 3) + _matmul("dq,...qk->...dk", small.mT, large)
+            return jax.lax.dynamic_update_slice_in_dim(total, part, first, 3)
+
+        sums = add(sums[0], queries, d_scores), add(sums[1], pull, weights.astype(q.dtype))
+        return sums, _matmul("qk,...kd->...qd", d_scores, keys).astype(q.dtype)
+
+    sums, d_q = (jnp.zeros_like(k.mT, wide), jnp.zeros_like(v.mT, wide)), []
+    for band in _bands(len(q), size, k.shape[2], pattern):
+        inputs = (*(x[band.blocks] for x in (q, d_out, log_totals, means)), band.starts)
+        sums, part = jax.lax.scan(functools.partial(block, band), sums, inputs)
+        d_q.append(part)
+    return jnp.concatenate(d_q), sums[0].mT.astype(k.dtype), sums[1].mT.astype(v.dtype), None
+
+
+_attend.defvjp(_forward, _backward)

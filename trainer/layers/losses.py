@@ -1,0 +1,138 @@
+"""Cross-entropy over a large vocabulary, a chunk of the positions at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import errors
+from jax.extend import core
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshfit.configs.errors import UsageError
+from meshfit.model import site as sites
+
+# Each chunk adds to the whole of the head's gradient, so more of them cost time.
+_MOST_CHUNKS = 32
+# With no more logits than this in a row, there is nothing worth saving.
+_FEWEST_LOGITS = 2**17
+
+
+def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: Any) -> jax.Array:
+    """The loss of `head(hidden)` at each position, in the shape of `labels`.
+
+    The logits are computed a chunk at a time, and again in the backward pass, so `head` must treat
+    each position alone and change no state. A negative label gives 0, and one that is too large NaN.
+    """
+    hidden, labels = jnp.asarray(hidden), jnp.asarray(labels)
+    if not (labels.size and labels.ndim and labels.shape == hidden.shape[:-1]):
+        raise UsageError(
+            f"cross_entropy got hidden {hidden.shape} and labels {labels.shape}. Give hidden the "
+            "axes (batch, length, width), and one label for each position."
+        )
+    if labels.dtype.kind not in "iu":
+        raise UsageError(f"cross_entropy got {labels.dtype} labels. Give each as an integer class.")
+    site = sites.current.value
+    if site and site.device is None:
+        return _losses(_logits(head, hidden), labels)  # Counted once, as the plain form is.
+    # A real call, which the compiler drops: a Linen head makes its parameters in its first.
+    classes = _logits(head, hidden[..., :1, :]).shape[-1]
+    length = labels.shape[-1]
+    count = min(_MOST_CHUNKS, length, -(-length * classes // _FEWEST_LOGITS))
+    if count == 1:
+        return _losses(_logits(head, hidden), labels)
+
+    pieces = _chunks(hidden, labels.ndim - 1, count), _chunks(labels, labels.ndim - 1, count)
+    pure_head = _with_weights_at_hand(head, pieces[0][0], classes, site)
+    one_chunk = jax.checkpoint(lambda x: _losses(pure_head(x[0]), x[1]), prevent_cse=False)
+    losses = jnp.moveaxis(jax.lax.map(one_chunk, pieces), 0, -1)
+    return losses.reshape(*labels.shape[:-1], -1)[..., :length]
+
+
+def _chunks(array: jax.Array, axis: int, count: int) -> jax.Array:
+    """With a new leading axis of chunks. Position i goes to chunk i mod `count`, so that no row has
+    to leave its device."""
+    before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+    if extra := -length % count:
+        # Real positions again, since made-up ones could give the head a NaN gradient.
+        array = jnp.concatenate([array, jax.lax.slice_in_dim(array, 0, extra, axis=axis)], axis)
+    return jnp.moveaxis(array.reshape(*before, -1, count, *after), axis + 1, 0)
+
+
+def _logits(head: Callable[[jax.Array], jax.Array], hidden: jax.Array) -> jax.Array:
+    logits = head(hidden)
+    if getattr(logits, "shape", ())[:-1] != hidden.shape[:-1]:
+        raise UsageError(
+            f"cross_entropy: head turned {hidden.shape} into {jax.tree.map(jnp.shape, logits)}. "
+            "It must give one array of logits, and change the last axis only."
+        )
+    return logits
+
+
+def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    labels, classes = labels.astype(int), logits.shape[-1]
+    # Not a gather, whose gradient is a scatter that neither fuses nor splits over the classes.
+    chosen = jnp.where(jnp.arange(classes) == labels[..., None], logits, 0).sum(-1)
+    losses = jnp.where(labels < classes, jax.nn.logsumexp(logits, -1) - chosen, jnp.nan)
+    return jnp.where(labels < 0, 0, losses)
+
+
+def _with_weights_at_hand(
+    head: Callable[[jax.Array], jax.Array], chunk: jax.Array, classes: int, site: sites.Site | None
+) -> Callable[[jax.Array], jax.Array]:
+    """`head`, with its sharded weights gathered now instead of once for each chunk."""
+    try:
+        traced = jax.make_jaxpr(functools.partial(_logits, head))(chunk)
+    except errors.TraceContextError:
+        raise UsageError(
+            "cross_entropy: head changes state or draws random numbers, as BatchNorm and dropout "
+            "do. Apply those layers to hidden first, and leave the last linear layer to head."
+        ) from None
+    if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
+        return lambda x: core.jaxpr_as_fun(traced)(x)[0]
+    gathered = {
+        i: _gather(weight, _dtype_in_use(traced.jaxpr, i), classes, site)
+        for i, weight in enumerate(traced.consts)
+        if classes in weight.shape and jnp.issubdtype(weight.dtype, jnp.floating)
+    }
+
+    def call(x: jax.Array) -> jax.Array:
+        weights = [
+            _stand_in(*gathered[i]) if i in gathered else weight
+            for i, weight in enumerate(traced.consts)
+        ]
+        return jax.core.eval_jaxpr(traced.jaxpr, weights, x)[0]
+
+    return call
+
+
+def _dtype_in_use(jaxpr: Any, index: int) -> Any:
+    """That of a captured weight, or the one that it is cast to before anything else."""
+    weight = jaxpr.constvars[index]
+    dtypes = {
+        use.outvars[0].aval.dtype if use.primitive.name == "convert_element_type" else None
+        for use in jaxpr.eqns
+        if any(variable is weight for variable in use.invars)
+    }
+    return jnp.bfloat16 if dtypes == {jnp.dtype(jnp.bfloat16)} else weight.aval.dtype
+
+
+def _gather(weight: Any, dtype: Any, classes: int, site: sites.Site) -> tuple[Any, Any]:
+    """The arguments of `_stand_in`. A tensor group shares out the classes."""
+    axes: list[str | None] = [None] * weight.ndim
+    if site.tensor_width > 1 and classes % site.tensor_width == 0:
+        axes[weight.shape.index(classes)] = "tensor"
+    assert site.mesh
+    both = weight, jax.lax.stop_gradient(weight).astype(dtype)
+    return jax.lax.with_sharding_constraint(both, NamedSharding(site.mesh, PartitionSpec(*axes)))
+
+
+@jax.custom_jvp
+def _stand_in(weight: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Only `rounded` is read, and so held, while the chunks' gradients add up as `weight`'s."""
+    return rounded.astype(weight.dtype)
+
+
+_stand_in.defjvp(lambda primals, tangents: (_stand_in(*primals), tangents[0]))

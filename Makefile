@@ -3,18 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench soak
+.PHONY: demo test test-slow test-compilers lint bench compiled accelerator soak
 
 demo: $(VENV)/.has-examples
 	rm -rf runs/demo
 	$(BIN)/meshfit train --config examples/digits.py --cpu-devices 8 --config.workdir=runs/demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow and not compilers" $(ARGS)
 
 # Several processes, signals, the examples, the docs' code and the built wheel.
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 2 -m slow --optimise $(ARGS)
+
+# The GPU compiler has an environment of its own, since JAX complains wherever it finds no GPU.
+test-compilers: $(VENV)-compilers/.ready
+	$(VENV)-compilers/bin/pytest -q -n auto --maxprocesses 2 --optimise tests/compilers $(ARGS)
+
+compiled: $(VENV)-compilers/.ready
+	$(VENV)-compilers/bin/python benchmarks/compiled.py $(ARGS)
 
 # mypy needs the folders under the names that they are imported by.
 lint: $(VENV)/.has-lint
@@ -26,11 +33,17 @@ lint: $(VENV)/.has-lint
 
 # On an accelerator: make bench EXTRA=cuda, or EXTRA=tpu.
 EXTRA ?= examples
-bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready
+bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV)-torch/.ready
 	$(BIN)/python benchmarks/throughput.py
 	$(VENV)-keras/bin/python benchmarks/throughput.py --peer keras
 	$(VENV)-kauldron/bin/python benchmarks/throughput.py --peer kauldron
+	JAX_NUM_CPU_DEVICES=1 $(VENV)-torch/bin/python benchmarks/throughput.py --peer torch --strategies jit
 	$(BIN)/python benchmarks/overheads.py
+
+# On a TPU: make accelerator ACCELERATOR=tpu. With neither: ACCELERATOR=examples.
+ACCELERATOR ?= cuda
+accelerator: $(VENV)-on-$(ACCELERATOR)/.ready
+	$(VENV)-on-$(ACCELERATOR)/bin/python benchmarks/accelerator.py $(ARGS)
 
 soak: $(VENV)/.has-examples
 	$(BIN)/python benchmarks/soak.py
@@ -40,6 +53,16 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(VENV)-compilers/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e ".[test-compilers]"
+	touch $@
+
+$(VENV)-on-%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q torch -e ".[$*]"
 	touch $@
 
 $(VENV)-%/.ready: pyproject.toml

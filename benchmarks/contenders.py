@@ -61,6 +61,7 @@ def by_hand(workload, data, unroll=1):
     def train(steps):
         nonlocal state
         in_flight = collections.deque()
+        assert steps % unroll == 0
         for _ in range(steps // unroll):
             batch = {
                 name: jax.make_array_from_callback(x.shape, split, x.__getitem__)
@@ -128,6 +129,14 @@ def with_meshfit(workload, data, strategy, **changes):
             trainer.fit()
 
     return train
+
+
+def torch(workload, data):
+    """Eager, with fused Adam. It takes all cores, or one GPU."""
+    import in_pytorch
+
+    model = in_pytorch.mlp(workload.width) if workload.width else in_pytorch.Transformer(**workload.sizes)
+    return in_pytorch.loop(model, batches(data, (workload.batch_size,)), RATE)
 
 
 def keras(workload, data):

@@ -22,7 +22,11 @@ class Workload:
     model: Callable
     data: Callable
     batch_size: int
-    width: int | None = None  # Set for the MLPs, which the peers rebuild in their own layers.
+    # The peers rebuild the MLPs from their width, and PyTorch the transformers from their sizes.
+    width: int | None = None
+    sizes: dict | None = None
+    # The steps in a call that the hand-written loop is tried with.
+    unrolls: tuple[int, ...] = (1, 8, 32)
 
 
 def losses(model, batch):
@@ -81,21 +85,25 @@ def resnet(rngs):
     return meshfit.from_linen(ResNet(16), np.zeros((1, 8, 8, 1), np.float32), rngs=rngs)
 
 
-def transformer(rngs):
-    from language_model import Transformer
+def transformer(batch_size, unrolls, **sizes):
+    def model(rngs):
+        from language_model import Transformer
 
-    return Transformer(width=64, heads=4, layers=2, length=64, rngs=rngs)
+        return Transformer(**sizes, rngs=rngs)
 
+    def text():
+        shape = (8192, sizes["length"] + 1)
+        tokens = np.random.default_rng(0).integers(sizes["vocabulary"], size=shape, dtype=np.int32)
+        return {"x": tokens[:, :-1].copy(), "y": tokens[:, 1:].copy()}
 
-def text():
-    tokens = np.random.default_rng(0).integers(256, size=(8192, 65), dtype=np.int32)
-    return {"x": tokens[:, :-1].copy(), "y": tokens[:, 1:].copy()}
+    return Workload(model, text, batch_size, sizes=sizes, unrolls=unrolls)
 
 
 WORKLOADS = {
     "mlp32": Workload(lambda rngs: MLP(32, rngs), fashion_mnist, 256, width=32),
     "mlp512": Workload(lambda rngs: MLP(512, rngs), fashion_mnist, 256, width=512),
     "resnet": Workload(resnet, lambda: noise((8, 8, 1)), 64),
-    "transformer": Workload(transformer, text, 32),
-    "many": Workload(ManyArrays, lambda: noise((100,)), 256),
+    "transformer": transformer(32, (1, 8, 32), width=64, heads=4, layers=2, length=64, vocabulary=256),
+    "transformer256": transformer(8, (1, 8), width=256, heads=4, layers=4, length=256, vocabulary=256),
+    "many": Workload(ManyArrays, lambda: noise((100,)), 256, unrolls=(1, 32)),
 }

@@ -9,7 +9,7 @@ import json
 import sysconfig
 from pathlib import Path
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -32,7 +32,7 @@ class Block(nnx.Module):
 
     def __call__(self, x):
         qkv = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        attended = jax.nn.dot_product_attention(*(qkv[:, :, i] for i in range(3)), is_causal=True)
+        attended = meshfit.layers.attention(*jnp.unstack(qkv, axis=2), causal=True)
         x = x + self.attn.c_proj(attended.reshape(x.shape))
         return x + self.mlp.c_proj(nnx.gelu(self.mlp.c_fc(self.ln_2(x))))
 

@@ -31,8 +31,8 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, width, heads, layers, length, *, rngs):
-        self.tokens = nnx.Embed(256, width, rngs=rngs)
+    def __init__(self, width, heads, layers, length, vocabulary=256, *, rngs):
+        self.tokens = nnx.Embed(vocabulary, width, rngs=rngs)
         self.positions = nnx.Param(0.02 * rngs.normal((length, width)))
         self.blocks = nnx.List(Block(width, heads, rngs=rngs) for _ in range(layers))
         self.norm = nnx.LayerNorm(width, rngs=rngs)

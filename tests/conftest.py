@@ -45,3 +45,12 @@ def quick_code(monkeypatch):
 @pytest.fixture(params=["pmap", "jit", "zero1", "fsdp"])
 def strategy(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
+def form(request, monkeypatch):
+    """Gives the step that platform's form, here on the CPU."""
+    from meshfit.forms import FORMS
+
+    monkeypatch.setitem(FORMS, "cpu", FORMS[request.param])
+    return request.param

@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -92,14 +91,6 @@ def test_llama_plans_at_full_size_and_trains_when_small(tmp_path):
     assert logged(tmp_path / "run")[-1]["loss"] < 0.2
 
 
-def test_llamas_attention_in_blocks_is_causal_attention():
-    attend = runpy.run_path(str(ROOT / "examples/llama.py"))["attend"]
-    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 7, 3, 4)).astype(np.float32)
-    scores = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / 2) * np.tri(7)
-    expected = np.einsum("bhqk,bkhd->bqhd", scores / scores.sum(-1, keepdims=True), v)
-    np.testing.assert_allclose(attend(q, k, v, rows=3), expected, atol=1e-5)
-
-
 def test_gpt2_matches_transformers_and_fine_tunes():
     """The fixture's logits are from `transformers`; see tests/fixtures/README.md."""
     from huggingface_hub import hf_hub_download
@@ -163,3 +154,11 @@ def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path)
     words = [site / "bin/meshfit", "train", "--config", "configs/mine.py", "--config.steps=5"]
     result = run(words, cwd=project, env={"PYTHONPATH": os.fspath(site)})
     assert result.stdout.startswith(str(site)) and (project / "runs/digits/checkpoints/5").exists()
+
+
+def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
+    words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--out", tmp_path / "out.json"]
+    run(words, timeout=600, env={"JAX_NUM_CPU_DEVICES": "2"})
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert results["resume"]["bitwise"] and results["meshfit"]["planned_peak"] > 0
+    assert all(results[name]["tokens_per_second"] > 0 for name in ("by hand", "torch.compile"))

@@ -51,7 +51,7 @@ def test_a_nan_stops_the_run_at_its_step(strategy, steps_per_call, tmp_path):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(stored_state(tmp_path)))
 
 
-def test_a_stated_number_of_steps_may_be_skipped_across_resumes(tmp_path):
+def test_a_stated_number_of_steps_may_be_skipped_across_resumes(form, tmp_path):
     options = {"data": poisoned(2, 4, 9), "skip_nonfinite": 2, "workdir": tmp_path}
     with pytest.warns(UserWarning, match="so the step was skipped") as caught:
         trainer = trained(steps=5, **options)

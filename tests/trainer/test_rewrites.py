@@ -26,7 +26,7 @@ def test_gradients_are_those_of_jax(name, wrap):
     graph, params = nnx.split(LAYERS[name](nnx.Rngs(0)))
     x = np.random.default_rng(0).normal(size=(2, 5, 6, 4)).astype(np.float32)
     gradient = jax.grad(wrap(lambda a: jnp.sin(nnx.merge(graph, a[0])(a[1])).mean()))
-    rewritten = jax.jit(lambda argument: call_rewritten(gradient, argument, "cpu"))
+    rewritten = jax.jit(lambda argument: call_rewritten(gradient, argument))
     assert_close(rewritten((params, x)), jax.jit(gradient)((params, x)), 1e-6)
 
     text = rewritten.lower((params, x)).as_text()
@@ -36,3 +36,4 @@ def test_gradients_are_those_of_jax(name, wrap):
     )
     if name == "linear":
         assert "transpose" not in text
+        assert "contracting_dims = [0] x [0]" in text

@@ -1,15 +1,19 @@
 """Estimates the activations of a step from its trace, without compiling."""
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import linen, nnx
-from jax.extend import core
+from jax.interpreters import partial_eval
 from ml_collections import ConfigDict
 
 from meshfit.model.policy import Policy
+from meshfit.model.site import Site
 from meshfit.objective import Objective
+from meshfit.planning import liveness
+from meshfit.planning.liveness import Kind
 from meshfit.program import Recipe
 from meshfit.survey import trial_inputs
 
@@ -17,13 +21,23 @@ from meshfit.survey import trial_inputs
 # that factor. The 8 leaves room for models that cut a batch into parts.
 _PRIME = 10007
 _TRIAL_ROWS = 8 * _PRIME
+# For gaps between buffers, and work that the compiler reorders. Fitted to the examples on an H100.
+_SLACK = 1.15
+
+
+class Shares(NamedTuple):
+    """How a layout divides what is not split by rows."""
+
+    tensor: int = 1
+    weights_are_sharded: bool = False
+    gradients: float = 1.0  # The part of them that one device keeps.
 
 
 class Activations:
-    def __init__(self, recipe: Recipe, config: ConfigDict, example: Any) -> None:
+    def __init__(self, recipe: Recipe, config: ConfigDict, example: Any, device: Any) -> None:
         self._calls: collections.Counter[tuple[str, int]] = collections.Counter()
         objective = Objective(
-            recipe.methods, recipe.blueprint, config, watcher=self._watch, list_calls=True
+            recipe.methods, recipe.blueprint, config, site=Site(device), watcher=self._watch, list_calls=True
         )
 
         def backward(arrays: Any) -> Any:
@@ -33,47 +47,46 @@ class Activations:
 
             return jax.grad(loss)({name: arrays[name] for name in recipe.blueprint.trainable})
 
-        self._jaxpr = jax.make_jaxpr(backward)(recipe.shapes.model_arrays()).jaxpr
+        jaxpr = jax.make_jaxpr(backward)(recipe.shapes.model_arrays()).jaxpr
+        buffers = liveness.buffers(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+        self._kinds = np.array([buffer.kind for buffer in buffers])
+        self._born, self._last_read = np.array([(b.born, b.last_read) for b in buffers]).T
+        self._bytes, self._powers = np.array([_bytes_and_power(b.aval) for b in buffers]).T
 
     def _watch(self, policy: Policy, _: object) -> None:
         self._calls = policy.calls
 
     def block_class(self) -> str | None:
-        """The class most worth rematerialising: the outermost of the user's own that repeats."""
-        inner = [
-            (name, depth, count)
-            for (name, depth), count in self._calls.items()
-            if not (hasattr(nnx, name) or hasattr(linen, name))
-        ]
-        repeated = [c for c in inner if c[2] > 1] or [c for c in inner if c[1] > 0]
+        """The class most worth rematerialising: the outermost of the user's own that repeats.
+
+        Failing that, a layer of Flax's, whose weights FSDP then need not keep gathered.
+        """
+        calls = [(name, depth, count) for (name, depth), count in self._calls.items()]
+        inner = [c for c in calls if not (hasattr(nnx, c[0]) or hasattr(linen, c[0]))]
+        repeated = (
+            [c for c in inner if c[2] > 1]
+            or [c for c in inner if c[1] > 0]
+            or [c for c in calls if c[0] in ("Linear", "Dense", "Conv") and c[2] > 2]
+        )
         return min(repeated, key=lambda c: (c[1], -c[2]))[0] if repeated else None
 
-    def peak_bytes(self, rows: int) -> int:
-        """The most that is alive at once, were no two operations fused."""
-        return int(_peak(self._jaxpr, rows / _TRIAL_ROWS))
+    def peak_bytes(self, rows: int, shares: Shares) -> int:
+        """The most that the forward and backward passes hold at once, gradients included."""
+        kinds, has_rows = self._kinds, self._powers > 0
+        is_split = np.where(has_rows, kinds == Kind.PLAIN, kinds != Kind.RESULT)
+        sizes = self._bytes * float(rows) ** self._powers / np.where(is_split, shares.tensor, 1)
+        sizes[(kinds == Kind.RESULT) & ~has_rows] *= shares.gradients
+        if not shares.weights_are_sharded:
+            sizes[kinds == Kind.GATHERED] = 0
+        changes = np.zeros(self._last_read.max() + 3)
+        np.add.at(changes, self._born, sizes)
+        np.add.at(changes, np.maximum(self._last_read, self._born) + 1, -sizes)
+        return int(changes.cumsum().max() * _SLACK)
 
 
-def _size(variable: Any, scale: float) -> float:
-    count, factors = getattr(variable.aval, "size", 0), 0
-    while count and count % _PRIME ** (factors + 1) == 0:
-        factors += 1
-    return count * scale**factors * variable.aval.dtype.itemsize if factors else 0.0
-
-
-def _peak(jaxpr: Any, scale: float) -> float:
-    last_use = {id(v): i for i, equation in enumerate(jaxpr.eqns) for v in equation.invars}
-    last_use |= {id(v): len(jaxpr.eqns) for v in jaxpr.outvars}
-    freed_at: dict[int, float] = collections.defaultdict(float)
-    alive = peak = 0.0
-    for i, equation in enumerate(jaxpr.eqns):
-        inner = max((_peak(j, scale) for j in core.jaxprs_in_params(equation.params)), default=0)
-        made = 0.0
-        for variable in equation.outvars:
-            made += (size := _size(variable, scale))
-            freed_at[last_use.get(id(variable), i)] += size
-        # A scan's body works beside its stacked results; any other body makes the results itself.
-        peak = max(
-            peak, alive + (made + inner if equation.primitive.name == "scan" else max(made, inner))
-        )
-        alive += made - freed_at[i]
-    return peak
+def _bytes_and_power(aval: Any) -> tuple[float, int]:
+    """An array takes `bytes * rows ** power`."""
+    count, power = getattr(aval, "size", 0), 0
+    while count and count % _PRIME ** (power + 1) == 0:
+        power += 1
+    return count and count * aval.dtype.itemsize / _TRIAL_ROWS**power, power

@@ -6,15 +6,21 @@ from typing import Any
 import jax
 
 from meshfit import trees
+from meshfit.model.blueprint import Slot
+from meshfit.planning.activations import Shares
 from meshfit.program import Program
 
 
 def gradient_bytes(program: Program) -> int:
     slots = program.blueprint.slots
     return sum(
-        math.prod(sharding.shard_shape(slots[name].shape)) * max(slots[name].dtype.itemsize, 4)
+        _gradient_bytes(slots[name], sharding.shard_shape(slots[name].shape))
         for name, sharding in program.step.gradient_shardings.items()
     )
+
+
+def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * max(slot.dtype.itemsize, 4)
 
 
 def _splits(sharding: Any, batch_axes: tuple[str, ...]) -> tuple[int, int]:
@@ -25,15 +31,14 @@ def _splits(sharding: Any, batch_axes: tuple[str, ...]) -> tuple[int, int]:
     return over_batch, math.prod(sizes.values()) // over_batch
 
 
-def gathered_bytes(program: Program) -> int:
-    """The largest matrix that has to be put together for use, and its gradient."""
-    return 2 * max(
-        math.prod(x.shape[-2:])
-        * x.dtype.itemsize
-        // _splits(x.sharding, program.strategy.batch_axes)[1]
-        if _splits(x.sharding, program.strategy.batch_axes)[0] > 1
-        else 0
-        for x in jax.tree.leaves(program.layout.params)
+def shares(program: Program) -> Shares:
+    slots, strategy = program.blueprint.slots, program.strategy
+    whole = sum(_gradient_bytes(slots[name], slots[name].shape) for name in program.blueprint.trainable)
+    params = jax.tree.leaves(program.layout.params)
+    return Shares(
+        tensor=strategy.mesh.shape.get("tensor", 1),
+        weights_are_sharded=any(_splits(x.sharding, strategy.batch_axes)[0] > 1 for x in params),
+        gradients=gradient_bytes(program) / max(whole, 1),
     )
 
 

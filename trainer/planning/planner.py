@@ -6,7 +6,6 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from meshfit import trees
@@ -16,7 +15,7 @@ from meshfit.configs.names import name_of
 from meshfit.configs.validation import read_key, with_changes
 from meshfit.objective import class_name
 from meshfit.planning import costs
-from meshfit.planning.activations import Activations
+from meshfit.planning.activations import Activations, Shares
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
@@ -49,6 +48,8 @@ class Planner:
         self.engine, self.config = engine, engine.config
         self.devices = absent_devices(topology) if topology else engine.devices
         self.memory = memory or self.config.strategy.memory or self._limit(topology is None)
+        budget = memory or self.config.strategy.memory
+        self._is_whole_card = not budget and bool(topology) and self.devices[0].platform == "gpu"
         self.example = engine.example()
         self.facts = engine.survey(self.example)
         self.remat = tuple(map(class_name, self.config.remat))
@@ -67,7 +68,7 @@ class Planner:
 
     def _activations(self, remat: tuple[str, ...]) -> Activations:
         return Activations(
-            self.engine.recipe, with_changes(self.config, {"remat": remat}), self.example
+            self.engine.recipe, with_changes(self.config, {"remat": remat}), self.example, self.devices[0]
         )
 
     def program(self, layout: Layout, microbatches: int = 1, remat: Sequence[str] = ()) -> Program:
@@ -119,11 +120,10 @@ class Planner:
         found = []
         for layout, program in self._programs():
             parts, shards = state_bytes(program), program.strategy.shards
+            shares, gradients = costs.shares(program), costs.gradient_bytes(program)
+            examples = self.steps_per_call(program.config) * trees.total_bytes(self.example)
             for count in self._microbatch_counts(shards):
                 rows = -(-self.config.batch_size // (shards * count))
-                held = count * rows * trees.total_bytes(self.example) + costs.gathered_bytes(
-                    program
-                )
                 found += [
                     Candidate(
                         *layout,
@@ -133,9 +133,9 @@ class Planner:
                         optimizer_bytes=parts["optimizer"],
                         state_bytes=sum(parts.values()),
                         # With microbatches, a running sum lives beside the current gradient.
-                        gradient_bytes=costs.gradient_bytes(program) * min(count, 2),
-                        activation_bytes=self.activations(remat).peak_bytes(rows) // layout[2]
-                        + held,
+                        gradient_bytes=gradients * min(count, 2),
+                        activation_bytes=count * rows * examples
+                        + max(self.activations(remat).peak_bytes(rows, shares) - gradients, 0),
                         traffic_bytes=costs.traffic_bytes(program, count, self.facts.flops),
                     )
                     for remat in remats
@@ -152,7 +152,7 @@ class Planner:
         program = self.program((c.strategy, c.replicas, c.tensor), c.microbatches, c.remat)
         platform = self.devices[0].platform
         try:
-            lowered = lower_step(program, self.example, self._steps_per_call(program.config))
+            lowered = lower_step(program, self.example, self.steps_per_call(program.config))
             peak = compiled_peak(compile_alone(lowered, platform), platform)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
@@ -165,7 +165,7 @@ class Planner:
         c.source = "compiled"
         self._total(c)
 
-    def _steps_per_call(self, config: ConfigDict) -> int:
+    def steps_per_call(self, config: ConfigDict) -> int:
         source, _ = self.engine.splits["train"]
         return choose_steps_per_call(
             self.facts, config, source, self.example, self.devices[0].platform
@@ -183,8 +183,8 @@ class Planner:
             key=lambda c: not is_own[id(c)],
         )
         for attempts_left in reversed(range(_MOST_COMPILES * compile)):
-            # Estimates ignore fusion and so run high. While compiles remain, allow for that.
-            share = 0.5 if attempts_left else 1.0
+            # An estimate may be too high. While compiles remain, allow for that.
+            share = 0.7 if attempts_left else 1.0
             hopeful = (
                 c
                 for c in choices
@@ -211,6 +211,7 @@ class Planner:
             self._compiler(),
             self._overrides(fitting[0]) if fitting else {},
             None if fitting else self._devices_needed(candidates),
+            self._is_whole_card,
         )
 
     def _overrides(self, c: Candidate) -> dict[str, Any]:
@@ -230,7 +231,6 @@ class Planner:
             *jax.tree.leaves(shapes),
             *(params[n] for n in self.engine.recipe.blueprint.trainable),
         ]
-        matrix = 2 * max(int(np.prod(x.shape[-2:])) * x.dtype.itemsize for x in params.values())
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):
             held = sum(
                 trees.total_bytes(x) // (count if any(n % count == 0 for n in x.shape) else 1)
@@ -238,8 +238,8 @@ class Planner:
             )
             most = max(c.microbatches for c in sharded)
             rows = -(-self.config.batch_size // (count * most))
-            least = min(self.activations(c.remat).peak_bytes(rows) for c in sharded)
-            if held + matrix + least <= self.memory:
+            least = min(self.activations(c.remat).peak_bytes(rows, Shares(1, True, 0)) for c in sharded)
+            if held + least <= self.memory:
                 return count
         return None
 
@@ -247,7 +247,7 @@ class Planner:
         platform = self.devices[0].platform
         if platform == "tpu":
             return f"XLA for TPU (libtpu {metadata.version('libtpu')})."
-        caveat = " It is no guide to an accelerator: plan on one, or with --topology." * (
-            platform == "cpu"
-        )
-        return f"XLA for {platform.upper()} (jax {jax.__version__}).{caveat}"
+        name = f"XLA for {platform.upper()} (jax {jax.__version__})."
+        if platform == "cpu":
+            return f"{name} It is no guide to an accelerator: plan on one, or with --topology."
+        return name

@@ -45,6 +45,8 @@ class Plan:
     overrides: dict[str, Any]
     # If nothing fits: about how many devices would, or None if no number would.
     devices_needed: int | None
+    # Whether `memory` is all of a GPU's, of which JAX takes three quarters unless it is told to.
+    is_whole_card: bool = False
 
     @property
     def best(self) -> Candidate | None:
@@ -89,9 +91,10 @@ class Plan:
         head = (
             f"{self.devices}, {format_bytes(self.memory)} each. Bytes per device; traffic per step."
         )
-        return "\n".join(
-            [head, "", format_table(rows), "", f"Compiler: {self.compiler}", self.advice]
-        )
+        lines = [head, "", format_table(rows), "", f"Compiler: {self.compiler}"]
+        if self.is_whole_card and self.best and self.best.peak_bytes > 0.75 * self.memory:
+            lines.append("JAX takes 75% of a GPU by default: set XLA_CLIENT_MEM_FRACTION=0.95.")
+        return "\n".join([*lines, self.advice])
 
     @property
     def advice(self) -> str:

@@ -122,11 +122,20 @@ def test_remat_recomputes_and_changes_nothing():
         return nnx.Sequential(Noisy(rngs), Noisy(rngs), nnx.Linear(16, 8, rngs=rngs))
 
     plain, remat = trained(model=model), trained(model=model, remat="Noisy")
-    assert_close(remat.state.model_arrays(), plain.state.model_arrays())
+    keeping = trained(model=model, remat="Noisy", remat_policy="matmuls")
+    for trainer in (remat, keeping):
+        assert_close(trainer.state.model_arrays(), plain.state.model_arrays())
     texts = [
-        lower_step(t._engine.program, t._engine.example(), 1).as_text() for t in (plain, remat)
+        lower_step(t._engine.program, t._engine.example(), 1).as_text()
+        for t in (plain, remat, keeping)
     ]
-    assert texts[1].count("dot_general") > texts[0].count("dot_general")
+    matmuls, roots = ([text.count(name) for text in texts] for name in ("dot_general", "rsqrt"))
+    assert matmuls[1] > matmuls[0] == matmuls[2] and roots[2] > roots[0]
+
+
+def test_a_remat_policy_without_remat_gets_a_warning():
+    with pytest.warns(UserWarning, match="remat_policy has no effect"):
+        trained(remat_policy="matmuls")
 
 
 def test_make_model_may_read_the_data():

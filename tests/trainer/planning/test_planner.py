@@ -1,4 +1,5 @@
 import shlex
+import sys
 
 import jax
 import pytest
@@ -100,3 +101,20 @@ def test_a_program_too_large_for_a_tpu_gets_the_compilers_figure():
     )
     assert refused_bytes(refusal) == 3 * 8 * 2**30
     assert refused_bytes("RESOURCE_EXHAUSTED: Out of memory.") is None
+
+
+@pytest.mark.parametrize(
+    "topology, message",
+    [
+        ("h10:1x8", "no known card. Did you mean 'h100'"),
+        ("2x8", "no known card.*'h100:2x8'.*'v5e:4x4'"),
+        *((text, "as in 'h100:1x8'") for text in ("h100", "h100:8", "h100:0x8", "h100:9999x9999")),
+        ("H100:2x8", r"plan-cuda extra"),
+        ("v5e:4x4", r"tpu extra"),
+    ],
+)
+def test_a_topology_that_cannot_be_planned_for_gets_the_fix(topology, message, monkeypatch):
+    for module in ("jax_cuda12_plugin", "jax_cuda13_plugin", "libtpu"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(meshfit.UsageError, match=message):
+        meshfit.plan(mlp(), topology=topology)

@@ -1,0 +1,26 @@
+import pytest
+
+from meshfit.cluster.hardware import peak_flops
+
+# Tensor cores' multiply-adds per clock in each multiprocessor, multiprocessors, and gigahertz.
+ARITHMETIC = {
+    "NVIDIA A10": (512, 72, 1.695),
+    "NVIDIA A100-SXM4-80GB": (1024, 108, 1.41),
+    "NVIDIA L4": (512, 58, 2.04),
+    "NVIDIA L40S": (512, 142, 2.52),
+    "NVIDIA H100 80GB HBM3": (2048, 132, 1.83),
+    "NVIDIA H100 PCIe": (2048, 114, 1.62),
+    "NVIDIA B200": (4096, 148, 1.835),
+    "AMD Instinct MI300X": (1024, 304, 2.1),
+}
+
+
+@pytest.mark.parametrize("kind", ARITHMETIC)
+def test_a_cards_peak_follows_from_its_units_and_clock(kind):
+    per_clock, cores, gigahertz = ARITHMETIC[kind]
+    assert peak_flops(kind) == pytest.approx(2 * per_clock * cores * gigahertz * 1e9, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA A10G", "NVIDIA RTX A1000", "NVIDIA A100 MIG 1g.5gb", "cpu"])
+def test_a_similar_name_is_not_taken_for_a_known_card(kind):
+    assert peak_flops(kind) is None

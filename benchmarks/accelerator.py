@@ -51,7 +51,9 @@ def kernels(small):
             expected = run(plain, *(x.astype("float32") for x in inputs))
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
             got = run(lambda *x: ours(*x).astype("float32"), *inputs)
-        return max(float(abs(a - b).max() / abs(b).max()) for a, b in zip(got, expected, strict=True))
+        return max(
+            float(abs(a - b).max() / abs(b).max()) for a, b in zip(got, expected, strict=True)
+        )
 
     errors, heads = {}, [(2, length, 4, 64), (2, length, 2, 64), (2, length, 2, 64)]
     same = segments[:, None, :, None] == segments[:, None, None]
@@ -63,7 +65,9 @@ def kernels(small):
         ]:
             errors[f"attention, {name}, {dtype}"] = error(
                 lambda *x, ours=ours: layers.attention(*x, causal=True, **ours),
-                lambda *x, theirs=theirs: jax.nn.dot_product_attention(*x, is_causal=True, **theirs),
+                lambda *x, theirs=theirs: jax.nn.dot_product_attention(
+                    *x, is_causal=True, **theirs
+                ),
                 heads,
                 dtype,
             )

@@ -30,7 +30,9 @@ class Wide(meshfit.Trainer):
 
     def make_model(self, rngs):
         width, depth = self.config.model.width, self.config.model.depth
-        layers = [(nnx.Linear(width, width, use_bias=False, rngs=rngs), nnx.tanh) for _ in range(depth)]
+        layers = [
+            (nnx.Linear(width, width, use_bias=False, rngs=rngs), nnx.tanh) for _ in range(depth)
+        ]
         return nnx.Sequential(*(part for layer in layers for part in layer))
 
     def make_data(self):
@@ -78,7 +80,9 @@ def lowered_by_hand(strategy, topology, width=4096, depth=4):
     params = [jax.ShapeDtypeStruct((width, width), "float32")] * depth
     state = params, jax.eval_shape(optimizer.init, params)
     layout = jax.tree.map(lambda x: rows if x.ndim and strategy == "fsdp" else whole, state)
-    jitted = jax.jit(step, in_shardings=(layout, rows), out_shardings=(layout, whole), donate_argnums=0)
+    jitted = jax.jit(
+        step, in_shardings=(layout, rows), out_shardings=(layout, whole), donate_argnums=0
+    )
     return jitted.lower(state, jax.ShapeDtypeStruct((BATCH, width), "float32"))
 
 
@@ -107,13 +111,17 @@ def main():
     for strategy in ("jit", "pmap", "fsdp"):
         ours = peak(lowered_step(wide(strategy), topology), topology)
         theirs = peak(lowered_by_hand(strategy, topology), topology)
-        print(f"{strategy}: {ours / 2**20:,.0f}, by hand {theirs / 2**20:,.0f}, {ours / theirs:.2f}")
+        print(
+            f"{strategy}: {ours / 2**20:,.0f}, by hand {theirs / 2**20:,.0f}, {ours / theirs:.2f}"
+        )
     names = ("digits", "resnet", "diffusion", "language_model", "finetune_gpt2", "llama")
     cases = [(name, {"strategy": {"name": s}}) for name in names for s in ("jit", "fsdp")]
     cases = [case for case in cases if case != ("llama", {"strategy": {"name": "jit"}})]
     for name, changes in [*cases, ("llama", LARGE_LLAMA)]:
         estimate, compiled = estimate_and_peak(example(name, **changes), topology)
-        print(f"{name} {changes}: {compiled / 2**20:,.2f}; estimate {estimate / compiled:.2f} of it")
+        print(
+            f"{name} {changes}: {compiled / 2**20:,.2f}; estimate {estimate / compiled:.2f} of it"
+        )
 
 
 if __name__ == "__main__":

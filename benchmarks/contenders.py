@@ -135,7 +135,11 @@ def torch(workload, data):
     """Eager, with fused Adam. It takes all cores, or one GPU."""
     import in_pytorch
 
-    model = in_pytorch.mlp(workload.width) if workload.width else in_pytorch.Transformer(**workload.sizes)
+    model = (
+        in_pytorch.mlp(workload.width)
+        if workload.width
+        else in_pytorch.Transformer(**workload.sizes)
+    )
     return in_pytorch.loop(model, batches(data, (workload.batch_size,)), RATE)
 
 

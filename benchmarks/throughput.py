@@ -28,11 +28,10 @@ def seconds(train, steps):
 def best_by_hand(workload, data, round_seconds):
     """The fastest hand-written loop, its steps in a call, and the steps that make a round."""
     loops = {unroll: contenders.by_hand(workload, data, unroll) for unroll in workload.unrolls}
-    steps = most = max(loops)
+    most = max(loops)
     for train in loops.values():
         train(most)
-    for _ in range(2):
-        steps = most * max(1, round(steps / most * round_seconds / seconds(loops[most], steps)))
+    steps = most * max(1, round(round_seconds / seconds(loops[most], most)))
     times = race(loops, 3, steps)
     unroll = min(loops, key=lambda unroll: np.median(times[unroll]))
     return loops[unroll], unroll, steps
@@ -77,7 +76,7 @@ def main():
         for strategy in options.strategies[: 1 if name == "many" else None]:
             runners[f"meshfit {strategy}"] = contenders.with_meshfit(workload, data, strategy)
         for train in runners.values():
-            train(max(unroll, 8))
+            train(max(workload.unrolls))
         times = race(runners, options.rounds, steps)
         speed = steps / np.median(times["by hand"])
         print(f"\n{name}: by hand, at {unroll} steps a call, {speed:,.1f} steps/s")

@@ -103,7 +103,11 @@ WORKLOADS = {
     "mlp32": Workload(lambda rngs: MLP(32, rngs), fashion_mnist, 256, width=32),
     "mlp512": Workload(lambda rngs: MLP(512, rngs), fashion_mnist, 256, width=512),
     "resnet": Workload(resnet, lambda: noise((8, 8, 1)), 64),
-    "transformer": transformer(32, (1, 8, 32), width=64, heads=4, layers=2, length=64, vocabulary=256),
-    "transformer256": transformer(8, (1, 8), width=256, heads=4, layers=4, length=256, vocabulary=256),
+    "transformer": transformer(
+        32, (1, 8, 32), width=64, heads=4, layers=2, length=64, vocabulary=256
+    ),
+    "transformer256": transformer(
+        8, (1, 4), width=256, heads=4, layers=4, length=256, vocabulary=256
+    ),
     "many": Workload(ManyArrays, lambda: noise((100,)), 256, unrolls=(1, 32)),
 }

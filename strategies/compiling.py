@@ -6,12 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 # By default, XLA merges nearly all gradients into one reduce-scatter after the backward pass, and
 # until then every GPU holds all of them whole.
 SCATTER_EARLY = {
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 4 * 2**20,
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
+
+
+def for_one_cpu() -> dict[str, Any]:
+    """Eigen's matmuls are faster than YNNPACK's when one device has all the cores."""
+    if jax.__version_info__ >= (0, 11):  # XLA refuses an option that it has dropped.
+        return {}
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 def unless_set_by_user(options: Mapping[str, Any]) -> dict[str, Any]:

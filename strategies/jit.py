@@ -26,6 +26,8 @@ class Jit(Strategy):
         check_rules(self.options.rules, parameters, self.options.tensor)
 
     def compiler_options(self) -> dict[str, Any]:
+        if len(self.devices) == 1 and self.devices[0].platform == "cpu":
+            return compiling.for_one_cpu()
         scatters = "gradient" in self.sharded_roles and self.mesh.shape["data"] > 1
         return compiling.SCATTER_EARLY if scatters and self.devices[0].platform == "gpu" else {}
 

@@ -179,7 +179,9 @@ def _call_basis(engine: Engine) -> list[Any]:
     return [engine.devices[0].platform, config.batch_size, config.steps_per_call]
 
 
-def _steps_per_call(engine: Engine, source: Source, facts: Survey, example: Any, callbacks: Sequence[Callback]) -> int:
+def _steps_per_call(
+    engine: Engine, source: Source, facts: Survey, example: Any, callbacks: Sequence[Callback]
+) -> int:
     config = engine.config
     # Looped and unlooped steps can differ in the last bit, so a run keeps what it began with.
     last = engine.workdir.last_start() if engine.workdir and engine.progress.step else {}

@@ -14,12 +14,13 @@ class Form:
     counts_steps: bool
     # Whether the backward pass goes through `rewrites`.
     rewrites: bool
-    # A call should end within a second or two, so that a signal is answered promptly.
+    # A call should end within a second or two, so that a signal is answered promptly. But on a
+    # CPU each call maps its temporaries anew, which costs a sixth of a lone step.
     flops_per_call: float
 
 
 FORMS = {
-    "cpu": Form(branches=True, counts_steps=True, rewrites=True, flops_per_call=2e10),
+    "cpu": Form(branches=True, counts_steps=True, rewrites=True, flops_per_call=2e11),
     "gpu": Form(branches=False, counts_steps=False, rewrites=False, flops_per_call=1e12),
     "tpu": Form(branches=False, counts_steps=True, rewrites=False, flops_per_call=1e12),
 }

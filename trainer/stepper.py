@@ -88,8 +88,10 @@ class Stepper:
         progress.position += count * self.program.config.batch_size
         self._used += count
         self._in_flight.append((report, span))
-        if len(self._in_flight) >= MOST_IN_FLIGHT:
-            self._read(MOST_IN_FLIGHT // 2)
+        # A call of several steps is long enough to hide the host's work, and delays a signal.
+        most = MOST_IN_FLIGHT if self.per_call == 1 else 2
+        if len(self._in_flight) >= most:
+            self._read(most // 2)
         self.clock.steps += count
         self.clock.seconds += (time.perf_counter() - began) * self._is_warm
         self._is_warm = True

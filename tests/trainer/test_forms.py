@@ -55,7 +55,9 @@ def test_a_bad_step_changes_nothing_at_all(form):
 
 
 @pytest.mark.parametrize("form", ["gpu"], indirect=True)
-@pytest.mark.parametrize("every, said", [(None, "; 25 steps per call"), (10, "; 10 st"), (1, "rows\n")])
+@pytest.mark.parametrize(
+    "every, said", [(None, "; 25 steps per call"), (10, "; 10 st"), (1, "rows\n")]
+)
 def test_a_gpu_takes_calls_that_no_hook_cuts_short(form, every, said, capsys):
     mlp(steps=1).fit([Steps(every)])
     assert said in capsys.readouterr().out

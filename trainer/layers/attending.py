@@ -43,7 +43,9 @@ def attention(
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.
         q, scale = (q * scale).astype(q.dtype), 1.0
     is_short = window is not None and window < k.shape[-3]
-    pattern = Pattern(bool(causal) or window is not None, window if is_short else None, float(scale))
+    pattern = Pattern(
+        bool(causal) or window is not None, window if is_short else None, float(scale)
+    )
     dtype = jnp.result_type(q, k, v)
     arrays = [x.astype(dtype) for x in (q, k, v)]
     arrays.append(None if segments is None else segments.astype(jnp.int32))
@@ -70,7 +72,9 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, window: Any)
         raise UsageError(f"attention: window={window!r} must be a whole number of at least 1.")
     if (window or segments is not None) and q.shape[-3] != k.shape[-3]:
         raise UsageError(f"{got} With segments or a window, give q and k the same length.")
-    if segments is not None and (segments.shape != q.shape[:-2] or segments.dtype.kind not in "biu"):
+    if segments is not None and (
+        segments.shape != q.shape[:-2] or segments.dtype.kind not in "biu"
+    ):
         raise UsageError(
             f"attention: segments is {segments.dtype}{list(segments.shape)}. Give one integer for "
             f"each position, in the shape {q.shape[:-2]}."
@@ -96,7 +100,13 @@ def _attention(q: Any, k: Any, v: Any, segments: Any, *, pattern: Pattern) -> ja
 
 
 def _on_each_device(
-    kernel: kernels.Kernel, site: sites.Site, q: Any, k: Any, v: Any, segments: Any, pattern: Pattern
+    kernel: kernels.Kernel,
+    site: sites.Site,
+    q: Any,
+    k: Any,
+    v: Any,
+    segments: Any,
+    pattern: Pattern,
 ) -> jax.Array:
     """The compiler cannot split a kernel, and would run all of it on every device."""
     width, heads = site.tensor_width, None

@@ -37,7 +37,12 @@ class Activations:
     def __init__(self, recipe: Recipe, config: ConfigDict, example: Any, device: Any) -> None:
         self._calls: collections.Counter[tuple[str, int]] = collections.Counter()
         objective = Objective(
-            recipe.methods, recipe.blueprint, config, site=Site(device), watcher=self._watch, list_calls=True
+            recipe.methods,
+            recipe.blueprint,
+            config,
+            site=Site(device),
+            watcher=self._watch,
+            list_calls=True,
         )
 
         def backward(arrays: Any) -> Any:

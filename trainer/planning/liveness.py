@@ -15,7 +15,13 @@ _VIEWS = {
     *("reshape", "squeeze", "transpose", "copy", "copy_p", "stop_gradient", "name"),
     *("sharding_constraint", "reduce_precision"),
 }
-_NEED_OPERANDS = {"dot_general", "conv_general_dilated", "pallas_call", "sort", "ragged_dot_general"}
+_NEED_OPERANDS = {
+    "dot_general",
+    "conv_general_dilated",
+    "pallas_call",
+    "sort",
+    "ragged_dot_general",
+}
 _NEED_RESULTS = ("reduce", "arg", "cum", "scatter", "select_and", "concatenate", "stack", "top_k")
 # Not worth computing again for a second reader.
 _COSTLY = {"exp", "tanh", "logistic", "erf", "erf_inv", "log", "pow", "sin", "cos", "random_bits"}
@@ -165,4 +171,6 @@ class _Walk:
 def _is_call(equation: Any, body: Any) -> bool:
     shapes = [[v.aval.shape for v in variables] for variables in (equation.invars, body.invars)]
     is_reduction = equation.primitive.name.startswith(_NEED_RESULTS)
-    return shapes[0] == shapes[1] and len(body.outvars) == len(equation.outvars) and not is_reduction
+    return (
+        shapes[0] == shapes[1] and len(body.outvars) == len(equation.outvars) and not is_reduction
+    )

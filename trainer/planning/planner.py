@@ -58,7 +58,9 @@ class Planner:
 
     def _limit(self, is_present: bool) -> int:
         local = [d for d in self.devices if d.process_index == jax.process_index()] or self.devices
-        limit = hardware.memory_limit(local[0], len(local)) if is_present else absent_memory(local[0])
+        limit = (
+            hardware.memory_limit(local[0], len(local)) if is_present else absent_memory(local[0])
+        )
         if not limit:
             raise UsageError(
                 f"The memory of a {local[0].device_kind} is not known. Set strategy.memory or "
@@ -68,7 +70,10 @@ class Planner:
 
     def _activations(self, remat: tuple[str, ...]) -> Activations:
         return Activations(
-            self.engine.recipe, with_changes(self.config, {"remat": remat}), self.example, self.devices[0]
+            self.engine.recipe,
+            with_changes(self.config, {"remat": remat}),
+            self.example,
+            self.devices[0],
         )
 
     def program(self, layout: Layout, microbatches: int = 1, remat: Sequence[str] = ()) -> Program:
@@ -238,7 +243,9 @@ class Planner:
             )
             most = max(c.microbatches for c in sharded)
             rows = -(-self.config.batch_size // (count * most))
-            least = min(self.activations(c.remat).peak_bytes(rows, Shares(1, True, 0)) for c in sharded)
+            least = min(
+                self.activations(c.remat).peak_bytes(rows, Shares(1, True, 0)) for c in sharded
+            )
             if held + least <= self.memory:
                 return count
         return None

@@ -21,6 +21,8 @@ def test_a_cards_peak_follows_from_its_units_and_clock(kind):
     assert peak_flops(kind) == pytest.approx(2 * per_clock * cores * gigahertz * 1e9, rel=0.02)
 
 
-@pytest.mark.parametrize("kind", ["NVIDIA A10G", "NVIDIA RTX A1000", "NVIDIA A100 MIG 1g.5gb", "cpu"])
+@pytest.mark.parametrize(
+    "kind", ["NVIDIA A10G", "NVIDIA RTX A1000", "NVIDIA A100 MIG 1g.5gb", "cpu"]
+)
 def test_a_similar_name_is_not_taken_for_a_known_card(kind):
     assert peak_flops(kind) is None

@@ -45,7 +45,8 @@ def test_a_head_inside_a_linen_module():
             return f(nn.Dense(CLASSES), hidden, labels)
 
     got, expected = (
-        Net().init_with_output(jax.random.key(0), f, *inputs(2, 101)) for f in (cross_entropy, plain)
+        Net().init_with_output(jax.random.key(0), f, *inputs(2, 101))
+        for f in (cross_entropy, plain)
     )
     assert_close(got, expected)
 

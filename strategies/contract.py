@@ -81,7 +81,7 @@ class Strategy:
         )
 
     def compiler_options(self) -> dict[str, Any]:
-        """XLA options for the default `compile`. Any that the user has in XLA_FLAGS are left out."""
+        """XLA options for the default `compile`. Those in XLA_FLAGS are left out."""
         return {}
 
     def sum(self, tree: Any) -> Any:

@@ -23,7 +23,7 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     """The loss of `head(hidden)` at each position, in the shape of `labels`.
 
     The logits are computed a chunk at a time, and again in the backward pass, so `head` must treat
-    each position alone and change no state. A negative label gives 0, and one that is too large NaN.
+    each position alone and change no state. A negative label gives 0, and too large a one NaN.
     """
     hidden, labels = jnp.asarray(hidden), jnp.asarray(labels)
     if not (labels.size and labels.ndim and labels.shape == hidden.shape[:-1]):

@@ -12,8 +12,8 @@ from meshfit.configs.errors import UsageError, suggest
 from meshfit.planning.cards import CARDS
 
 _FORMS = (
-    f"Write GPUs as card:nodesxGPUs, like 'h100:2x8', with the card one of {', '.join(CARDS)}; or a "
-    "TPU slice like 'v5e:4x4', 'v6e:8x8' or 'v5p:2x2x4'."
+    f"Write GPUs as card:nodesxGPUs, like 'h100:2x8', with the card one of {', '.join(CARDS)}; or "
+    "a TPU slice like 'v5e:4x4', 'v6e:8x8' or 'v5p:2x2x4'."
 )
 _MOST_GPUS = 2**16
 
@@ -52,7 +52,7 @@ def _gpus(topology: str, card: str, shape: str) -> list[Any]:
         ).devices
     except NotImplementedError:
         raise UsageError(
-            "JAX has left the GPU compiler out, as it looked for the CUDA libraries and found none. "
+            "JAX has left the GPU compiler out, as it found no CUDA libraries. "
             "Set JAX_PLATFORMS=cpu before importing jax, as `meshfit plan --topology` does."
         ) from None
 

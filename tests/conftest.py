@@ -1,3 +1,4 @@
+import gzip
 import os
 from importlib import metadata
 from pathlib import Path
@@ -54,3 +55,26 @@ def form(request, monkeypatch):
 
     monkeypatch.setitem(FORMS, "cpu", FORMS[request.param])
     return request.param
+
+
+@pytest.fixture
+def small_fashion(tmp_path_factory):
+    """A folder with the first 2,000 examples of each of Fashion-MNIST's files."""
+    files = list(Path("/usr/share/datasets/fashion-mnist").glob("*.gz"))
+    if not files:
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    folder = tmp_path_factory.mktemp("fashion")
+    for file in files:
+        size = 16 + 784 * 2000 if "images" in file.name else 8 + 2000
+        (folder / file.name).write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:size], 1))
+    return folder
+
+
+@pytest.fixture
+def distilgpt2():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except (OSError, RuntimeError) as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")

@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -13,9 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import meshfit
+from meshfit.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = ROOT / "tests" / "programs" / "small.py"
@@ -201,3 +205,25 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", page.read_text("utf-8"))
+
+
+def run_page(page, readme, tmp_path, monkeypatch):
+    """Runs a page's code, beside the README's program."""
+    (tmp_path / "waves.py").write_text(blocks(readme)[0][1])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "waves", raising=False)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    names = {"__name__": "__main__"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, page, "exec"), names)
+            continue
+        for program, *words in map(shlex.split, code.splitlines()):
+            with pytest.raises(SystemExit) as exit:
+                main(words)
+            assert (program, exit.value.code) == ("meshfit", 0)

@@ -7,7 +7,7 @@ import shlex
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, blocks, run_page
 
 import meshfit
 from meshfit.cli.main import main
@@ -15,27 +15,10 @@ from meshfit.cli.main import main
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", page.read_text("utf-8"))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    (tmp_path / "waves.py").write_text(blocks(PAGES[0])[0][1])
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "waves", raising=False)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    names = {"__name__": "__main__"}
-    for language, code in blocks(page):
-        if language == "python":
-            exec(compile(code, page, "exec"), names)
-            continue
-        for program, *words in map(shlex.split, code.splitlines()):
-            with pytest.raises(SystemExit) as exit:
-                main(words)
-            assert (program, exit.value.code) == ("meshfit", 0)
+    run_page(page, PAGES[0], tmp_path, monkeypatch)
 
 
 def test_the_config_reference_matches_the_defaults():
@@ -47,6 +30,7 @@ def test_the_config_reference_matches_the_defaults():
 def test_every_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     modules = [meshfit, meshfit.data, meshfit.metrics, meshfit.callbacks, meshfit.strategies]
+    modules.append(meshfit.layers)
     names = [name for module in modules for name in module.__all__]
     names += [
         name for cls in (meshfit.Trainer, meshfit.Callback) for name in vars(cls) if name[0] != "_"

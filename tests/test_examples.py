@@ -14,7 +14,6 @@ from support import ROOT, command, logged, run
 import meshfit
 
 pytestmark = pytest.mark.slow
-FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def example(name, workdir, **changes):
@@ -55,14 +54,8 @@ def test_the_language_model_compiles_under_fsdp_with_no_resharding(tmp_path):
     assert "all-gather" in program.read_text()
 
 
-@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_fashion_mnist_trains_through_tfds(tmp_path):
-    for file in FASHION.glob("*.gz"):  # The first 2,000 examples of each file.
-        size = 16 + 784 * 2000 if "images" in file.name else 8 + 2000
-        (tmp_path / file.name).write_bytes(
-            gzip.compress(gzip.decompress(file.read_bytes())[:size], 1)
-        )
-    data = {"idx_dir": tmp_path, "dir": tmp_path / "tfds"}
+def test_fashion_mnist_trains_through_tfds(tmp_path, small_fashion):
+    data = {"idx_dir": small_fashion, "dir": tmp_path / "tfds"}
     example("fashion_mnist", tmp_path / "run", data=data).fit()
     assert logged(tmp_path / "run", "test")[-1]["accuracy"] > 0.7
 
@@ -91,14 +84,8 @@ def test_llama_plans_at_full_size_and_trains_when_small(tmp_path):
     assert logged(tmp_path / "run")[-1]["loss"] < 0.2
 
 
-def test_gpt2_matches_transformers_and_fine_tunes():
+def test_gpt2_matches_transformers_and_fine_tunes(distilgpt2):
     """The fixture's logits are from `transformers`; see tests/fixtures/README.md."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-    except (OSError, RuntimeError) as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
     expected = np.load(ROOT / "tests/fixtures/distilgpt2_logits.npz")
     trainer = example(
         "finetune_gpt2:lora", None, steps=6, batch_size=4, data={"length": 32}, eval_every=0

@@ -19,6 +19,7 @@ import meshfit
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.planner import Planner
 from meshfit.planning.topologies import absent_devices
+from meshfit.trainer import engine_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LARGE_LLAMA = {"model": {"vocabulary": 128256, "hidden": 14336}, "data": {"length": 8192}}
@@ -57,8 +58,8 @@ def example(name, **changes):
 
 def lowered_step(trainer, topology):
     """The trainer's own step, as `fit` would call it on those devices."""
-    planner, config = Planner(trainer._engine, None, topology), trainer.config
-    program = planner.program(planner.own_layout(), config.microbatches, planner.remat)
+    planner = Planner(engine_of(trainer).subject(), None, topology)
+    program = planner.program(*planner.own)
     return lower_step(program, planner.example, planner.steps_per_call(program.config))
 
 
@@ -93,12 +94,11 @@ def peak(lowered, topology):
 
 def estimate_and_peak(trainer, topology):
     """For the config as it is."""
-    planner, config = Planner(trainer._engine, None, topology), trainer.config
-    own = (*planner.own_layout(), config.microbatches, planner.remat)
+    planner = Planner(engine_of(trainer).subject(), None, topology)
     (estimate,) = (
         c.peak_bytes
         for c in planner.candidates()
-        if (c.strategy, c.replicas, c.tensor, c.microbatches, c.remat) == own
+        if (c.way, c.microbatches, c.remat) == planner.own
     )
     return estimate, peak(lowered_step(trainer, topology), topology)
 

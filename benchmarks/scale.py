@@ -19,6 +19,7 @@ from language_model import get_config
 from meshfit import trees
 from meshfit.planning.compiling import lower_step
 from meshfit.planning.planner import Planner
+from meshfit.trainer import engine_of
 
 COLLECTIVE = re.compile(
     r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*"
@@ -75,8 +76,8 @@ def main():
         config.model = {"width": 2048, "heads": 16, "layers": 2, "length": 1024}
         config.update(batch_size=4 * chips, precision="bfloat16", workdir=None)
         trainer = config.trainer(config)
-        planner = Planner(trainer._engine, None, topology)
-        program = planner.program(("fsdp", 1, 1))
+        planner = Planner(engine_of(trainer).subject(), None, topology)
+        program = planner.program(*planner.own)
         compiled = lower_step(program, planner.example, 1).compile()
         usage, sent = compiled.memory_analysis(), traffic(compiled.as_text(), chips)
         weights = sum(x.size for x in jax.tree.leaves(program.layout.params))

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
+from meshfit.configs import reads
 from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
 
@@ -21,7 +22,9 @@ class UnknownKeyError(UsageError, AttributeError):
         return cls(f"The config has no key {key!r}. {hint} Your own keys go under model or data.")
 
 
-class _Section(ConfigDict):
+class Section(ConfigDict):
+    """A part of the config that notes which of its keys are read."""
+
     _prefix: ClassVar[str] = ""
 
     def __init__(self, fields: Any = None, **_: Any) -> None:
@@ -30,17 +33,52 @@ class _Section(ConfigDict):
         for key, value in (fields or {}).items():
             self[key] = value
 
+    def __getitem__(self, key: str) -> Any:
+        reads.note(self, key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: str) -> bool:
+        reads.note(self, key)
+        return super().__contains__(key)
+
+    def keys(self) -> Any:
+        reads.note(self, None)
+        return super().keys()
+
+    def items(self, preserve_field_references: bool = False) -> Any:
+        reads.note(self, None)
+        return super().items(preserve_field_references)
+
+    def __iter__(self) -> Any:
+        reads.note(self, None)
+        return super().__iter__()
+
+
+class _Model(Section):
+    _prefix = "model."
+
+
+class _Data(Section):
+    _prefix = "data."
+
+
+class _Options(Section):
+    _prefix = "optimizer.options."
+
+
+class _Closed(Section):
+    """A section whose keys are meshfit's."""
+
     def __setitem__(self, key: str, value: Any) -> None:
         name = self._prefix + key
-        fields: Any = self._fields
         if "." in key:
             head, rest = key.split(".", 1)
             if head not in self:
                 raise UnknownKeyError.of(name)
             self[head][rest] = value
-        elif name in KEYS and isinstance(fields.get(key), float):
-            fields[key] = value  # ConfigDict would turn an int into the float that it replaces.
         elif name in KEYS:
+            if isinstance(value, int) and isinstance(self.get(key), float):
+                super().__setitem__(key, None)  # Or ConfigDict would turn the int into a float.
             super().__setitem__(key, value)
         elif name not in SECTIONS and name not in OPEN_SECTIONS:
             raise UnknownKeyError.of(name)
@@ -48,17 +86,14 @@ class _Section(ConfigDict):
             first = next((k for k in KEYS if k.startswith(name + ".")), name + ".width")
             raise UsageError(f"{name} is a section, not a value. Set a key in it, such as {first}.")
         else:
-            section = _defaults(name) if name in SECTIONS else ConfigDict(type_safe=False)
+            section = _defaults(name)
             for inner, item in value.items():
                 section[inner] = item
-            fields[key] = section
+            super().__setitem__(key, section)
 
 
-class _Root(_Section):
-    def __getitem__(self, key: str) -> Any:
-        if key in ("steps", "epochs"):
-            object.__setattr__(self, "_length_reads", length_reads(self) + 1)
-        return super().__getitem__(key)
+class _Root(_Closed):
+    pass
 
 
 def is_complete(config: object) -> bool:
@@ -66,34 +101,34 @@ def is_complete(config: object) -> bool:
     return isinstance(config, _Root)
 
 
-def length_reads(config: ConfigDict) -> int:
-    """How often `steps` or `epochs` was read. Traced code that read neither is still valid
-    after the user raises them."""
-    return vars(config).get("_length_reads", 0)
+def dotted(section: Section, key: str | None) -> str:
+    """The full name of a key, or with None of the section."""
+    return f"{section._prefix}{key or ''}".rstrip(".")
 
 
-class _Strategy(_Section):
+class _Strategy(_Closed):
     _prefix = "strategy."
 
 
-class _Optimizer(_Section):
+class _Optimizer(_Closed):
     _prefix = "optimizer."
 
 
-class _Checkpoint(_Section):
+class _Checkpoint(_Closed):
     _prefix = "checkpoint."
 
 
-class _Loader(_Section):
+class _Loader(_Closed):
     _prefix = "loader."
 
 
-class _Profile(_Section):
+class _Profile(_Closed):
     _prefix = "profile."
 
 
 def _defaults(section: str) -> ConfigDict:
-    config = next(c for c in _Section.__subclasses__() if c._prefix.rstrip(".") == section)()
+    classes = (_Model, _Data, _Options, *_Closed.__subclasses__())
+    config = next(c for c in classes if c._prefix.rstrip(".") == section)()
     for name in [*KEYS, *SECTIONS, *OPEN_SECTIONS]:
         parent, _, key = name.rpartition(".")
         if parent == section:

@@ -36,7 +36,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     module = _import_file(file.resolve())
     if not callable(getattr(module, "get_config", None)):
         raise UsageError(f"{file} has no get_config(). Add one that returns the config.")
-    arguments = [argument] * bool(has_argument)
+    arguments = [argument] if has_argument else []
     try:
         inspect.signature(module.get_config).bind(*arguments)
     except TypeError:

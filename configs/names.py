@@ -1,8 +1,8 @@
 """Qualified names, `module:Class`, for classes and functions."""
 
 import enum
-import functools
 import importlib
+import operator
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ def resolve(name: str, key: str) -> Any:
     if module_name == _script_name() and module_name not in sys.modules:
         module_name = "__main__"
     try:
-        module = importlib.import_module(module_name)
-        return functools.reduce(getattr, attributes.split("."), module)
+        # Not pkgutil.resolve_name, which refuses the module of a file such as train-gpt.py.
+        return operator.attrgetter(attributes)(importlib.import_module(module_name))
     except (ImportError, AttributeError) as error:
         raise UsageError(
             f"{key}={name!r} cannot be imported: {error}. "

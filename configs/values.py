@@ -35,7 +35,8 @@ def number(*, zero: bool = False, below: float = math.inf) -> Reader:
     def read(value: Any) -> float:
         if not (_is_number(value) and 0 <= value < below and (zero or value > 0)):
             lower = "of at least 0" if zero else "above 0"
-            raise ValueError(f"a number {lower}" + (f" and below {below}" * (below < math.inf)))
+            upper = f" and below {below}" if below < math.inf else ""
+            raise ValueError(f"a number {lower}{upper}")
         return float(value)
 
     return read

@@ -40,6 +40,7 @@ def check_strategy(strategy: str | type[Strategy], **options: Any) -> None:
             except ValueError as error:
                 raise AssertionError(str(error)) from None
             _require(same, "layout must be a pure function of its argument.")
+    _check_axis_name(built)
     _check_steps(built)
 
 
@@ -51,6 +52,31 @@ def _require(condition: Any, message: str) -> None:
 def _close(got: Any, expected: np.ndarray, message: str) -> None:
     got = np.asarray(got)
     _require(got.shape == expected.shape and np.allclose(got, expected, 1e-3, 1e-4), message)
+
+
+def _check_axis_name(strategy: Strategy) -> None:
+    """BatchNorm, random draws and padding all go by it."""
+    count, name = strategy.shards, strategy.axis_name
+
+    def look(state: Any, shards: jax.Array, extra: None) -> Any:
+        if name is None:
+            _require(
+                len(shards) == count,
+                f"compile gives each device's code {len(shards)} of the {count} shards, so "
+                "axis_name must name the axis that it maps over.",
+            )
+            return None, jnp.zeros(())
+        message = f"axis_name is {name!r}, so compile must map over that axis, a shard at a time."
+        try:
+            _require(jax.lax.axis_size(name) == count and len(shards) == 1, message)
+        except NameError:
+            raise AssertionError(message) from None
+        return None, jax.lax.psum(jnp.abs(shards[0] - strategy.first_shard()), name)
+
+    state = _place(np.zeros((), np.float32), strategy.replicated)
+    numbers = _place(np.arange(count, dtype=np.float32), strategy.batch_sharding)
+    _, misplaced = strategy.compile(look, strategy.replicated, donate=False)(state, numbers, None)
+    _close(misplaced, np.zeros(()), "Index i along axis_name must be given shard i.")
 
 
 def _check_steps(strategy: Strategy) -> None:

@@ -64,6 +64,11 @@ class Strategy:
     def check(self, parameters: Sequence[ArrayInfo]) -> None:
         """Raises `UsageError` if the options do not suit this model. Called before `layout`."""
 
+    def unused_options(self) -> tuple[str, ...]:
+        """Keys of `options` that it reads, but that change nothing. Setting one gets a warning, as
+        does setting one that it never reads."""
+        return ()
+
     def compile(self, function: Callable[..., Any], shardings: Any, donate: bool) -> Any:
         """Compiles `function(state, batch, extra) -> (state, result)`.
 

@@ -7,6 +7,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from meshfit.strategies import compiling, meshes
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
+from meshfit.strategies.layouts import Widths
 from meshfit.strategies.registry import register
 from meshfit.strategies.rules import check_rules, wanted_axes
 
@@ -20,7 +21,11 @@ class Jit(Strategy):
     sharded_roles: tuple[Role, ...] = ()
 
     def make_mesh(self) -> Mesh:
-        return meshes.make_mesh(self.devices, self.options.replicas, self.options.tensor)
+        return meshes.make_mesh(self.devices, Widths.of(self.options))
+
+    def unused_options(self) -> tuple[str, ...]:
+        is_as_shipped = type(self).layout is Jit.layout
+        return ("replicas",) if is_as_shipped and not self.sharded_roles else ()
 
     def check(self, parameters: Sequence[ArrayInfo]) -> None:
         check_rules(self.options.rules, parameters, self.options.tensor)

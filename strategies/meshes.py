@@ -8,20 +8,21 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from meshfit.configs.errors import UsageError
+from meshfit.strategies.layouts import Widths
 
 AXES = ("replica", "data", "tensor")
 
 
-def make_mesh(devices: Sequence[Any], replicas: int, tensor: int) -> Mesh:
+def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
     """A (replica, data, tensor) mesh. Replicas span hosts or slices; tensor groups are closest."""
     count = len(devices)
-    if count % (replicas * tensor):
+    if count % widths.product:
         options = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
+        given = " × ".join(f"strategy.{key}={n}" for key, n in vars(widths).items())
         raise UsageError(
-            f"strategy.replicas={replicas} × strategy.tensor={tensor} does not divide the "
-            f"{count} devices. Their product must be one of {options}."
+            f"{given} does not divide the {count} devices. Their product must be one of {options}."
         )
-    shape = (replicas, count // (replicas * tensor), tensor)
+    shape = (widths.replicas, count // widths.product, widths.tensor)
     return Mesh(_arrange(devices, shape), AXES)
 
 

@@ -1,6 +1,6 @@
 """Finds a strategy by name: registered, an entry point, or `"module:Class"`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError, some_of, suggest
+from meshfit.configs.keys import KEYS
 from meshfit.configs.names import name_of, resolve
 from meshfit.strategies.contract import Strategy
 
@@ -65,3 +66,14 @@ def pick_devices(ids: Sequence[int]) -> list[Any]:
 def make_strategy(options: ConfigDict, devices: Sequence[Any] | None = None) -> Strategy:
     """The strategy that `config.strategy` asks for."""
     return find(options.name)(devices or pick_devices(options.devices), options)
+
+
+def unused_options(strategy: Strategy, read: Collection[str | None]) -> list[str]:
+    """The options that the user has set in vain. `read` has those that the strategy looked at."""
+    return [
+        key
+        for key, value in strategy.options.items()
+        if key not in ("name", "devices", "memory")  # meshfit's own.
+        and value != KEYS[f"strategy.{key}"].default
+        and (key not in read or key in strategy.unused_options())
+    ]

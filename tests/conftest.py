@@ -51,7 +51,7 @@ def strategy(request):
 @pytest.fixture(params=["cpu", "gpu", "tpu"])
 def form(request, monkeypatch):
     """Gives the step that platform's form, here on the CPU."""
-    from meshfit.forms import FORMS
+    from meshfit.step.forms import FORMS
 
     monkeypatch.setitem(FORMS, "cpu", FORMS[request.param])
     return request.param
@@ -66,7 +66,9 @@ def small_fashion(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fashion")
     for file in files:
         size = 16 + 784 * 2000 if "images" in file.name else 8 + 2000
-        (folder / file.name).write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:size], 1))
+        (folder / file.name).write_bytes(
+            gzip.compress(gzip.decompress(file.read_bytes())[:size], 1)
+        )
     return folder
 
 

@@ -1,16 +1,12 @@
 """The docs' code runs, and their references hold."""
 
-import os
 import re
 import runpy
-import shlex
-import sys
 
 import pytest
 from support import ROOT, blocks, run_page
 
 import meshfit
-from meshfit.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -1,11 +1,9 @@
 """Every example runs, as shipped but for its length."""
 
-import gzip
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest

@@ -9,15 +9,13 @@ if TYPE_CHECKING:
     from meshfit.cluster.joining import initialize
     from meshfit.configs import default_config, load_config
     from meshfit.configs.errors import RunError, UsageError
-    from meshfit.context import Context
-    from meshfit.interrupts import Preempted
-    from meshfit.mean import Mean
+    from meshfit.loop.interrupts import Preempted
+    from meshfit.loop.run import Callback, Run
+    from meshfit.metrics.mean import Mean
+    from meshfit.model.context import Context
     from meshfit.model.linen import from_linen
-    from meshfit.planning.planner import plan
     from meshfit.reporting.writers import Writer
-    from meshfit.run import Callback, Run
-    from meshfit.trainer import Trainer
-    from meshfit.verification import verify
+    from meshfit.trainer import Trainer, plan, verify
 
 __all__ = [
     "Callback",
@@ -45,11 +43,11 @@ __all__ = [
 
 # Imported on first use, so that `meshfit launch` and `meshfit --help` need not load JAX.
 _MODULES = {
-    "Callback": "run",
-    "Context": "context",
-    "Mean": "mean",
-    "Preempted": "interrupts",
-    "Run": "run",
+    "Callback": "loop.run",
+    "Context": "model.context",
+    "Mean": "metrics.mean",
+    "Preempted": "loop.interrupts",
+    "Run": "loop.run",
     "RunError": "configs.errors",
     "Trainer": "trainer",
     "UsageError": "configs.errors",
@@ -58,9 +56,9 @@ _MODULES = {
     "from_linen": "model.linen",
     "initialize": "cluster.joining",
     "load_config": "configs",
-    "plan": "planning.planner",
+    "plan": "trainer",
     "read_weights": "checkpoints.weights",
-    "verify": "verification",
+    "verify": "trainer",
 }
 
 

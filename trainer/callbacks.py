@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshfit.configs.errors import UsageError
-from meshfit.hooks.best import Best
-from meshfit.reporting.console import say
-from meshfit.run import Callback, Run
+from meshfit.console import say
+from meshfit.loop.best import Best
+from meshfit.loop.run import Callback, Run
 
 __all__ = ["EarlyStopping", "Sample"]
 
@@ -25,10 +25,7 @@ class EarlyStopping(Callback):
         self._state: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
-        self._best = Best(
-            self._metric, run.trainer._engine.splits.held_out, "EarlyStopping: metric"
-        )
-        self._best.check(run)
+        self._best = Best(self._metric, run, "EarlyStopping: metric")
         if not run.step:  # This object may have served another trainer.
             self._state = {}
         self._best.set_state(self._state.get("best"))

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import jax
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from meshfit import inference, placement, trees
+from meshfit import trees
+from meshfit.checkpoints.export import export
 from meshfit.checkpoints.weights import read_weights
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster.joining import initialize
@@ -17,25 +19,39 @@ from meshfit.configs import stored
 from meshfit.configs.defaults import is_complete
 from meshfit.configs.errors import UsageError
 from meshfit.configs.names import resolve
-from meshfit.configs.validation import complete
-from meshfit.context import Context
-from meshfit.engine import Engine
-from meshfit.fitting import fitting
+from meshfit.configs.validation import complete, read_key
+from meshfit.diagnosis import placement, verification
+from meshfit.diagnosis.verdicts import Verification
+from meshfit.engine import inference
+from meshfit.engine.engine import Engine
+from meshfit.engine.watch import note_attribute
+from meshfit.loop.fitting import fitting
+from meshfit.loop.run import Callback
+from meshfit.model.context import Context
+from meshfit.model.state import State
+from meshfit.planning.planner import Planner
+from meshfit.planning.plans import Plan
 from meshfit.reporting.writers import Writer
-from meshfit.run import Callback, loop
-from meshfit.state import State
+from meshfit.strategies.layouts import Widths
+
+T = TypeVar("T", bound="Trainer")
 
 
 class Trainer:
     """Override `make_model`, `make_data` and `loss`. None of them names a device.
 
-    The trainer keeps `config` itself, not a copy, and takes in changes to it at each `fit`.
+    The trainer keeps `config` itself, not a copy. Each call takes in what has changed since the
+    last: in the config, on the trainer, or in a global that these methods read.
     """
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config if is_complete(config) else complete(config)
         initialize()
         self._engine = Engine(self)
+
+    def __getattribute__(self, name: str) -> Any:
+        note_attribute(self, name)
+        return super().__getattribute__(name)
 
     # What to override.
 
@@ -44,7 +60,7 @@ class Trainer:
         raise self._missing("make_model(self, rngs)")
 
     def make_data(self) -> Mapping[str, Any]:
-        """A source for each split; "train" is required. Called once, when first needed."""
+        """A source for each split; "train" is required. Called again if what it read changes."""
         raise self._missing("make_data(self)")
 
     def loss(self, model: Any, batch: Any, ctx: Context) -> Any:
@@ -56,7 +72,7 @@ class Trainer:
 
     def make_optimizer(self) -> optax.GradientTransformation:
         """Any Optax optimizer, used as given. The default is built from `config.optimizer`."""
-        return self._engine.default_optimizer()
+        return self._engine.build.default_optimizer
 
     def make_weights(self) -> Mapping[str, Any] | None:
         """Arrays to start from, by path; each needs only a `shape` and slicing.
@@ -87,9 +103,12 @@ class Trainer:
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
         """Trains until `config.steps` in total, resuming from `config.workdir`."""
-        with fitting(self, [*self.make_callbacks(), *callbacks]) as started:
-            if started:
-                loop(*started)
+        with fitting(self, self._engine, [*self.make_callbacks(), *callbacks]) as loop:
+            if loop:
+                loop.start()
+                while not loop.is_ending and loop.take_call():
+                    pass
+                loop.end()
 
     def evaluate(self, split: Any) -> dict[str, Any]:
         """The metrics of `loss` over a split, given by name or as a source, and "examples"."""
@@ -100,34 +119,36 @@ class Trainer:
         return self._pass_over(split, inference.predict)
 
     def _pass_over(self, split: Any, function: Any) -> Any:
-        engine = self._engine
-        source = engine.split(split)
+        engine = engine_of(self)
+        source = engine.open_split(split)
         with engine.working():
             return function(engine.program, engine.progress.state, source, engine.config)
 
     @property
     def data(self) -> Mapping[str, Any]:
         """What `make_data` returned."""
-        return self._engine.splits.data
+        return engine_of(self, together=False).splits.data
 
     @property
     def model(self) -> Any:
         """The current model, in eval mode. A view, valid until training goes on."""
-        return self._engine.program.model(self.state)
+        engine = engine_of(self)
+        return engine.program.model(engine.progress.state)
 
     @property
     def state(self) -> State:
         """The current `params`, `variables`, `opt_state` and `ema`. A view, like `model`."""
-        return self._engine.progress.state
+        return engine_of(self, together=False).progress.state
 
     @property
     def step(self) -> int:
         """The number of batches done."""
-        return self._engine.progress.step
+        return engine_of(self, together=False).progress.step
 
     def placement(self) -> placement.Placement:
         """The bytes on each of this host's devices, and the arrays behind any imbalance."""
-        return placement.measure(self._engine.devices, trees.named(self.state))
+        engine = engine_of(self, together=False)
+        return placement.measure(engine.devices, trees.named(engine.progress.state))
 
     @classmethod
     def load(cls, workdir: str | os.PathLike[str], step: int | str = "latest") -> Self:
@@ -147,21 +168,56 @@ class Trainer:
         options.devices = ()
         if options.name == "auto":
             options.name = "fsdp"
-        if jax.device_count() % (options.replicas * options.tensor):
-            options.replicas = options.tensor = 1
+        if jax.device_count() % Widths.of(options).product:
+            options.update(vars(Widths()))
         subclass: Any = cls
         if cls is Trainer:
             subclass = trainer_class(config, "Call load on your subclass instead.")
-        return subclass(config)._at_step(step)
+        return at_step(subclass(config), step)
 
-    def _at_step(self, step: int | str) -> Self:
-        """Makes this trainer a read-only view of a checkpoint, and restores it."""
-        engine = self._engine
-        if engine.workdir is None:
-            raise UsageError("workdir is None, so there is no checkpoint to read. Set workdir.")
-        engine.loaded_step = step
-        engine.open(tidy=False)
-        return self
+
+def engine_of(trainer: Trainer, *, together: bool = True) -> Engine:
+    """With nothing stale in it. Without `together`, one host may call this alone."""
+    trainer._engine.refresh(together=together)
+    return trainer._engine
+
+
+def plan(trainer: Trainer, memory: int | str | None = None, topology: str | None = None) -> Plan:
+    """What each strategy, microbatch count and remat setting needs on a device. Allocates no state.
+
+    `memory` is the budget per device, by default `strategy.memory` or the device's limit.
+    `topology` names other devices to plan for: nodes of GPUs, such as "h100:2x8", or a TPU slice,
+    such as "v5e:4x4".
+    """
+    budget = read_key("strategy.memory", memory)
+    planner = Planner(engine_of(trainer, together=False).subject(), budget, topology)
+    return planner.plan(planner.candidates())
+
+
+def verify(trainer: Trainer) -> Verification:
+    """Compares the next step's gradients and model state on one device with those under each
+    strategy and with microbatches. It changes nothing and writes nothing."""
+    engine = engine_of(trainer, together=False)
+    verification.require_comparable(engine.devices)
+    with engine.working():
+        now, facts = engine.progress, engine.subject().facts
+        return verification.verify(engine.program, now.state, engine.splits, now.position, facts)
+
+
+def at_step(trainer: T, step: int | str) -> T:
+    """Makes a trainer a read-only view of a checkpoint, and restores it."""
+    engine = engine_of(trainer)
+    if engine.workdir is None:
+        raise UsageError("workdir is None, so there is no checkpoint to read. Set workdir.")
+    engine.loaded_step = step
+    engine.open(tidy=False)
+    return trainer
+
+
+def export_model(trainer: Trainer, out: Path) -> int:
+    """Returns the number of arrays written."""
+    program = engine_of(trainer).program
+    return export(program.evaluation_arrays(trainer.state), out, program.strategy.replicated)
 
 
 def trainer_class(config: ConfigDict, advice: str) -> type[Trainer]:

@@ -13,6 +13,7 @@ from small import Small
 
 import meshfit
 from meshfit.configs import stored
+from meshfit.configs.names import resolve
 from meshfit.configs.overrides import apply_override
 from meshfit.configs.validation import validate
 
@@ -191,3 +192,9 @@ def test_whole_numbers_written_as_floats_are_whole():
     checked = validate(config)
     values = [checked[key] for key in ("seed", "steps", "batch_size", "checkpoint.keep")]
     assert list(map(repr, values)) == ["1", "10", "8", "2"]
+
+
+def test_a_class_in_a_file_whose_name_is_no_identifier_is_found(tmp_path, monkeypatch):
+    (tmp_path / "01-train.py").write_text("class Outer:\n    class Inner: pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert resolve("01-train:Outer.Inner", "trainer").__qualname__ == "Outer.Inner"

@@ -25,3 +25,27 @@ class NoGatherGradient(Pmap):
 class Careless(Strategy):
     def layout(self, array):
         return PartitionSpec("data")
+
+
+class Unnamed(Strategy):
+    """Maps the step over devices, and adds up rightly, but does not say so in `axis_name`."""
+
+    def compile(self, function, shardings, donate):
+        whole = PartitionSpec()
+        specs = {"in_specs": (whole, PartitionSpec("data"), whole), "out_specs": whole}
+        mapped = jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)
+        return super().compile(mapped, shardings, donate)
+
+    def sum(self, tree):
+        return jax.lax.psum(tree, "data")
+
+    def gather(self, rows):
+        return jax.lax.all_gather(rows, "data", tiled=True)
+
+
+class Named(Unnamed):
+    axis_name = "data"
+
+
+class Misnamed(Unnamed):
+    axis_name = "batch"

@@ -64,7 +64,9 @@ def config_keys(section=None, prefix=""):
     found = {}
     for key, value in (meshfit.default_config() if section is None else section).items():
         is_section = hasattr(value, "items") and len(value)
-        found |= config_keys(value, f"{prefix}{key}.") if is_section else {prefix + key: repr(value)}
+        found |= (
+            config_keys(value, f"{prefix}{key}.") if is_section else {prefix + key: repr(value)}
+        )
     return found
 
 
@@ -114,7 +116,9 @@ def draws(way):
 
     class Keep(meshfit.Callback):
         def on_step(self, run):
-            lines.append({n: run.metrics["train"][n] for n in ("seen", "jitter", "kept", "own", "last")})
+            lines.append(
+                {n: run.metrics["train"][n] for n in ("seen", "jitter", "kept", "own", "last")}
+            )
 
     strategy, microbatches = DRAWS[way]
     trainer = Drawing(config_for(None, strategy, steps=6, log_every=1, microbatches=microbatches))
@@ -166,7 +170,9 @@ STORED = {"nnx": {"ema_decay": 0.5}, "linen": {}}
 def train_stored(kind, workdir, steps):
     options = {"best": "max:test/score", "keep": 1}
     config = config_for(workdir, "fsdp", steps=steps, eval_every=2, log_every=2, **STORED[kind])
-    config.update(model={"kind": kind}, checkpoint=options, optimizer={"options": {"momentum": 0.9}})
+    config.update(
+        model={"kind": kind}, checkpoint=options, optimizer={"options": {"momentum": 0.9}}
+    )
     trainer, counting = Stored(config), Counting()
     trainer.fit([counting, meshfit.callbacks.EarlyStopping("max:test/score", patience=4)])
     state = trainer.state

@@ -26,6 +26,8 @@ def test_hybrid_and_tensor_layouts_conform(name, widths):
     [
         (plugins.NoSum, "sum must"),
         (plugins.NoGatherGradient, "gather's gradient"),
+        (plugins.Unnamed, "axis_name must name the axis"),
+        (plugins.Misnamed, "axis_name is 'batch'"),
         (plugins.Careless, "layout gave"),
     ],
 )
@@ -87,3 +89,29 @@ def test_rules_reach_parameters_and_their_moments():
 def test_options_that_do_not_suit_are_refused(options, message):
     with pytest.raises(meshfit.UsageError, match=message):
         mlp("fsdp", **{f"strategy__{key}": value for key, value in options.items()}).fit()
+
+
+def test_a_plug_in_that_names_its_axis_conforms():
+    check_strategy(plugins.Named)
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("pmap", {"replicas": 2}),
+        ("jit", {"replicas": 2}),
+        ("plugins:Rowwise", {"rules": [("up", ("tensor",))]}),
+    ],
+)
+def test_an_option_that_has_no_effect_gets_a_warning(name, options):
+    with pytest.warns(UserWarning, match=f"strategy.{next(iter(options))}=.* has no effect"):
+        assert mlp(name, **{f"strategy__{key}": x for key, x in options.items()}).step == 0
+
+
+@pytest.mark.filterwarnings("error:.*no effect")
+def test_a_plug_in_that_reads_an_option_gets_no_warning():
+    class Grouped(meshfit.strategies.Strategy):
+        def layout(self, array):
+            return P("data") if self.options.replicas < 4 and array.shape else P()
+
+    assert mlp(Grouped, strategy__replicas=2).step == 0

@@ -14,11 +14,13 @@ from flax import traverse_util
 from meshfit import trees
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
-from meshfit.state import State
+from meshfit.model.state import State
 
 FORMAT_VERSION = 1
 # The two Orbax items of a step.
 STATE, RECORD = "state", "meshfit"
+# Where the best step is noted among the hooks' states.
+BEST_KEY = "Saving"
 
 
 class DamageError(Exception):
@@ -116,7 +118,8 @@ def refuse_other_shapes(
     what = "model" if of_model else "optimizer, freeze or ema_decay"
     lines = [f"{folder} does not fit this {what}:"]
     lines += [f"  {name}: saved {pairs[name][0]}, now {pairs[name][1]}" for name in shown[:12]]
-    lines += [f"  and {len(shown) - 12} more"] * (len(shown) > 12)
+    if len(shown) > 12:
+        lines.append(f"  and {len(shown) - 12} more")
     if changes := stored.describe_changes(record.config, config):
         lines.append(f"Changed in the config: {'; '.join(changes)}")
     both = now.keys() & record.arrays.keys() & set(of_model)

@@ -14,8 +14,8 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import DamageError, Record
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, UsageError, some_of
-from meshfit.reporting.console import quiet_abandoned_transfers, quiet_libraries
-from meshfit.state import State
+from meshfit.console import quiet_abandoned_transfers, quiet_libraries
+from meshfit.model.state import State
 
 # How TensorStore and XLA name the failures that say nothing about a file's content.
 _NOT_DAMAGE = (

@@ -17,8 +17,8 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import Record
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, some_of
-from meshfit.reporting.console import quiet_abandoned_transfers
-from meshfit.state import State
+from meshfit.console import quiet_abandoned_transfers
+from meshfit.model.state import State
 
 _PATIENCE_SECONDS = 30
 
@@ -90,8 +90,12 @@ class Saver:
             self._finishing.join(_PATIENCE_SECONDS if failure and hosts.count() > 1 else None)
         is_busy = self._finishing and self._finishing.is_alive()
         if self._checkpointer is not None and not (self._failure or is_busy):
-            with contextlib.suppress(*[RunError] * bool(failure)), self._explained():
-                self._checkpointer.close()
+            try:
+                with self._explained():
+                    self._checkpointer.close()
+            except RunError:
+                if failure is None:  # Otherwise it would hide the cause.
+                    raise
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

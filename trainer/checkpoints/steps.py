@@ -8,9 +8,9 @@ from typing import Any
 
 from etils import epath
 
-from meshfit.checkpoints.record import RECORD, STATE, DamageError, read_record
-from meshfit.checkpoints.workdir import is_remote
+from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, read_record
 from meshfit.configs.errors import UsageError, some_of
+from meshfit.store import store_of
 
 _OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}
 _LEFTOVER = re.compile(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+")
@@ -23,11 +23,6 @@ def _names(folder: epath.Path) -> set[str]:
         return set()
 
 
-def _is_unfinished(folder: epath.Path) -> bool:
-    # An object store has no atomic rename, so there Orbax writes in place and marks the end.
-    return is_remote(folder) and "commit_success.txt" not in _names(folder)
-
-
 def _numbered(root: epath.Path) -> list[int]:
     """Our step folders, sound or not. One with only somebody else's files in it is not ours."""
     numbers = (int(name) for name in _names(root) if re.fullmatch(r"0|[1-9][0-9]*", name))
@@ -36,7 +31,7 @@ def _numbered(root: epath.Path) -> list[int]:
 
 
 def list_steps(root: epath.Path) -> list[int]:
-    return [step for step in _numbered(root) if not _is_unfinished(root / str(step))]
+    return [step for step in _numbered(root) if not store_of(root).is_unfinished(root / str(step))]
 
 
 def list_damaged(root: epath.Path) -> list[str]:
@@ -44,7 +39,7 @@ def list_damaged(root: epath.Path) -> list[str]:
 
 
 def set_aside(root: epath.Path, step: int) -> str:
-    names = (f"damaged-{step}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+    names = (f"damaged-{step}-{n}" if n > 1 else f"damaged-{step}" for n in itertools.count(1))
     name = next(name for name in names if not (root / name).exists())
     (root / str(step)).rename(root / name)
     return name
@@ -52,7 +47,9 @@ def set_aside(root: epath.Path, step: int) -> str:
 
 def clear_leftovers(root: epath.Path) -> None:
     """Removes what a killed save or prune left. Call it only with the lock held."""
-    unfinished = [str(step) for step in _numbered(root) if _is_unfinished(root / str(step))]
+    unfinished = [
+        str(step) for step in _numbered(root) if store_of(root).is_unfinished(root / str(step))
+    ]
     for name in [*filter(_LEFTOVER.fullmatch, _names(root)), *unfinished]:
         (root / name).rmtree()
 
@@ -60,21 +57,15 @@ def clear_leftovers(root: epath.Path) -> None:
 def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> None:
     for step in list_steps(root)[:-keep] if keep else ():
         folder = root / str(step)
-        if step in spare or _names(folder) - _OURS:
-            continue
-        # First make it no step at all, so that a kill cannot leave half of one.
-        if is_remote(folder):
-            (folder / "commit_success.txt").unlink()
-            folder.rmtree()
-        else:
-            folder.rename(root / f"pruning-{step}").rmtree()
+        if step not in spare and not _names(folder) - _OURS:
+            store_of(root).remove_step(folder)
 
 
 def read_best(root: epath.Path) -> dict[str, Any] | None:
     """The `metric`, `value` and `step` of the best step, as the newest sound checkpoint has it."""
     for step in reversed(list_steps(root)):
         with contextlib.suppress(DamageError):
-            return read_record(root / str(step)).hooks.get("Saving")
+            return read_record(root / str(step)).hooks.get(BEST_KEY)
     return None
 
 

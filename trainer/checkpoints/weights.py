@@ -17,10 +17,10 @@ from meshfit import trees
 from meshfit.checkpoints import record as records
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.checksums import checksums
-from meshfit.checkpoints.workdir import absolute, is_remote
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError, some_of
-from meshfit.reporting.console import notice
+from meshfit.console import notice
+from meshfit.store import absolute, store_of
 
 
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -115,11 +115,7 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, _Lazy]:
         raise UsageError(
             f"{folder} is damaged: {error}. Start from another step's folder."
         ) from None
-    base = f"{folder / records.STATE}/"
-    store = {
-        "driver": "ocdbt",
-        "base": base if is_remote(base) else {"driver": "file", "path": base},
-    }
+    store = {"driver": "ocdbt", "base": store_of(folder).kvstore(folder / records.STATE)}
 
     def read(name: str, index: Any) -> np.ndarray:
         spec = {"driver": "zarr", "kvstore": store | {"path": name.replace("/", ".")}}

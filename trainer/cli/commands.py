@@ -31,17 +31,24 @@ def _make_trainer(arguments: Namespace) -> "Trainer":
     return trainer_class(config, "In get_config(), set config.trainer to yours.")(config)
 
 
+def _load_trainer(arguments: Namespace) -> "Trainer":
+    trainer = _make_trainer(arguments)
+    from meshfit.trainer import at_step
+
+    return at_step(trainer, arguments.step)
+
+
 def train(arguments: Namespace) -> int:
     _make_trainer(arguments).fit()
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
-    trainer = _make_trainer(arguments)._at_step(arguments.step)
-    from meshfit.reporting.console import say
+    trainer = _load_trainer(arguments)
+    from meshfit.console import say
     from meshfit.reporting.writers import strict
 
-    for split in arguments.split or trainer._engine.splits.held_out or ["train"]:
+    for split in arguments.split or [name for name in trainer.data if name != "train"] or ["train"]:
         values = {name: strict(value) for name, value in trainer.evaluate(split).items()}
         say(json.dumps({"step": trainer.step, "split": split, **values}))
     return 0
@@ -75,12 +82,11 @@ def export(arguments: Namespace) -> int:
     out = Path(arguments.out).expanduser()
     if out.suffix != ".safetensors":
         raise UsageError(f"--out {out} must end in .safetensors, the format that export writes.")
-    trainer = _make_trainer(arguments)._at_step(arguments.step)
-    from meshfit.checkpoints.export import export
-    from meshfit.reporting.console import say
+    trainer = _load_trainer(arguments)
+    from meshfit.console import say
+    from meshfit.trainer import export_model
 
-    program = trainer._engine.program
-    count = export(program.evaluation_arrays(trainer.state), out, program.strategy.replicated)
+    count = export_model(trainer, out)
     say(f"Wrote {count} arrays of step {trainer.step} to {out}.")
     return 0
 

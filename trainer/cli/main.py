@@ -40,6 +40,6 @@ def _origin(error: Exception) -> str:
 
 
 def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
-    from meshfit.reporting.console import Bar
+    from meshfit.console import Bar
 
     Bar.write(f"meshfit: warning: {message}", file=sys.stderr, nolock=True)

@@ -4,7 +4,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from meshfit.cluster import hosts
-from meshfit.reporting.console import notice
+from meshfit.console import notice
 
 
 def turn_off_if_unsafe() -> None:

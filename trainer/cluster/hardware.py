@@ -57,3 +57,8 @@ def memory_limit(device: Any, devices_on_host: int) -> int | None:
     if device.platform == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices_on_host
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA gives the cause in the text alone."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

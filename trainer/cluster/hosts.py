@@ -69,9 +69,14 @@ class Channel:
             try:
                 return store.blocking_key_value_get(key, 1000)
             except jax.errors.JaxRuntimeError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
+                if not is_timeout(error):
                     raise
         raise RunError("The exchange with the other hosts was cancelled.")
+
+
+def is_timeout(error: BaseException) -> bool:
+    """The coordination service gives its status in the text alone."""
+    return "DEADLINE_EXCEEDED" in str(error)
 
 
 def exchange(value: T) -> list[T]:

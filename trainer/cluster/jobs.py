@@ -113,5 +113,6 @@ def _tpu(env: Mapping[str, str]) -> Job | None:
 
 def _kubernetes(env: Mapping[str, str]) -> Job | None:
     if "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:
-        return Job("Kubernetes", coordinator=env.get(COORDINATOR), detection="k8s")
+        # JAX's detector for it has no name to be asked for by.
+        return Job("Kubernetes", coordinator=env.get(COORDINATOR), detection=None)
     return None

@@ -9,6 +9,7 @@ import warnings
 
 import jax
 
+from meshfit import console
 from meshfit.cluster import failures, gpus, hosts, jobs
 from meshfit.configs.errors import UsageError
 
@@ -29,6 +30,7 @@ def initialize(
     if your script uses JAX before that. `timeout` is how many seconds to wait for the other
     processes: by default MESHFIT_JOIN_TIMEOUT, or 300.
     """
+    console.speak_only_if(hosts.is_lead)
     if jax.distributed.is_initialized():
         return
     given = (coordinator, processes, process_id)
@@ -41,7 +43,7 @@ def initialize(
                 stacklevel=2,
             )
         return
-    if job.detection == "k8s" and not importlib.util.find_spec("kubernetes"):
+    if job.launcher == "Kubernetes" and not importlib.util.find_spec("kubernetes"):
         raise UsageError(
             "This is an indexed Kubernetes job. Install meshfit's k8s extra so that it can find "
             f"the other pods, or set {jobs.COORDINATOR} and {jobs.PROCESSES}."
@@ -82,7 +84,7 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
             coordinator_bind_address=job.coordinator if on_loopback else None,
         )
     except RuntimeError as error:
-        if "before" not in str(error):
+        if not _is_too_late(error):
             raise
         if job.launcher == "a TPU VM" and jax.process_count() == 1:
             return False
@@ -93,6 +95,11 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
     finally:
         timer.cancel()
     return True
+
+
+def _is_too_late(error: RuntimeError) -> bool:
+    """JAX has no public way to ask whether its backends have started."""
+    return "must be called before" in str(error)
 
 
 def own_gpus() -> list[str]:

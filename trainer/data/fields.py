@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from meshfit.configs.errors import UsageError, some_of
-from meshfit.reporting.console import notice
+from meshfit.console import notice
 
 # The split name of a source that is given directly.
 UNNAMED = ""
@@ -89,9 +89,10 @@ class Fields:
         for example, index in zip(examples, indices, strict=True):
             if example is None or (found := set(field_names(example))) != expected:
                 got = "is None" if example is None else f"has the fields {sorted(found)}"
+                which = f" {sorted(expected)}" if any(expected) else ""
                 raise UsageError(
                     f"{where(self.split, None, index)}: the example {got}, but every example "
-                    f"must have the same fields{f' {sorted(expected)}' * any(expected)}."
+                    f"must have the same fields{which}."
                 )
         return map_fields(lambda name, *values: self._column(name, values, indices), *examples)
 

@@ -1,17 +1,20 @@
 """A trainer's splits, each checked once."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from meshfit.configs.defaults import default_config
 from meshfit.configs.errors import UsageError, suggest
-from meshfit.data.fields import Fields
+from meshfit.configs.validation import with_changes
+from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
-from meshfit.data.table import to_host
+from meshfit.data.table import is_table, to_host
+from meshfit.strategies import Strategy
 
 
 class Splits:
@@ -29,6 +32,33 @@ class Splits:
         self.data = {name: to_host(source, name) for name, source in data.items()}
         self.sources = {name: open_source(source, name) for name, source in self.data.items()}
         self.fields = {name: Fields(name, noticed) for name in self.sources}
+        self._opened = self._identities()
+
+    @staticmethod
+    def unnamed(source: Any, noticed: set[str]) -> tuple[Source, Fields]:
+        return open_source(source, UNNAMED), Fields(UNNAMED, noticed)
+
+    def _identities(self) -> list[tuple[Any, Any]]:
+        tables = [source for source in self.data.values() if isinstance(source, dict)]
+        return [item for mapping in (self.data, *tables) for item in mapping.items()]
+
+    @property
+    def were_replaced(self) -> bool:
+        """Whether the user has put another split, or another column, into `data`."""
+        now, then = ([(k, id(x)) for k, x in each] for each in (self._identities(), self._opened))
+        return now != then
+
+    @property
+    def read_live(self) -> list[Any]:
+        """The user's own objects that examples are taken from as they are needed."""
+        raws = (x.raw if isinstance(x, Source) else x for x in self.data.values())
+        return [raw for raw in raws if not is_table(raw)]
+
+    def example(self, name: str, config: ConfigDict, devices: Sequence[Any]) -> Any:
+        """The shapes of one example."""
+        shards = Shards(Strategy(devices, default_config().strategy), config.batch_size)
+        config = with_changes(config, {"loader.workers": 0})
+        return Loader(*self[name], shards, config, training=name == "train").example()
 
     def __getitem__(self, name: str) -> tuple[Source, Fields]:
         if name not in self.sources:

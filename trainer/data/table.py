@@ -8,9 +8,9 @@ import numpy as np
 
 from meshfit import trees
 from meshfit.configs.errors import UsageError
+from meshfit.console import notice
 from meshfit.data.fields import is_numeric, map_fields, narrow, where
-from meshfit.reporting.console import notice
-from meshfit.reporting.units import format_bytes
+from meshfit.units import format_bytes
 
 
 def is_table(source: Any) -> bool:

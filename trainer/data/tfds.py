@@ -1,12 +1,14 @@
 """TensorFlow Datasets as sources, without TensorFlow."""
 
+import difflib
 import os
+import re
 from typing import Any
 
 from meshfit.cluster import hosts
 from meshfit.configs.errors import UsageError
+from meshfit.console import notice, quiet_libraries
 from meshfit.data.tfrecord import Records
-from meshfit.reporting.console import notice, quiet_libraries
 
 
 def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None = None) -> Any:
@@ -54,17 +56,24 @@ def _prepare(tfds: Any, name: str, folder: Any) -> None:
         notice(f"Preparing {name} in {builder.data_dir}. This happens once.")
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config)
-    except tfds.core.DatasetNotFoundError as error:
-        near = [line.strip() for line in str(error).splitlines() if "Did you mean" in line]
+    except tfds.core.DatasetNotFoundError:
+        known = tfds.list_builders(with_community_datasets=False)
+        near = difflib.get_close_matches(re.split("[/:]", name)[0], known, n=1)
+        hint = f"Did you mean {near[0]!r}?" if near else "Check the name and the folder."
         raise UsageError(
             f"from_tfds: {name!r} is not in data_dir={folder!r}, and TFDS has no dataset of that "
-            f"name. {near[0] if near else 'Check the name and the folder.'}"
+            f"name. {hint}"
         ) from None
     except ImportError as error:
-        if "tensorflow" not in str(error).lower():
+        if not _is_missing_tensorflow(error):
             raise
         raise UsageError(
             f"from_tfds: preparing {name!r} needs TensorFlow, though reading it does not. Install "
             "meshfit's tfds-prepare extra (pip install '.[tfds-prepare]' in its folder), or point "
             "data_dir at a prepared copy."
         ) from None
+
+
+def _is_missing_tensorflow(error: ImportError) -> bool:
+    """TFDS imports it lazily, and raises the failure again with no `name`."""
+    return "tensorflow" in str(error).lower()

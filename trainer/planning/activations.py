@@ -10,12 +10,12 @@ from jax.interpreters import partial_eval
 from ml_collections import ConfigDict
 
 from meshfit.model.policy import Policy
-from meshfit.model.site import Site
-from meshfit.objective import Objective
+from meshfit.model.view import View
 from meshfit.planning import liveness
 from meshfit.planning.liveness import Kind
-from meshfit.program import Recipe
-from meshfit.survey import trial_inputs
+from meshfit.step.objective import Objective
+from meshfit.step.recipe import Recipe
+from meshfit.step.survey import trial_inputs
 
 # Tracing with a prime in the number of rows shows which arrays grow with it: their sizes have
 # that factor. The 8 leaves room for models that cut a batch into parts.
@@ -40,7 +40,7 @@ class Activations:
             recipe.methods,
             recipe.blueprint,
             config,
-            site=Site(device),
+            View(device),
             watcher=self._watch,
             list_calls=True,
         )

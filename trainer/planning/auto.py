@@ -1,32 +1,37 @@
 """Resolves `strategy.name = "auto"` to a real strategy."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from meshfit.cluster import hosts
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
-from meshfit.planning.planner import Planner
-from meshfit.reporting.console import notice
+from meshfit.console import notice
+from meshfit.planning.planner import Planner, Subject
 from meshfit.reporting.summary import device_signature
-from meshfit.reporting.units import format_bytes
-
-if TYPE_CHECKING:
-    from meshfit.engine import Engine
+from meshfit.units import format_bytes
 
 # What the choice was made from, besides the devices and the model.
 _BASIS = ("strategy.", "batch_size", "microbatches", "remat", "precision")
 
 
-def choose_layout(engine: "Engine") -> dict[str, Any]:
-    """The choice's `options` for `config.strategy`, and the `basis` on which it holds."""
-    values = stored.flat_values(engine.saved_config)
+def choose_layout(
+    subject: Callable[[], Subject],
+    saved: Mapping[str, Any],
+    devices: Sequence[Any],
+    last: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The choice's `options` for `config.strategy`, and the `basis` on which it holds.
+
+    `last` is the run's last start. If its choice still holds, no data is read for `subject`.
+    """
+    values = stored.flat_values(saved)
     basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
-    basis["devices"] = device_signature(engine.devices)
-    last = engine.workdir.last_start() if engine.workdir else {}
+    basis["devices"] = device_signature(devices)
     if (last.get("auto") or {}).get("basis") == basis:
         notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
         return last["auto"]
-    planner = Planner(engine, None, None)
+    planner = Planner(subject())
     return {"basis": basis, "options": hosts.from_lead(lambda: _choose(planner))}
 
 
@@ -48,4 +53,4 @@ def _choose(planner: Planner) -> dict[str, Any]:
         f"{format_bytes(planner.memory)} per device ({best.source}), and "
         f"{format_bytes(best.traffic_bytes)} of traffic per step."
     )
-    return {"name": best.strategy, "replicas": best.replicas, "tensor": best.tensor}
+    return best.way.options

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from meshfit.data.shards import Shards
-from meshfit.program import Program
+from meshfit.step.program import Program
 from meshfit.strategies.compiling import unless_set_by_user
 
 

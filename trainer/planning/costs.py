@@ -8,7 +8,7 @@ import jax
 from meshfit import trees
 from meshfit.model.blueprint import Slot
 from meshfit.planning.activations import Shares
-from meshfit.program import Program
+from meshfit.step.program import Program
 
 
 def gradient_bytes(program: Program) -> int:

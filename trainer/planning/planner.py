@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 from ml_collections import ConfigDict
@@ -11,50 +11,48 @@ from ml_collections import ConfigDict
 from meshfit import trees
 from meshfit.cluster import hardware
 from meshfit.configs.errors import UsageError
-from meshfit.configs.names import name_of
-from meshfit.configs.validation import read_key, with_changes
-from meshfit.objective import class_name
+from meshfit.configs.validation import with_changes
+from meshfit.data.sources import Source
 from meshfit.planning import costs
 from meshfit.planning.activations import Activations, Shares
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
-from meshfit.program import Program
 from meshfit.reporting.summary import device_signature, state_bytes
+from meshfit.step.objective import class_name
+from meshfit.step.program import Program
+from meshfit.step.recipe import Recipe
+from meshfit.step.survey import Survey, choose_steps_per_call
 from meshfit.strategies import registry
-from meshfit.survey import choose_steps_per_call
-
-if TYPE_CHECKING:
-    from meshfit.engine import Engine
-    from meshfit.trainer import Trainer
+from meshfit.strategies.layouts import Layout, Widths
 
 _MOST_COMPILES = 3
-Layout = tuple[str, int, int]  # A strategy's name, replicas and tensor width.
 
 
-def plan(trainer: "Trainer", memory: int | str | None = None, topology: str | None = None) -> Plan:
-    """What each strategy, microbatch count and remat setting needs on a device. Allocates no state.
+class Subject(NamedTuple):
+    """What is planned for."""
 
-    `memory` is the budget per device, by default `strategy.memory` or the device's limit.
-    `topology` names other devices to plan for: nodes of GPUs, such as "h100:2x8", or a TPU slice,
-    such as "v5e:4x4".
-    """
-    planner = Planner(trainer._engine, read_key("strategy.memory", memory), topology)
-    return planner.plan(planner.candidates())
+    recipe: Recipe
+    config: ConfigDict
+    devices: Sequence[Any]  # Those at hand.
+    source: Source  # Of the training split.
+    example: Any
+    facts: Survey
 
 
 class Planner:
-    def __init__(self, engine: "Engine", memory: int | None, topology: str | None) -> None:
-        self.engine, self.config = engine, engine.config
-        self.devices = absent_devices(topology) if topology else engine.devices
-        self.memory = memory or self.config.strategy.memory or self._limit(topology is None)
+    def __init__(
+        self, subject: Subject, memory: int | None = None, topology: str | None = None
+    ) -> None:
+        self.recipe, self.config, at_hand, self._source, self.example, self.facts = subject
+        self.devices = absent_devices(topology) if topology else at_hand
         budget = memory or self.config.strategy.memory
+        self.memory = budget or self._limit(topology is None)
         self._is_whole_card = not budget and bool(topology) and self.devices[0].platform == "gpu"
-        self.example = engine.example()
-        self.facts = engine.survey(self.example)
         self.remat = tuple(map(class_name, self.config.remat))
+        # The config's own choices. The layout's strategy may be "auto".
+        self.own = Layout.of(self.config.strategy), self.config.microbatches, self.remat
         self.activations = functools.cache(self._activations)
-        self._names: dict[str, Any] = {}
 
     def _limit(self, is_present: bool) -> int:
         local = [d for d in self.devices if d.process_index == jax.process_index()] or self.devices
@@ -70,47 +68,40 @@ class Planner:
 
     def _activations(self, remat: tuple[str, ...]) -> Activations:
         return Activations(
-            self.engine.recipe,
+            self.recipe,
             with_changes(self.config, {"remat": remat}),
             self.example,
             self.devices[0],
         )
 
     def program(self, layout: Layout, microbatches: int = 1, remat: Sequence[str] = ()) -> Program:
-        name, replicas, tensor = layout
-        options = {"name": self._names.get(name, name), "replicas": replicas, "tensor": tensor}
-        changes = {f"strategy.{key}": value for key, value in options.items()}
-        config = with_changes(
-            self.config, {**changes, "microbatches": microbatches, "remat": remat}
-        )
+        changes = {**layout.changes, "microbatches": microbatches, "remat": remat}
+        config = with_changes(self.config, changes)
         strategy = registry.make_strategy(config.strategy, self.devices)
-        return Program(self.engine.recipe, strategy, config)
-
-    def own_layout(self) -> Layout | None:
-        options = self.config.strategy
-        name = name_of(options.name) or options.name
-        self._names[name] = options.name
-        return None if name == "auto" else (name, options.replicas, options.tensor)
+        return Program(self.recipe, strategy, config)
 
     def _programs(self) -> Iterator[tuple[Layout, Program]]:
-        options, own = self.config.strategy, self.own_layout()
+        own, count = self.own[0], len(self.devices)
         # Links between slices, or between hosts without a torus, are the slow ones.
         island = "slice_index" if self.devices[0].platform == "tpu" else "process_index"
         islands = len({getattr(device, island, 0) for device in self.devices})
-        layouts = [(name, 1, 1) for name in ("jit", "pmap", "zero1", "fsdp")]
-        layouts += [("fsdp", n, 1) for n in (islands, options.replicas) if n < len(self.devices)]
-        layouts += [("fsdp", 1, width) for width in (options.tensor, 2, 4, 8)]
-        for layout in dict.fromkeys([*layouts, *filter(None, [own])]):
+        widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
+        widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
+        layouts = [Layout(name) for name in ("jit", "pmap", "zero1", "fsdp")]
+        layouts += [Layout("fsdp", each) for each in widths]
+        if own.strategy != "auto":
+            layouts.append(own)
+        for layout in dict.fromkeys(layouts):
             try:
                 yield layout, self.program(layout)
             except UsageError:
                 # Only the widths and replicas that we made up may fail to suit the model.
-                if layout == own or layout[1:] == (1, 1):
+                if layout == own or layout.widths == Widths():
                     raise
 
     def _microbatch_counts(self, shards: int) -> list[int]:
         size, own = self.config.batch_size, self.config.microbatches
-        blueprint = self.engine.recipe.blueprint
+        blueprint = self.recipe.blueprint
         must_divide = any(map(blueprint.is_live_statistic, blueprint.variables))
         rows = -(-size // shards)
         more = [n for n in (*(2**i for i in range(rows.bit_length())), rows) if n != own]
@@ -131,7 +122,7 @@ class Planner:
                 rows = -(-self.config.batch_size // (shards * count))
                 found += [
                     Candidate(
-                        *layout,
+                        layout,
                         microbatches=count,
                         remat=remat,
                         parameter_bytes=parts["parameters"],
@@ -154,14 +145,14 @@ class Planner:
         c.fits = c.peak_bytes <= self.memory
 
     def _compile(self, c: Candidate) -> None:
-        program = self.program((c.strategy, c.replicas, c.tensor), c.microbatches, c.remat)
+        program = self.program(c.way, c.microbatches, c.remat)
         platform = self.devices[0].platform
         try:
             lowered = lower_step(program, self.example, self.steps_per_call(program.config))
             peak = compiled_peak(compile_alone(lowered, platform), platform)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not hardware.is_out_of_memory(error):
                 raise
             peak = max(refused_bytes(str(error)) or c.peak_bytes, self.memory + 1)
         # The compiler may reuse a gradient's memory before the last one is made.
@@ -171,18 +162,13 @@ class Planner:
         self._total(c)
 
     def steps_per_call(self, config: ConfigDict) -> int:
-        source, _ = self.engine.splits["train"]
         return choose_steps_per_call(
-            self.facts, config, source, self.example, self.devices[0].platform
+            self.facts, config, self._source, self.example, self.devices[0].platform
         )
 
     def plan(self, candidates: list[Candidate], compile: bool = True) -> Plan:
         # pmap is never advised: it draws other random numbers, and saves nothing over jit.
-        own = (self.own_layout(), self.config.microbatches, self.remat)
-        is_own = {
-            id(c): ((c.strategy, c.replicas, c.tensor), c.microbatches, c.remat) == own
-            for c in candidates
-        }
+        is_own = {id(c): (c.way, c.microbatches, c.remat) == self.own for c in candidates}
         choices = sorted(
             (c for c in candidates if c.strategy != "pmap" or is_own[id(c)]),
             key=lambda c: not is_own[id(c)],
@@ -220,21 +206,20 @@ class Planner:
         )
 
     def _overrides(self, c: Candidate) -> dict[str, Any]:
-        own = (*(self.own_layout() or ("auto", 1, 1)), self.config.microbatches, self.remat)
-        keys = ("strategy.name", "strategy.replicas", "strategy.tensor", "microbatches", "remat")
-        new = (c.strategy, c.replicas, c.tensor, c.microbatches, c.remat)
-        changes = {
-            key: value for key, value, old in zip(keys, new, own, strict=True) if value != old
-        }
+        old, new = (
+            {**layout.changes, "microbatches": microbatches, "remat": remat}
+            for layout, microbatches, remat in (self.own, (c.way, c.microbatches, c.remat))
+        )
+        changes = {key: value for key, value in new.items() if value != old[key]}
         return changes | ({"remat": ",".join(c.remat) or None} if "remat" in changes else {})
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
-        sharded = [c for c in candidates if (c.strategy, c.replicas, c.tensor) == ("fsdp", 1, 1)]
-        shapes = self.engine.recipe.shapes
+        sharded = [c for c in candidates if c.way == Layout("fsdp")]
+        shapes = self.recipe.shapes
         params = trees.named(shapes.params)
         arrays = [
             *jax.tree.leaves(shapes),
-            *(params[n] for n in self.engine.recipe.blueprint.trainable),
+            *(params[n] for n in self.recipe.blueprint.trainable),
         ]
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):
             held = sum(

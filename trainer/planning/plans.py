@@ -4,16 +4,15 @@ import dataclasses
 import shlex
 from typing import Any
 
-from meshfit.reporting.units import format_bytes, format_table
+from meshfit.strategies.layouts import Layout, Widths
+from meshfit.units import format_bytes, format_table
 
 
 @dataclasses.dataclass
 class Candidate:
     """One way to run. Bytes are per device, and traffic is per step."""
 
-    strategy: str
-    replicas: int
-    tensor: int
+    way: Layout
     microbatches: int
     remat: tuple[str, ...]
     parameter_bytes: int
@@ -28,9 +27,22 @@ class Candidate:
     recommended: bool = False
 
     @property
+    def strategy(self) -> str:
+        return self.way.name
+
+    @property
     def layout(self) -> str:
-        widths = {"replicas": self.replicas, "tensor": self.tensor}
-        return self.strategy + "".join(f" {key}={n}" for key, n in widths.items() if n > 1)
+        return str(self.way)
+
+    def __getattr__(self, width: str) -> int:
+        """`replicas`, `tensor` and any other width."""
+        if width not in vars(Widths()):
+            raise AttributeError(width)
+        return getattr(self.way.widths, width)
+
+    def to_json(self) -> dict[str, Any]:
+        rest = {name: value for name, value in vars(self).items() if name != "way"}
+        return {"strategy": self.strategy, **vars(self.way.widths), **rest}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,7 +66,7 @@ class Plan:
 
     def to_json(self) -> list[dict[str, Any]]:
         shared = {"memory_bytes": self.memory, "compiler": self.compiler}
-        return [dataclasses.asdict(candidate) | shared for candidate in self.candidates]
+        return [candidate.to_json() | shared for candidate in self.candidates]
 
     def __repr__(self) -> str:
         header = (

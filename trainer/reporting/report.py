@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from meshfit.checkpoints import steps
-from meshfit.checkpoints.workdir import Workdir, read_lines
+from meshfit.checkpoints.lines import read_lines
+from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
 from meshfit.reporting import charts
-from meshfit.reporting.units import format_bytes
+from meshfit.units import format_bytes
 
 _SPEED = ("examples_per_second", "data_wait", "mfu")
 _NOT_CURVES = ("step", "split", "examples", "straggler")
@@ -132,7 +133,7 @@ def _latest(runs: Sequence[_Run]) -> str:
         values = [x[name] for x in run.lines if x.get("split") == split and name in x]
         value = values[-1] if values else ""
         if isinstance(value, list):
-            return "\n".join(map(str, value[:20])) + "\n..." * (len(value) > 20)
+            return "\n".join(map(str, [*value[:20], "..."] if len(value) > 20 else value))
         return (
             f"{value:.5g}" if isinstance(value, float) else "not finite" if value is None else value
         )

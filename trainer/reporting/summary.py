@@ -11,20 +11,14 @@ from meshfit import trees
 from meshfit.cluster.roll_call import Answer
 from meshfit.configs.errors import some_of
 from meshfit.data.shards import Shards
-from meshfit.program import Program
-from meshfit.reporting.units import format_bytes, format_table, plural
-from meshfit.strategies import Strategy
+from meshfit.step.program import Program
+from meshfit.strategies.layouts import Layout
+from meshfit.units import format_bytes, format_table, plural
 
 
 def device_signature(devices: Sequence[Any]) -> str:
     hosts = len({device.process_index for device in devices})
     return f"{len(devices)} × {devices[0].device_kind} on {plural(hosts, 'host')}"
-
-
-def strategy_name(strategy: Strategy) -> str:
-    options = strategy.options
-    name = getattr(options.name, "__name__", options.name)
-    return name + "".join(f" {k}={options[k]}" for k in ("replicas", "tensor") if options[k] > 1)
 
 
 def state_bytes(program: Program) -> dict[str, int]:
@@ -45,7 +39,7 @@ def describe_start(
     if (idle := jax.device_count() - len(strategy.devices)) > 0:
         ids = some_of(device.id for device in strategy.devices)
         devices += f" (ids {ids}; strategy.devices leaves {idle} visible but unused)"
-    rows = [("strategy", strategy_name(strategy)), ("devices", devices)]
+    rows = [("strategy", str(Layout.of(strategy.options))), ("devices", devices)]
     for host, answer in enumerate(answers if len(answers) > 1 else ()):
         ids = some_of(answer["devices"])
         rows.append((f"  host {host}", f"{answer['node']}, process {answer['pid']}, devices {ids}"))
@@ -65,7 +59,9 @@ def describe_start(
         sum(math.prod(blueprint.slots[name].shape) for name in names)
         for names in (blueprint.parameters, blueprint.trainable)
     )
-    model = plural(total, "parameter") + f", {trained:,} of them trained" * (trained < total)
+    model = plural(total, "parameter")
+    if trained < total:
+        model += f", {trained:,} of them trained"
     parts = state_bytes(program)
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
@@ -79,7 +75,7 @@ def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:
     return {
         "step": step,
         "time": datetime.datetime.now(datetime.UTC).isoformat(),
-        "strategy": strategy_name(strategy),
+        "strategy": str(Layout.of(strategy.options)),
         "devices": device_signature(strategy.devices),
         "mesh": dict(strategy.mesh.shape),
         "bytes_per_device": state_bytes(program),

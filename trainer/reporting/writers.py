@@ -12,15 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints.workdir import (
-    Workdir,
-    append_line,
-    is_remote,
-    parse_lines,
-    read_lines,
-    write_whole,
-)
+from meshfit.checkpoints.lines import append_line, parse_lines, read_lines
+from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs.errors import UsageError
+from meshfit.store import store_of
 
 
 class Writer(Protocol):
@@ -68,18 +63,18 @@ class JsonLines:
         if not path.exists():
             return
         content = path.read_bytes()
-        records, foreign = parse_lines(content)
+        records, foreign = parse_lines(content, path)
         if foreign:
             copies = (path.with_name(f"metrics-edited-{n}.jsonl") for n in itertools.count(1))
             copy = next(copy for copy in copies if not copy.exists())
-            write_whole(copy, content)
+            store_of(path).write_whole(copy, content)
             warnings.warn(
                 f"{path} has lines that are not JSON objects with a step, such as "
                 f"{foreign[0][:60]!r}. It goes on without them; the file as it was is {copy.name}.",
                 stacklevel=1,
             )
         kept = (line for line in records if step and line["step"] <= step)
-        write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        store_of(path).write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}
@@ -99,8 +94,7 @@ def strict(value: Any) -> Any:
 
 class TensorBoard:
     def __init__(self, folder: epath.Path, step: int) -> None:
-        if not is_remote(folder):
-            folder.mkdir(exist_ok=True)
+        store_of(folder).make_folder(folder)
         self._folder, self._first_step = folder, step + 1
         # Opened by the first write, so that importing tensorboardX does not delay the first step.
         self._file: Any = None
@@ -159,7 +153,7 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",
             name=workdir.path.name if workdir else None,
-            dir=str(workdir.path) if workdir and not is_remote(workdir.path) else None,
+            dir=workdir.store.local_path(workdir.path) if workdir else None,
             config=dict(config),
             settings=wandb.Settings(console="off"),
         )

@@ -1,10 +1,13 @@
 """Job detection and GPU assignment, on the environments that launchers set."""
 
+import sys
+
 import pytest
+from support import run
 
 import meshfit
 from meshfit.cluster import gpus, jobs, launch, roll_call
-from meshfit.hooks.logging import find_straggler
+from meshfit.loop.hooks.logging import find_straggler
 
 NODE = {node: [f"GPU-{node}{i}" for i in range(4)] for node in "ab"}
 
@@ -94,13 +97,11 @@ def test_a_lone_process_joins_nothing(env):
 
 
 def test_each_launcher_is_recognised():
-    assert jobs.detect(srun(3, 4, 2)) == jobs.Job("Slurm", 4, 3, None, "slurm")
     assert jobs.detect(srun(3, 4)).coordinator == jobs.detect(srun(0, 4)).coordinator
     assert jobs.detect(srun(3, 4)).coordinator.startswith("127.0.0.1:")
     inside_slurm = srun(0, 2, 2) | mpirun(5, 8, 4, OMPI_MCA_orte_hnp_uri="1.0;tcp://n1:1")
-    assert jobs.detect(inside_slurm) == jobs.Job("Open MPI", 8, 5, None, "ompi")
+    assert (jobs.detect(inside_slurm).process_id, jobs.detect(inside_slurm).processes) == (5, 8)
     pod = {"KUBERNETES_SERVICE_HOST": "kubernetes", "JOB_COMPLETION_INDEX": "1"}
-    assert jobs.detect(pod).detection == "k8s"
     told = pod | {"JAX_COORDINATOR_ADDRESS": "pod-0:1234", "JAX_NUM_PROCESSES": "2"}
     assert jobs.detect(told) == jobs.Job("explicit coordinates", 2, 1, "pod-0:1234")
     assert jobs.detect({"TPU_WORKER_HOSTNAMES": "w0,w1"}).launcher == "a TPU pod"
@@ -125,3 +126,42 @@ def test_incomplete_coordinates_are_refused(env, message):
 def test_a_straggler_stands_out_from_the_others():
     assert find_straggler([0.02, 0.7, 0.05]) == 1
     assert find_straggler([0.6, 0.7, 0.65]) is None and find_straggler([0.0, 0.1]) is None
+
+
+# JAX's own detection runs. Only the connection that would follow it is left out.
+DETECT = """
+import builtins, io, socket, sys, types
+from unittest import mock
+import jax, meshfit
+
+api = mock.MagicMock(__spec__=types.SimpleNamespace())
+pod = mock.MagicMock()
+pod.metadata.owner_references = [types.SimpleNamespace(controller=True, kind="Job")]
+pod.spec.subdomain = "pods"
+api.client.CoreV1Api().list_namespaced_pod().items = [pod]
+job = api.client.BatchV1Api().read_namespaced_job()
+job.metadata.name, job.metadata.labels, job.spec.parallelism = "train", {}, 4
+sys.modules["kubernetes"], socket.gethostbyname, opened = api, lambda _: "127.0.0.1", open
+builtins.open = lambda f, *a, **k: io.StringIO("ns") if "secrets" in str(f) else opened(f, *a, **k)
+
+def connect(address, process_id, **_):
+    sys.exit(print(address.partition(":")[0], process_id))
+
+import jaxlib._jax
+jaxlib._jax.get_distributed_runtime_client = connect
+meshfit.initialize()
+"""
+POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
+
+
+@pytest.mark.parametrize(
+    "env, coordinator",
+    [
+        (srun(3, 4, 2), "n1"),
+        (mpirun(3, 4, 2, OMPI_MCA_orte_hnp_uri="1531576320.0;tcp://n1,n9:34911"), "n1"),
+        (POD, "train-0.pods"),
+    ],
+    ids=["Slurm", "Open MPI", "Kubernetes"],
+)
+def test_jax_finds_the_coordinator_of_a_job_on_several_nodes(env, coordinator):
+    assert run([sys.executable, "-c", DETECT], env=env).stdout.split() == [coordinator, "3"]

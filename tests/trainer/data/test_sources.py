@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import jax.numpy as jnp
@@ -109,7 +110,7 @@ def test_other_libraries_datasets_are_sources(kind):
     elif kind == "pandas":
         source = pytest.importorskip("pandas").DataFrame(columns)
     elif kind == "torch":
-        torch = pytest.importorskip("torch")
+        torch = importlib.import_module("torch")
         source = torch.utils.data.StackDataset(x=torch.arange(21.0), name=columns["name"])
     else:
         source = rows

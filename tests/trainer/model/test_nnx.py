@@ -175,3 +175,15 @@ def test_a_model_of_the_wrong_kind_is_refused():
 
     with pytest.raises(meshfit.UsageError, match="from_linen"):
         make(configure(), lambda rngs: nn.Dense(3), regression(), squared_error).fit()
+
+
+def test_a_type_error_of_the_users_own_is_traced_once():
+    calls = []
+
+    def loss(model, batch, ctx):
+        calls.append(1)
+        return len(3)
+
+    with pytest.raises(TypeError, match="has no len"):
+        make(configure(precision="bfloat16"), MLP, regression(), loss).fit()
+    assert calls == [1]

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 from support import logged, mlp, run, train_command
 
+import meshfit
 from meshfit.callbacks import Sample
 
 
@@ -65,3 +66,27 @@ def test_weights_and_biases_offline(tmp_path):
             b"train/loss" in file.read_bytes()
             and json.dumps(line["loss"]).encode()[:12] in file.read_bytes()
         )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "starts.jsonl"])
+def test_a_log_in_a_wide_encoding_is_named_and_left_alone(name, encoding, tmp_path):
+    mlp(workdir=tmp_path, steps=1).fit()
+    content = (tmp_path / name).read_text().encode(encoding)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(meshfit.UsageError, match=f"{name} has been saved as UTF-16.*UTF-8"):
+        mlp(workdir=tmp_path, steps=2).fit()
+    assert (tmp_path / name).read_bytes() == content
+
+
+@pytest.mark.parametrize("split", ["extra", "train"])
+def test_a_callback_may_log_any_name(split, capsys):
+    class Speed(meshfit.Callback):
+        def on_step(self, run):
+            run.log({"examples_per_second": 5.0}, split)
+            run.log(
+                {"examples_per_second": "fast", "data_wait": [1], "data_wait_by_host": 2}, split
+            )
+
+    mlp(steps=1).fit([Speed()])
+    assert f"{split}  examples_per_second 5\n" in capsys.readouterr().out

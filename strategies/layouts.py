@@ -1,0 +1,54 @@
+"""A way to split the work: a strategy, and the widths of its mesh."""
+
+import dataclasses
+import math
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from meshfit.configs.names import name_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Widths:
+    """Each is a key of `config.strategy`. The devices that they leave over split the batch."""
+
+    replicas: int = 1
+    tensor: int = 1
+
+    @classmethod
+    def of(cls, options: ConfigDict) -> "Widths":
+        return cls(**{field.name: options[field.name] for field in dataclasses.fields(cls)})
+
+    @property
+    def product(self) -> int:
+        return math.prod(vars(self).values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    strategy: str | type
+    widths: Widths = Widths()
+
+    @classmethod
+    def of(cls, options: ConfigDict) -> "Layout":
+        return cls(options.name, Widths.of(options))
+
+    @property
+    def name(self) -> str:
+        """As it would be written in a config."""
+        return name_of(self.strategy) or str(self.strategy)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `config.strategy`."""
+        return {"name": self.strategy, **vars(self.widths)}
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The same, by dotted key."""
+        return {f"strategy.{key}": value for key, value in self.options.items()}
+
+    def __str__(self) -> str:
+        widths = [f"{key}={n}" for key, n in vars(self.widths).items() if n > 1]
+        return " ".join([getattr(self.strategy, "__name__", self.name), *widths])

@@ -1,0 +1,172 @@
+"""Nothing stale is used after a change, and nothing is rebuilt without one."""
+
+import dataclasses
+import functools
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import Weight, configure, saved_steps, w
+
+import meshfit
+
+FACTOR = 1.0
+
+
+@dataclasses.dataclass
+class Settings:
+    factors: list
+
+
+def helper():
+    return FACTOR
+
+
+class Scaled(meshfit.Trainer):
+    """With plain SGD at rate 1, each step lowers w by the product of every factor in reach."""
+
+    on_the_class = 1.0
+
+    def __init__(self, **changes):
+        own = {"f": lambda x: x, "factor": 1.0, "table": np.ones(2), "x": 1.0, "unread": 0}
+        super().__init__(configure(devices=1, batch_size=2, model=own, **changes))
+        self.beta, self.settings, self.x = 1.0, Settings([1.0]), np.ones(2)
+        self.later = functools.partial(jnp.multiply, 1.0)
+        self.calls = {"loss": 0, "data": 0}
+
+    def make_model(self, rngs):
+        return Weight()
+
+    def make_data(self):
+        self.calls["data"] += 1
+        return {"train": {"x": self.x * self.config.model.x * self.config.data.get("x", 1)}}
+
+    def loss(self, model, batch, ctx):
+        self.calls["loss"] += 1
+        options = self.config.model
+        factor = options.factor * options.table[0] * self.beta * self.on_the_class * helper()
+        return self.later(options.f(model.w * batch["x"])) * factor * self.settings.factors[0]
+
+    def outputs(self, model, batch, ctx):
+        return self.loss(model, batch, ctx)
+
+
+class Counted(Scaled):
+    """Counts where meshfit does not look, since `calls` is something that both methods read."""
+
+    def __getattribute__(self, name):
+        return vars(self)[name] if name == "calls" else super().__getattribute__(name)
+
+
+def replace_the_loss(t, patch):
+    patch.setattr(Counted, "loss", lambda self, model, batch, ctx: 10 * model.w * batch["x"])
+
+
+CHANGES = {
+    "a function in the config": lambda t, _: t.config.model.update(f=lambda x: 10 * x),
+    "a number in the config": lambda t, _: t.config.model.update(factor=10.0),
+    "an array in the config, in place": lambda t, _: t.config.model.table.fill(10),
+    "a key that make_data reads": lambda t, _: t.config.model.update(x=10.0),
+    "a key that make_data missed": lambda t, _: t.config.data.update(x=10),
+    "an attribute": lambda t, _: setattr(t, "beta", 10.0),
+    "an attribute that hides the class's": lambda t, _: setattr(t, "on_the_class", 10.0),
+    "a class attribute": lambda _, patch: patch.setattr(Scaled, "on_the_class", 10.0),
+    "deep in an attribute": lambda t, _: t.settings.factors.insert(0, 10.0),
+    "a partial": lambda t, _: setattr(t, "later", functools.partial(jnp.multiply, 10.0)),
+    "an array that make_data reads": lambda t, _: t.x.fill(10),
+    "a split": lambda t, _: t.data.update(train={"x": np.full(2, 10.0)}),
+    "a column": lambda t, _: t.data["train"].update(x=np.full(2, 10.0)),
+    "a global of a helper": lambda _, patch: patch.setattr(sys.modules[__name__], "FACTOR", 10.0),
+    "a method": replace_the_loss,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_taken_in(name, monkeypatch):
+    trainer = Counted()
+    trainer.fit()
+    assert trainer.evaluate("train")["loss"] == -1
+    CHANGES[name](trainer, monkeypatch)
+    assert trainer.evaluate("train")["loss"] == -10
+    trainer.config.steps = 2
+    trainer.fit()
+    assert w(trainer) == -11
+
+
+def test_every_entry_takes_it_in():
+    trainer = Counted()
+    trainer.fit()
+    assert trainer.predict("train").tolist() == [-1, -1]
+    trainer.beta = 2.0
+    assert trainer.predict("train").tolist() == [-2, -2]
+    trainer.config.model.x = 3.0
+    assert trainer.data["train"]["x"].tolist() == [3, 3]
+    trainer.config.strategy.update(name="fsdp", devices=(2, 3))
+    assert meshfit.plan(trainer, "1GB").best.strategy == "fsdp"
+    assert {device.id for device in trainer.model.w[...].devices()} == {2, 3}
+    trainer.config.strategy.devices = (4, 5, 6)
+    assert meshfit.verify(trainer).comparisons[0].name == "jit on 3"
+    trainer.config.strategy.devices = (7,)
+    assert {device.id for device in trainer.state.step.devices()} == {7}
+
+
+def test_harmless_changes_trace_and_read_nothing_again():
+    trainer = Counted()
+    trainer.fit()
+    before = dict(trainer.calls)
+    trainer.config.update(steps=5, log_every=2, checkpoint={"every": 3})
+    trainer.notes = "unread"
+    trainer.fit()
+    assert trainer.calls == before
+    trainer.config.update(steps=6, optimizer={"learning_rate": 2.0}, model={"unread": 1})
+    trainer.fit()
+    assert w(trainer) == -7 and trainer.calls["data"] == 1
+
+
+def test_a_harmless_key_counts_once_the_loss_reads_it():
+    class ByLength(Counted):
+        def loss(self, model, batch, ctx):
+            return model.w * batch["x"] * self.config.steps
+
+    trainer = ByLength()
+    trainer.fit()
+    trainer.config.steps = 2
+    trainer.fit()
+    assert w(trainer) == -3
+
+
+def test_a_change_during_fit_is_warned_of_and_taken_in_afterwards():
+    class Anneal(meshfit.Callback):
+        def on_step(self, run):
+            run.trainer.beta = 10.0
+            run.trainer.evaluate("train")  # A later trace must not hide the change.
+
+    trainer = Counted(steps=2)
+    with pytest.warns(UserWarning, match="self.beta changed during fit"):
+        trainer.fit([Anneal()])
+    trainer.config.steps = 3
+    trainer.fit()
+    assert w(trainer) == -12
+
+
+def test_a_sweep_over_one_config_leaves_the_earlier_trainers_their_runs(tmp_path):
+    first = Counted(workdir=tmp_path / "a")
+    first.fit()
+    first.config.update(workdir=tmp_path / "b", steps=3)
+    second = Counted.__new__(Counted)
+    vars(second).update(vars(first))
+    meshfit.Trainer.__init__(second, first.config)
+    second.fit()
+    assert (w(first), w(second)) == (-1, -3)
+
+
+def test_the_state_in_hand_outlasts_its_workdir_until_training_starts_elsewhere(tmp_path):
+    trainer = Counted(workdir=tmp_path / "a", steps=2)
+    trainer.fit()
+    trainer.config.update(workdir=tmp_path / "b", steps=1)
+    assert trainer.evaluate("train")["loss"] == -2
+    trainer.fit()
+    assert w(trainer) == -1 and saved_steps(tmp_path / "b") == [1]
+    trainer.config.workdir = tmp_path / "a"
+    assert trainer.step == 2

@@ -1,0 +1,84 @@
+"""Prints from the lead host only, without tearing the progress bar."""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+_leads: Callable[[], bool] | None = None
+
+
+def speak_only_if(leads: Callable[[], bool]) -> None:
+    """`leads` says whether this host is the one that prints."""
+    global _leads
+    _leads = leads
+
+
+class Bar(tqdm):
+    monitor_interval = 0  # Its thread would outlive the run.
+
+
+def say(text: str) -> None:
+    """Progress, on standard output."""
+    _write(text, sys.stdout)
+
+
+def notice(text: str) -> None:
+    """Something that meshfit decided for the user, on standard error."""
+    _write(text, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if _leads is None or _leads():
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text = text.replace("×", "x").encode(encoding, "replace").decode(encoding)
+        # A closed pipe, as after `| head`, is no reason to lose a run.
+        with contextlib.suppress(BrokenPipeError):
+            Bar.write(text, file=stream, nolock=True)
+            stream.flush()
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules or "google.colab" in sys.modules
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Drops what Orbax and TFDS log. Their failures still arrive, as exceptions."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not any(name in record.pathname for name in ("orbax", "tensorflow_datasets"))
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+def is_closed_loop(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
+
+
+@functools.cache
+def quiet_abandoned_transfers() -> None:
+    """When one read or write fails, Orbax abandons the others, and each prints a traceback when it
+    ends or is collected. That can be as late as the exit, so these filters stay."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        code = getattr(unraisable.object, "cr_code", None)
+        # TensorStore, reporting a write to the event loop that Orbax has closed.
+        is_late = unraisable.object is None and is_closed_loop(unraisable.exc_value)
+        if not (is_late or (code and "orbax" in code.co_filename)):
+            report(unraisable)
+
+    sys.unraisablehook = hook
+    # asyncio's "Task exception was never retrieved", which names the task's source file.
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())

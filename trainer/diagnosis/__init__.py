@@ -1,0 +1,1 @@
+"""Answers to "does it agree?" and "who holds what?"."""

@@ -1,0 +1,237 @@
+"""Takes one step of a user's trainer in several ways, and says whether they agree and why not."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.cluster import hosts
+from meshfit.configs.errors import UsageError
+from meshfit.configs.validation import with_changes
+from meshfit.data.shards import Shards
+from meshfit.data.splits import Splits
+from meshfit.diagnosis.verdicts import Comparison, Difference, Verification
+from meshfit.model.state import State
+from meshfit.step.keys import Purpose, random_key
+from meshfit.step.program import Program
+from meshfit.step.survey import REDUCED_ROWS, Survey
+from meshfit.strategies import check_strategy, registry
+from meshfit.strategies.layouts import Layout
+from meshfit.units import plural
+
+_ROUNDING = 1e-4
+_COUPLING = (
+    "The loss couples examples, so it sees only one device's rows under pmap and one microbatch "
+    "under accumulation. Use ctx.gather, with microbatches=1."
+)
+_PER_DEVICE_STATE = (
+    "The model writes a variable from one device's rows, and those values are averaged. That is "
+    "right for a mean only: write it from ctx.gather, or use another strategy."
+)
+
+
+def require_comparable(devices: Sequence[Any]) -> None:
+    if hosts.count() > 1:
+        raise UsageError("verify compares with a single device. Run it in one process.")
+    if len(devices) < 2 and devices[0].platform == "cpu":
+        raise UsageError(
+            "verify needs at least two devices. Use --cpu-devices 4, or JAX_NUM_CPU_DEVICES=4."
+        )
+
+
+def verify(
+    program: Program, state: State, splits: Splits, position: int, facts: Survey
+) -> Verification:
+    """Compares ways to take the step that `program` would take next, at `position`."""
+    trials = _Trials(program, state, splits, position, facts)
+    return Verification([trials.compare(way) for way in trials.ways()])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Way:
+    layout: Layout
+    microbatches: int = 1
+    one_device: bool = False
+
+
+Result = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
+_REFERENCE = _Way(Layout("jit"), one_device=True)
+
+
+class _Trials:
+    def __init__(
+        self, program: Program, state: State, splits: Splits, position: int, facts: Survey
+    ) -> None:
+        self.recipe, self.own_config = program.recipe, program.config
+        self.devices = program.strategy.devices
+        self.state, self.splits, self.position, self.facts = state, splits, position, facts
+        self.run = functools.cache(self._run)
+        self.compiled = functools.cache(self._compile)
+        blueprint = self.recipe.blueprint
+        self.has_statistics = any(map(blueprint.is_live_statistic, blueprint.variables))
+
+    def ways(self) -> Iterator[_Way]:
+        config, own = self.own_config, _Way(Layout.of(self.own_config.strategy))
+        built_in = (_Way(Layout(name)) for name in ("jit", "pmap", "zero1", "fsdp"))
+        yield from dict.fromkeys([*built_in, own])
+        if config.batch_size > 1:
+            yield dataclasses.replace(own, microbatches=max(config.microbatches, 2))
+
+    def config(self, way: _Way, **more: Any) -> ConfigDict:
+        changes = {**way.layout.changes, "microbatches": way.microbatches, **more}
+        return with_changes(self.own_config, changes)
+
+    def _compile(self, way: _Way, controlled: bool) -> tuple[Program, Any]:
+        config = self.config(way, **({"precision": "float32"} if controlled else {}))
+        strategy = registry.make_strategy(
+            config.strategy, self.devices[: 1 if way.one_device else None]
+        )
+        program = Program(self.recipe, strategy, config)
+
+        def gradients(state: State, block: Any, extra: None) -> tuple[None, Any]:
+            key = (
+                _constant_key()
+                if controlled
+                else random_key(config.seed, Purpose.TRAIN, state.step)
+            )
+            shards = jax.tree.map(lambda x: x[:, 0], block)
+            grads, written, _ = program.step.gradients(state, shards, key)
+            variables = trees.named(state.variables) | written
+            return None, (grads, {n: x for n, x in variables.items() if not trees.is_key(x)})
+
+        shardings = dataclasses.replace(program.shardings, opt_state=None, ema=None)
+        return program, strategy.compile(gradients, shardings, donate=False)
+
+    def _run(self, way: _Way, controlled: bool = False, nudged: bool = False) -> Result:
+        """`controlled` takes out what may rightly differ: random draws and bfloat16."""
+        program, function = self.compiled(way, controlled)
+        state = dataclasses.replace(self.state, opt_state=None, ema=None)
+        if nudged:
+            state = dataclasses.replace(state, params=_nudge(state.params))
+        state = jax.device_put(
+            state, dataclasses.replace(program.shardings, opt_state=None, ema=None)
+        )
+        shards = Shards(program.strategy, program.config.batch_size, way.microbatches)
+        with self.splits.training_loader(shards, program.config, self.position) as loader:
+            block, _ = next(loader.training_blocks(1, 1), (None, 0))
+        if block is None:
+            raise UsageError("verify needs a whole batch, but the 'train' stream has ended.")
+        with jax.default_matmul_precision("highest"):
+            return jax.device_get(function(state, block, None)[1])
+
+    def agree(self, way: _Way, reference: _Way, controlled: bool) -> tuple[bool, bool]:
+        """Whether the gradients, and the state, are as close as rounding explains."""
+        expected = self.run(reference, controlled)
+        sizes = [d.size for d in _differences(self.run(way, controlled), expected)]
+        if controlled and max(sizes) > _ROUNDING:
+            # Some models amplify rounding. See how much, by changing the weights' last bits.
+            floor = _differences(self.run(reference, controlled, nudged=True), expected)
+            limits = [max(_ROUNDING, min(10 * d.size, 0.05)) for d in floor]
+            return sizes[0] <= limits[0], sizes[1] <= limits[1]
+        return sizes[0] <= _ROUNDING, sizes[1] <= _ROUNDING
+
+    def compare(self, way: _Way) -> Comparison:
+        expected = self.run(_REFERENCE, False)
+        if not all(np.isfinite(grad).all() for grad in expected[0].values()):
+            raise UsageError("The gradient is not finite even on one device. Fix the loss first.")
+        name = f"{way.layout} on {len(self.devices)}"
+        if way.microbatches > 1:
+            name += f", {plural(way.microbatches, 'microbatch')}"
+        try:
+            gradients, state = _differences(self.run(way, False), expected)
+        except UsageError as error:
+            if way.microbatches in (1, self.own_config.microbatches):
+                raise
+            return Comparison(name, "skipped", cause=str(error))
+        verdict, cause = self._judge(way, exact=not (gradients.size or state.size))
+        return Comparison(name, verdict, gradients, state, cause)
+
+    def _judge(self, way: _Way, exact: bool) -> tuple[str, str]:
+        if all(self.agree(way, _REFERENCE, controlled=False)):
+            return "same" if exact else "rounding", ""
+        gradients_agree, state_agrees = self.agree(way, _REFERENCE, controlled=True)
+        if gradients_agree and state_agrees:
+            if self.facts.is_random and (
+                way.microbatches > 1 or self.compiled(way, True)[0].objective.view.draws_per_device
+            ):
+                return "random draws", (
+                    "Dropout and ctx.rngs draw independently for each device under pmap, and for "
+                    "each microbatch. With every draw held fixed, it agrees."
+                )
+            return "rounding", ""
+        alone = dataclasses.replace(_REFERENCE, microbatches=way.microbatches)
+        if (
+            way.microbatches > 1
+            and (gradients_agree or self.has_statistics)
+            and all(self.agree(way, alone, controlled=True))
+        ):
+            return "per microbatch", (
+                "Batch statistics, and any variable that the model writes, are updated for each "
+                "microbatch. It agrees with one device that uses as many."
+            )
+        try:
+            if len(self.devices) > 1:
+                check_strategy(way.layout.strategy, devices=[device.id for device in self.devices])
+        except AssertionError as error:
+            return "DIFFERENT", f"The strategy breaks its contract: {error}"
+        if gradients_agree:
+            return "DIFFERENT", _PER_DEVICE_STATE
+        return "DIFFERENT", REDUCED_ROWS if self.facts.reduces_rows else _COUPLING
+
+
+def _differences(got: Result, expected: Result) -> tuple[Difference, Difference]:
+    def norm(x: Any) -> float:
+        return float(np.nan_to_num(np.linalg.norm(np.asarray(x, np.complex128)), nan=np.inf))
+
+    def gap(a: np.ndarray, b: np.ndarray) -> float:
+        differ = a != b  # Equal infinities are no difference.
+        return norm(a[differ].astype(np.complex128) - b[differ].astype(np.complex128))
+
+    whole = norm([norm(grad) for grad in expected[0].values()]) or 1.0
+    gradients = [Difference(gap(got[0][n], x) / whole, n) for n, x in expected[0].items()]
+    state = [
+        Difference(gap(got[1][n], x) / max(norm(x[np.isfinite(x)]), 1.0), n)
+        for n, x in expected[1].items()
+    ]
+    return max(gradients, key=_size), max(state, key=_size, default=Difference())
+
+
+def _size(difference: Difference) -> float:
+    return difference.size
+
+
+def _nudge(params: Any) -> Any:
+    rng = np.random.default_rng(0)
+
+    def nudge(x: np.ndarray) -> np.ndarray:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        size = 8 * float(jnp.finfo(x.dtype).eps) if x.dtype.itemsize > 2 else 0.01
+        return (x * (1 + size * rng.uniform(-1, 1, x.shape))).astype(x.dtype)
+
+    return jax.tree.map(nudge, jax.device_get(params))
+
+
+@functools.cache
+def _constant_generator() -> Any:
+    """A generator whose every uniform draw is 0.1: dropout keeps all, and noise is a constant."""
+    return jax.extend.random.define_prng_impl(
+        key_shape=(1,),
+        seed=lambda _: jnp.zeros(1, jnp.uint32),
+        split=lambda key, shape: jnp.broadcast_to(key, (*shape, 1)),
+        fold_in=lambda key, _: key,
+        random_bits=lambda _, bits, shape: jnp.full(shape, 2**bits // 10, f"uint{bits}"),
+        name="constant",
+        tag="const",
+    )
+
+
+def _constant_key() -> jax.Array:
+    return jax.random.key(0, impl=_constant_generator())

@@ -1,0 +1,87 @@
+"""What is made from one snapshot of the config and the trainer's methods. It is never updated:
+after a change, the engine makes another."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from meshfit import trees
+from meshfit.cluster import hosts
+from meshfit.configs import reads
+from meshfit.configs.validation import with_changes
+from meshfit.engine.snapshot import Snapshot
+from meshfit.engine.watch import Watch
+from meshfit.model.blueprint import Blueprint
+from meshfit.step import optimizers
+from meshfit.step.layout import warn_of_whole_arrays
+from meshfit.step.program import Program
+from meshfit.step.recipe import Recipe
+from meshfit.step.survey import Survey, evaluation_names, survey
+from meshfit.strategies import registry
+
+
+class Build:
+    """Each part is made when it is first needed."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        methods: Watch,
+        total_steps: Callable[[], int],
+        choose_layout: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.methods = methods
+        self._config, self._devices = snapshot.config, snapshot.devices
+        self._schedule = optimizers.make_schedule(self._config.optimizer, total_steps)
+        self._choose_layout = choose_layout
+        self._traced: dict[tuple[Any, str], Any] = {}
+
+    @functools.cached_property
+    def default_optimizer(self) -> Any:
+        return optimizers.make_optimizer(self._config.optimizer, self._schedule)
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        config = self._config
+        blueprint = Blueprint(self.methods.make_model, config.seed, config.freeze)
+        optimizer = self.methods.make_optimizer()
+        is_default = optimizer is vars(self).get("default_optimizer")
+        schedule = self._schedule if is_default else None
+        return Recipe(self.methods, blueprint, optimizer, schedule, config)
+
+    @functools.cached_property
+    def choice(self) -> dict[str, Any] | None:
+        """What `strategy.name = "auto"` came to."""
+        return self._choose_layout() if self._config.strategy.name == "auto" else None
+
+    @functools.cached_property
+    def program(self) -> Program:
+        chosen = self.choice["options"] if self.choice else {}
+        config = with_changes(self._config, {f"strategy.{k}": v for k, v in chosen.items()})
+        recipe = self.recipe
+        with reads.noted() as keys:
+            strategy = registry.make_strategy(config.strategy, self._devices)
+            program = Program(recipe, strategy, config)
+        if hosts.is_lead():
+            warn_of_whole_arrays(program.layout, program.blueprint, strategy)
+            read = {key for (section, key) in keys if section == id(config.strategy)}
+            for key in registry.unused_options(strategy, read):
+                warnings.warn(
+                    f"strategy.{key}={config.strategy[key]!r} has no effect under "
+                    f"{type(strategy).__name__}. Use strategy.name='fsdp', or leave it unset.",
+                    stacklevel=1,
+                )
+        return program
+
+    def survey(self, example: Any) -> Survey:
+        return self._once(survey, example)
+
+    def evaluation_names(self, example: Any) -> list[str]:
+        return self._once(evaluation_names, example)
+
+    def _once(self, trace: Callable[..., Any], example: Any) -> Any:
+        key = trace, repr(trees.named(example))
+        if key not in self._traced:
+            self._traced[key] = trace(self.recipe, self._config, example)
+        return self._traced[key]

@@ -1,0 +1,288 @@
+"""Holds a trainer's state, and is alone in changing it."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from meshfit.checkpoints import steps
+from meshfit.checkpoints.workdir import Workdir
+from meshfit.cluster import compile_cache, hardware, hosts
+from meshfit.configs.errors import RunError, UsageError
+from meshfit.data.splits import Splits
+from meshfit.engine import progress as progresses
+from meshfit.engine.build import Build
+from meshfit.engine.progress import Progress
+from meshfit.engine.snapshot import Snapshot
+from meshfit.engine.watch import Watch, is_inside_a_method
+from meshfit.metrics.totals import Totals
+from meshfit.planning import auto
+from meshfit.planning.planner import Subject
+from meshfit.step.program import Program
+
+# The newest engine of each config, by the config's id.
+_owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
+
+
+class Engine:
+    """`trainer` is any object with a `config` and the methods that users override."""
+
+    def __init__(self, trainer: Any) -> None:
+        # Weak, so that dropping the trainer frees the devices at once.
+        self._trainer = weakref.ref(trainer)
+        # Set on a read-only trainer: "latest", "best" or a step.
+        self.loaded_step: int | str | None = None
+        self._is_fitting = False
+        self._progress: Progress | None = None
+        self._noticed: set[str] = set()
+        self._splits: Splits | None = None
+        self._data_methods = Watch(trainer)
+        self.snapshot = Snapshot.of(trainer.config)
+        self.build = self._new_build()
+        _owners[id(trainer.config)] = self
+        compile_cache.turn_off_if_unsafe()
+
+    # Taking in changes.
+
+    def refresh(self, *, for_training: bool = False, together: bool = True) -> None:
+        """Drops whatever is stale. Every public entry begins here.
+
+        `together` says that all hosts are making this call, and so can agree on what to drop.
+        """
+        trainer = self._trainer()
+        assert trainer is not None
+        if self._is_fitting or is_inside_a_method(trainer):
+            return
+        # In a sweep that edits one config for each new trainer, the edits are the newest one's.
+        if not for_training and _owners.get(id(trainer.config), self) is not self:
+            return
+        before, changed = self.snapshot, self.snapshot.changed_keys(trainer.config)
+        if changed:
+            self.snapshot = Snapshot.of(trainer.config)
+        is_data_stale = any(key.startswith("data.") for key in changed)
+        is_stale = not all(map(before.is_harmless, changed))
+        if together or hosts.count() == 1:
+            own = [bool(watch.changed()) for watch in (self._data_methods, self.build.methods)]
+            answers = hosts.exchange(own)
+            is_data_stale |= any(answer[0] for answer in answers)
+            is_stale |= any(answer[1] for answer in answers)
+        if is_data_stale:
+            self._splits, self._data_methods = None, Watch(trainer)
+        elif self._splits and self._splits.were_replaced:
+            self._splits, is_data_stale = Splits(self._splits.data, self._noticed), True
+        builds_on_data = "data" in self.build.methods.attributes or not (
+            self.config.epochs is None or before.is_harmless("epochs")
+        )
+        if is_stale or (is_data_stale and builds_on_data):
+            self.build = self._new_build()
+            if self._progress and not self._progress.step:
+                self._progress = None  # Nothing is lost, and the seed or init_from may be new.
+        if "workdir" in changed or for_training:
+            self._follow_workdir(for_training)
+
+    def _new_build(self) -> Build:
+        engine = weakref.proxy(self)
+        return Build(
+            self.snapshot,
+            Watch(self._trainer()),
+            lambda: engine.total_steps(),
+            lambda: auto.choose_layout(
+                engine.subject, engine.snapshot.saved, engine.devices, engine.last_start()
+            ),
+        )
+
+    def _follow_workdir(self, for_training: bool) -> None:
+        """Another directory is another run. But training that had none yet is given this one."""
+        held, workdir = self._progress, self.workdir
+        if held is None or held.workdir == workdir:
+            return
+        is_a_run = workdir and hosts.from_lead(lambda: steps.list_steps(workdir.checkpoints))
+        if is_a_run or (for_training and held.workdir):
+            self._progress = None
+        elif for_training:
+            self._progress = dataclasses.replace(held, workdir=workdir)
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[None]:
+        """Around a run, during which nothing is rebuilt."""
+        if self.loaded_step is not None:
+            raise UsageError(
+                "A trainer from load() is read-only. To train on, make one from a config."
+            )
+        if self._is_fitting:
+            raise UsageError("fit() is already running on this trainer. Let it finish first.")
+        self.refresh(for_training=True)
+        self._is_fitting = True
+        try:
+            yield
+        finally:
+            self._is_fitting = False
+
+    # What is built.
+
+    @property
+    def config(self) -> ConfigDict:
+        return self.snapshot.config
+
+    @property
+    def workdir(self) -> Workdir | None:
+        return self.snapshot.workdir
+
+    @property
+    def devices(self) -> list[Any]:
+        return self.snapshot.devices
+
+    @property
+    def program(self) -> Program:
+        with self.working():
+            return self.build.program
+
+    @property
+    def splits(self) -> Splits:
+        if self._splits is None:
+            # `make_model` may be the first to ask, under a trace that the data must stay out of.
+            with jax.core.eval_context():
+                try:
+                    self._splits = Splits(self._data_methods.make_data(), self._noticed)
+                except FileNotFoundError as error:
+                    raise UsageError(f"make_data needs a file that is missing: {error}") from error
+            self._data_methods.pass_over(*self._splits.read_live)
+        return self._splits
+
+    def open_split(self, split: Any) -> Any:
+        """A split, given by name or as a source."""
+        if isinstance(split, str):
+            return self.splits[split]
+        return Splits.unnamed(split, self._noticed)
+
+    def example(self, split: str = "train") -> Any:
+        """The shapes of one example."""
+        return self.splits.example(split, self.config, self.devices)
+
+    def subject(self) -> Subject:
+        example = self.example()
+        with self.working():
+            recipe, facts = self.build.recipe, self.build.survey(example)
+        return Subject(recipe, self.config, self.devices, self.splits["train"][0], example, facts)
+
+    def last_start(self) -> dict[str, Any]:
+        return self.workdir.last_start() if self.workdir else {}
+
+    def total_steps(self) -> int:
+        if self.config.epochs is None:
+            return self.config.steps
+        length = self.splits.lengths["train"]
+        if length is None:
+            raise UsageError("epochs needs a length, but the 'train' split is a stream. Set steps.")
+        # From where the run stands, in case an earlier part had another batch size.
+        held = self._progress
+        step, position = (held.step, held.position) if held else (0, 0)
+        left = round(self.config.epochs * length) - position
+        return step + math.ceil(left / self.config.batch_size)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around anything that traces or runs the user's code."""
+        try:
+            yield
+        except jax.errors.UnexpectedTracerError as error:
+            raise UsageError(
+                "An array made in make_model or loss was kept outside the model's attributes, in "
+                "a closure or on the trainer. Those methods are traced: store it in an "
+                "nnx.Variable, or compute it with NumPy."
+            ) from error
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise RunError(_out_of_memory_message(self.config, error)) from error
+
+    # The state, the step and the position.
+
+    @property
+    def progress(self) -> Progress:
+        held = self._progress
+        if held and held.program() is self.program and not held.is_lost:
+            return held
+        return self.open(tidy=False)
+
+    @property
+    def step(self) -> int:
+        """Cheap during a run, and still known if a failed step has taken the state."""
+        return (self._progress or self.progress).step
+
+    @property
+    def has_unsaved_state(self) -> bool:
+        held = self._progress
+        return held is not None and not (held.is_saved or held.is_lost)
+
+    def open(self, tidy: bool) -> Progress:
+        """Restores or creates the state, unless the one in hand is the newest."""
+        program, held, workdir = self.program, self._progress, self.workdir
+        if held and held.is_lost:
+            self._progress = held = None
+            back = "the last checkpoint" if workdir else "the start, as workdir is None"
+            warnings.warn(
+                f"A step was cut short and took the state with it. Going back to {back}.",
+                stacklevel=1,
+            )
+        if held and workdir and tidy:
+            listed = hosts.from_lead(lambda: steps.list_steps(workdir.checkpoints))
+            held = dataclasses.replace(held, is_saved=held.step in listed)
+            if listed and listed[-1] > held.step:
+                self._progress = held = None
+        with self.working():
+            if held:
+                held = progresses.moved(held, program)
+            elif workdir:
+                held = progresses.restore(program, self.snapshot, self.loaded_step, tidy)
+            weights = self.build.methods.make_weights
+            self._progress = held or progresses.create(program, weights(), workdir)
+        return self._progress
+
+    def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Totals:
+        """Sends the `count` steps between `ends` of a block to the devices, and does not wait."""
+        assert self._progress
+        state, report = self.build.program.train(self._progress.state, block, ends)
+        self._move_on(count, state)
+        return report
+
+    def take_back(self, count: int) -> None:
+        """Uncounts the last steps, which the guard halted and so changed nothing."""
+        state = jax.block_until_ready(self.progress.state)
+        self._move_on(-count, dataclasses.replace(state, halted=self.program.replicate(False)))
+
+    def _move_on(self, count: int, state: Any) -> None:
+        held = self._progress
+        assert held
+        position = held.position + count * self.config.batch_size
+        self._progress = dataclasses.replace(
+            held, state=state, step=held.step + count, position=position, is_saved=False
+        )
+
+    def note_start(self) -> None:
+        self._note(config=self.snapshot.saved)
+
+    def note_saved(self) -> None:
+        self._note(is_saved=True)
+
+    def note_hooks(self, states: dict[str, Any]) -> None:
+        self._note(hooks=states)
+
+    def _note(self, **changes: Any) -> None:
+        if self._progress:
+            self._progress = dataclasses.replace(self._progress, **changes)
+
+
+def _out_of_memory_message(config: ConfigDict, error: BaseException) -> str:
+    return (
+        f"Out of memory ({str(error).splitlines()[0]:.200}). To hold fewer activations, raise "
+        f"microbatches (now {config.microbatches}), set remat, or set precision='bfloat16'. To "
+        f"hold less state, set strategy.name='fsdp' (now {config.strategy.name!r}) or add devices. "
+        "`meshfit plan` shows what fits."
+    )

@@ -1,0 +1,136 @@
+"""Values that are equal for as long as nothing within reach of an object has changed."""
+
+import argparse
+import functools
+import numbers
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import google_crc32c
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from meshfit.configs.defaults import Section
+
+# Past these limits, only a replacement counts as a change: looking inside would take too long.
+_MOST_ITEMS = 10_000
+_MOST_BYTES = 16 * 2**20
+_DEEPEST = 24
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class _Same:
+    """Equal for the very same object, which it keeps so that no other can take its address."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.thing is self.thing
+
+
+def of_value(value: Any) -> Any:
+    """Looks into containers and arrays. Any other object is only itself."""
+    return _Walk((), follows_code=False).visit(value, 0)
+
+
+def of_everything(value: Any, known: Collection[int]) -> Any:
+    """Also looks into the user's own objects and functions, and at the globals that those name.
+
+    `known` has the ids of objects to pass over. So are a config's sections, whose reads are noted.
+    """
+    return _Walk(known, follows_code=True).visit(value, 0)
+
+
+class _Walk:
+    def __init__(self, known: Collection[int], follows_code: bool) -> None:
+        self._known, self._follows_code = known, follows_code
+        self._seen: dict[int, Any] = {}
+
+    def visit(self, value: Any, depth: int) -> Any:
+        if value is None or isinstance(value, numbers.Number | str | bytes | os.PathLike):
+            return type(value), (value if value == value else "nan")
+        if id(value) in self._known:
+            return id(value)
+        if id(value) in self._seen:
+            return "seen"
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray):
+            if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
+                return _Same(value)
+            return value.shape, value.dtype, google_crc32c.value(value.tobytes())
+        if isinstance(value, types.MethodType):  # Made anew each time that it is looked up.
+            return [self.visit(part, depth) for part in (value.__func__, value.__self__)]
+        is_container = isinstance(value, dict | list | tuple | set | frozenset | ConfigDict)
+        if depth == _DEEPEST or isinstance(value, Section | jax.Array):
+            return _Same(value)
+        if is_container and len(value) > _MOST_ITEMS:
+            return _Same(value), len(value)
+        if is_container:
+            items = value.items() if isinstance(value, dict | ConfigDict) else enumerate(value)
+            return type(value), [(key, self.visit(item, depth + 1)) for key, item in items]
+        parts = _parts(value) if self._follows_code else ()
+        return _Same(value), [self.visit(part, depth + 1) for part in parts]
+
+
+def _parts(thing: Any) -> Iterator[Any]:
+    if isinstance(thing, types.FunctionType):
+        yield from _named_by(thing)
+    elif isinstance(thing, functools.partial):
+        yield from (thing.func, thing.args, thing.keywords)
+    elif isinstance(thing, property):
+        yield thing.fget
+    elif isinstance(thing, type):
+        if _is_the_users(thing):
+            # Python and libraries keep caches on a class, under names with an underscore.
+            members = vars(thing).items()
+            yield from (x for name, x in members if name[0] != "_" or callable(x))
+            yield thing.__bases__
+    elif isinstance(thing, types.ModuleType):
+        return  # A function that uses a module of the user's yields the members that it names.
+    elif _is_the_users(type(thing)) or isinstance(
+        thing, types.SimpleNamespace | argparse.Namespace
+    ):
+        yield from (type(thing), getattr(thing, "__dict__", None))
+    elif isinstance(thing, Mapping | staticmethod | classmethod) or callable(thing):
+        yield getattr(thing, "__wrapped__", None)
+    if not isinstance(thing, type) and jax.tree_util.is_tree_node(type(thing)):
+        yield jax.tree.leaves(thing)
+
+
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    yield getattr(function, "__wrapped__", None)
+    if not _is_the_users(function):
+        return
+    names = sorted(_names(function.__code__))
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        if cell != types.CellType():  # It is empty until its variable is assigned.
+            values.append(cell.cell_contents)
+    yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *values)
+    for module in values:
+        if isinstance(module, types.ModuleType) and _is_users_module(module):
+            yield from (vars(module)[name] for name in names if name in vars(module))
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_the_users(definition: Any) -> bool:
+    module = sys.modules.get(definition.__module__)
+    return module is None or _is_users_module(module)
+
+
+def _is_users_module(module: types.ModuleType) -> bool:
+    if module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None)
+    is_ours = module.__name__.partition(".")[0] == "meshfit"
+    return bool(file) and not is_ours and not str(file).startswith(_LIBRARIES)

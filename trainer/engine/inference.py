@@ -1,0 +1,66 @@
+"""Passes over a whole split, for `evaluate` and `predict`."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from meshfit.configs.errors import UsageError
+from meshfit.data.fields import Fields, where
+from meshfit.data.loader import Loader
+from meshfit.data.prefetch import prefetched
+from meshfit.data.shards import Shards
+from meshfit.data.sources import Source
+from meshfit.engine.stepper import MOST_IN_FLIGHT
+from meshfit.metrics import totals
+from meshfit.model.state import State
+from meshfit.step.program import Program
+
+Split = tuple[Source, Fields]
+
+
+def evaluate(program: Program, state: State, split: Split, config: ConfigDict) -> dict[str, Any]:
+    examples, sums = 0, np.float64(0)
+    for result, count in _results(program.evaluate, program, state, split, config):
+        examples += count
+        sums = sums + result.values.astype(np.float64)
+    return {"examples": examples, **totals.finish(result.entries, np.asarray(sums))}
+
+
+def predict(program: Program, state: State, split: Split, config: ConfigDict) -> Any:
+    parts = [
+        jax.tree.map(lambda x, mask=mask: x[mask], outputs)
+        for (outputs, mask), _ in _results(program.predict, program, state, split, config)
+    ]
+    return jax.tree.map(_join, *parts)
+
+
+def _join(*parts: np.ndarray) -> np.ndarray:
+    """Batches from shorter buckets are padded with zeros to the longest."""
+    shape = np.max([part.shape for part in parts], axis=0)
+    pads = ([(0, 0), *((0, n) for n in (shape - part.shape)[1:])] for part in parts)
+    return np.concatenate([np.pad(part, pad) for part, pad in zip(parts, pads, strict=True)])
+
+
+def _results(
+    function: Any, program: Program, state: State, split: Split, config: ConfigDict
+) -> Iterator[tuple[Any, int]]:
+    # A microbatch's worth, which is what is known to fit.
+    shards = Shards(program.strategy, -(-config.batch_size // config.microbatches))
+    in_flight: collections.deque[tuple[Any, int]] = collections.deque()
+    loader = Loader(*split, shards, config, training=False)
+    with (
+        contextlib.closing(loader),
+        prefetched(loader.evaluation_blocks(), loader.cancelled) as blocks,
+    ):
+        for index, (block, count) in enumerate(blocks):
+            if len(in_flight) == MOST_IN_FLIGHT:
+                yield jax.device_get(in_flight.popleft())
+            in_flight.append((function(state, block, program.replicate(np.int32(index)))[1], count))
+    if not in_flight:
+        raise UsageError(f"{where(split[1].split)} is empty. Give it examples or drop it.")
+    yield from jax.device_get(list(in_flight))

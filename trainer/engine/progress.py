@@ -1,0 +1,83 @@
+"""Where a run stands, and the three ways to come by that: create, restore or move."""
+
+import dataclasses
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from meshfit import trees
+from meshfit.checkpoints import restoring, steps
+from meshfit.checkpoints.weights import place_weights
+from meshfit.checkpoints.workdir import Workdir
+from meshfit.cluster import hosts
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.console import notice
+from meshfit.engine.snapshot import Snapshot
+from meshfit.model.state import State
+from meshfit.step.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    state: State
+    program: weakref.ref[Program]  # That laid the state out.
+    workdir: Workdir | None  # Of the run that this is part of.
+    step: int = 0
+    position: int = 0  # Examples consumed.
+    hooks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_saved: bool = False
+    config: dict[str, Any] | None = None  # As saved, that of the last training.
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a step that failed has taken the state's memory."""
+        return self.state.step.is_deleted()
+
+
+def create(program: Program, weights: Any, workdir: Workdir | None) -> Progress:
+    placed = {} if weights is None else place_weights(weights, program.layout.model_arrays())
+    return Progress(program.create(placed), weakref.ref(program), workdir)
+
+
+def restore(
+    program: Program, snapshot: Snapshot, which: int | str | None, tidy: bool
+) -> Progress | None:
+    """`which` is "latest", "best" or a step. None is the latest, if there is any."""
+    workdir = snapshot.workdir
+    assert workdir
+    root, target = workdir.checkpoints, restoring.Target(program.layout, snapshot.saved)
+    if which in (None, "latest"):
+        found = restoring.restore_newest(root, target, tidy)
+    else:
+        found = restoring.restore_chosen(root, which, target)
+    if which == "best" and (best := hosts.from_lead(lambda: steps.read_best(root))):
+        notice(f"The best is {steps.describe_best(best)}.")
+    if found is None:
+        if which is not None:
+            raise UsageError(f"{workdir.path} has no checkpoint yet. Train it first.")
+        return None
+    state, record = found
+    place = record.step, record.position, record.hooks
+    return Progress(state, weakref.ref(program), workdir, *place, True, record.config)
+
+
+def moved(progress: Progress, program: Program) -> Progress:
+    """The same, in `program`'s layout."""
+    if progress.program() is program:
+        return progress
+    old, new = (
+        {name: (x.shape, x.dtype) for name, x in trees.named(state).items()}
+        for state in (progress.state, program.layout)
+    )
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        raise UsageError(
+            f"The config now gives other arrays than this trainer holds: {some_of(changed)}. "
+            "Undo the change, or make a new trainer."
+        )
+    arrays = trees.named(progress.state)
+    state = trees.map_named(
+        lambda n, like: jax.device_put(arrays[n], like.sharding), program.layout
+    )
+    return dataclasses.replace(progress, state=state, program=weakref.ref(program))

@@ -1,0 +1,141 @@
+"""Sends steps to the devices and reads their reports, a few calls behind so that it never waits."""
+
+import collections
+import dataclasses
+import functools
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshfit.configs.errors import RunError
+from meshfit.engine.engine import Engine
+from meshfit.metrics import totals
+from meshfit.step.step import Status
+from meshfit.step.survey import Survey
+
+# Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
+MOST_IN_FLIGHT = 4
+
+
+@dataclasses.dataclass
+class Window:
+    """The steps since the last log line."""
+
+    totals: Any = 0.0
+    steps: int = 0
+    grad_norms: float = 0.0
+    learning_rate: float = np.nan
+
+
+@dataclasses.dataclass
+class Clock:
+    """Time spent stepping, which leaves out compiling and hooks."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waiting: float = 0.0  # For data; part of `seconds`.
+
+
+class Stepper:
+    def __init__(
+        self, engine: Engine, facts: Survey, blocks: Iterator[tuple[Any, int]], per_call: int
+    ) -> None:
+        self.program, self.facts, self.per_call = engine.program, facts, per_call
+        self.window, self.clock = Window(), Clock()
+        self.entries = facts.entries
+        # The last step whose report has been read, and the mean loss of its call.
+        self.reported_step, self.reported_loss = engine.progress.step, np.nan
+        self._engine = engine
+        self._blocks = blocks
+        self._block: Any = None
+        self._used = self._length = 0
+        self._in_flight: collections.deque[tuple[totals.Totals, slice]] = collections.deque()
+        self._span = functools.cache(
+            lambda *ends: engine.program.replicate(np.array(ends, np.int32))
+        )
+        self._is_warm = False
+
+    def advance(self, until: int) -> bool:
+        """Makes one call, which goes no further than step `until`. False if the data has ended."""
+        began = time.perf_counter()
+        if self._used == self._length:
+            with jax.profiler.TraceAnnotation("wait for data"):
+                self._block, self._length = next(self._blocks, (None, 0))
+            self._used = 0
+            if not self._length:
+                return False
+            if self._is_warm:
+                self.clock.waiting += time.perf_counter() - began
+        step = self._engine.step
+        count = min(self._length - self._used, until - step)
+        span = slice(self._used, self._used + count)
+        ends = self._span(span.start, span.stop) if self.per_call > 1 else None
+        with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
+            report = self._engine.take_steps(self._block, ends, count)
+        self._used += count
+        self._in_flight.append((report, span))
+        # A call of several steps is long enough to hide the host's work, and delays a signal.
+        most = MOST_IN_FLIGHT if self.per_call == 1 else 2
+        if len(self._in_flight) >= most:
+            self._read(most // 2)
+        self.clock.steps += count
+        if self._is_warm:  # The first call compiles.
+            self.clock.seconds += time.perf_counter() - began
+        self._is_warm = True
+        return True
+
+    def close(self) -> None:
+        """Lets go of the batch on the devices, which hooks would otherwise keep alive."""
+        self._block = None
+        self._in_flight.clear()
+        self._span.cache_clear()
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._in_flight
+
+    def settle(self) -> None:
+        """Waits for every step that was sent. Raises if the guard stopped one of them."""
+        began = time.perf_counter()
+        self._read(len(self._in_flight))
+        self.clock.seconds += time.perf_counter() - began
+
+    def _read(self, calls: int) -> None:
+        for _ in range(calls):
+            report, span = self._in_flight.popleft()
+            self.entries = report.entries
+            rows = jax.device_get(report.values)[span].astype(np.float64)
+            sums, status = rows[:, : -len(Status._fields)], Status(*rows.T[-len(Status._fields) :])
+            good = (status.bad_loss == 0) & (status.bad_array < 0)
+            for row in (~good).nonzero()[0]:
+                self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
+            window, total = self.window, sums[good].sum(0)
+            window.totals = window.totals + total
+            window.steps += int(good.sum())
+            window.grad_norms += status.grad_norm[good].sum()
+            window.learning_rate = status.learning_rate[-1]
+            self.reported_step += len(rows)
+            self.reported_loss = totals.finish(self.entries[:1], total)["loss"]
+
+    def _refuse(self, step: int, status: Status) -> None:
+        faults = ["the loss"] if status.bad_loss else []
+        if status.bad_array >= 0:
+            faults.append(self.program.step.guarded[int(status.bad_array)])
+        what = f"Step {step}: {' and '.join(faults)} became NaN or infinite"
+        if not status.halted:
+            if jax.process_index() == 0:
+                warnings.warn(f"{what}, so the step was skipped.", stacklevel=1)
+            return
+        # The calls behind this one changed nothing, so the state is that of the step before.
+        self._in_flight.clear()
+        self._engine.take_back(self._engine.step - int(step) + 1)
+        config = self.program.config
+        raise RunError(
+            f"{what}. The weights are those of step {step - 1}, and no checkpoint is affected. "
+            "Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or raise "
+            f"skip_nonfinite (now {config.skip_nonfinite}) to skip such steps."
+        )

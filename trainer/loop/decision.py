@@ -1,0 +1,45 @@
+"""Whether to stop or save. What happens on one host becomes a decision of all."""
+
+import time
+
+from meshfit.cluster import hosts
+from meshfit.loop.interrupts import Interrupts
+
+_SECONDS_BETWEEN_EXCHANGES = 0.5
+
+
+class Decision:
+    """Its attributes are the same on every host."""
+
+    def __init__(self, interrupts: Interrupts, save_every_seconds: float | None) -> None:
+        self.signal = 0
+        self.is_stopped = False
+        self.is_time_to_save = False
+        self._interrupts, self._save_every = interrupts, save_every_seconds
+        self._wants_stop = False
+        self._calls, self._calls_between = 0, 1
+        self._saved_at = self._exchanged_at = time.monotonic()
+
+    def ask_to_stop(self) -> None:
+        self._wants_stop = True
+
+    def note_saved(self) -> None:
+        self.is_time_to_save, self._saved_at = False, time.monotonic()
+
+    def after_call(self, is_settled: bool) -> None:
+        """Hosts meet only now and then, unless they have waited for the devices anyway."""
+        self._calls += 1
+        if is_settled or hosts.count() == 1 or self._calls >= self._calls_between:
+            self.agree()
+
+    def agree(self) -> None:
+        now = time.monotonic()
+        save = bool(self._save_every and now - self._saved_at >= self._save_every)
+        own = (self._interrupts.signal, self._wants_stop, save, now - self._exchanged_at)
+        signals, stops, saves, seconds = zip(*hosts.exchange(own), strict=True)
+        self.signal, self.is_stopped = max(signals), any(stops)
+        self.is_time_to_save |= any(saves)
+        # Hosts must meet after the same number of calls, so the next gap comes from shared figures.
+        fitting = int(self._calls * _SECONDS_BETWEEN_EXCHANGES / max(*seconds, 1e-6))
+        self._calls_between = max(1, min(fitting, 2 * self._calls_between))
+        self._calls, self._exchanged_at = 0, now

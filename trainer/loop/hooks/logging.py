@@ -1,0 +1,88 @@
+"""Logs the mean of each training metric since the last line, and the speed."""
+
+import math
+import statistics
+import warnings
+from typing import Any
+
+import numpy as np
+
+from meshfit.cluster import hosts
+from meshfit.cluster.hardware import peak_flops
+from meshfit.engine.stepper import Clock, Stepper, Window
+from meshfit.loop.decision import Decision
+from meshfit.loop.run import Callback, Run
+from meshfit.metrics import totals
+
+
+class Logging(Callback):
+    def __init__(self, every: int, stepper: Stepper, decision: Decision, flops: int | None) -> None:
+        """`flops` is None if they vary from step to step."""
+        self.every = every
+        self._stepper, self._decision = stepper, decision
+        self._signature = [[entry.name, *entry.shape] for entry in stepper.entries]
+        devices = stepper.program.strategy.devices
+        peak = peak_flops(devices[0].device_kind)
+        self._seconds_at_peak = peak and flops and flops / (peak * len(devices))
+        self._named: set[int] = set()
+
+    def next_step(self, run: Run) -> int | None:
+        return min(super().next_step(run) or run.steps, run.steps)
+
+    def on_step(self, run: Run) -> None:
+        stepper = self._stepper
+        window, stepper.window = stepper.window, Window()
+        if not window.steps:
+            return
+        values = totals.finish(stepper.entries, window.totals)
+        values["grad_norm"] = float(window.grad_norms / window.steps)
+        if not math.isnan(window.learning_rate):
+            values.setdefault("learning_rate", float(window.learning_rate))
+        run.log(values | self._speed(run), "train")
+
+    def on_end(self, run: Run) -> None:
+        # After a signal the window goes into the checkpoint, and the log reads as if unbroken.
+        if not self._decision.signal:
+            self.on_step(run)
+
+    def _speed(self, run: Run) -> dict[str, Any]:
+        clock, self._stepper.clock = self._stepper.clock, Clock()
+        seconds = max(clock.seconds, 1e-9)
+        waits = hosts.exchange(round(clock.waiting / seconds, 4))
+        rate = clock.steps / seconds
+        values = {
+            "examples_per_second": round(rate * self._stepper.program.config.batch_size, 1),
+            "data_wait": max(waits),
+        }
+        if self._seconds_at_peak:
+            values["mfu"] = round(rate * self._seconds_at_peak, 4)
+        if len(waits) == 1:
+            return values
+        straggler = find_straggler(waits) if seconds > 0.1 else None
+        if straggler is not None and straggler not in self._named and run.is_lead:
+            self._named.add(straggler)
+            warnings.warn(
+                f"Host {straggler} is a straggler: it waits for data {waits[straggler]:.0%} of the "
+                "time, and the others wait for it. Check its storage, or raise loader.workers.",
+                stacklevel=1,
+            )
+        named = {} if straggler is None else {"straggler": straggler}
+        return {**values, "data_wait_by_host": waits, **named}
+
+    def get_state(self) -> Any:
+        window = self._stepper.window
+        if not window.steps:
+            return None
+        return [self._signature, window.totals.tolist(), window.steps, float(window.grad_norms)]
+
+    def set_state(self, state: Any) -> None:
+        signature, sums, steps, grad_norms = state
+        if signature == self._signature:
+            self._stepper.window = Window(np.array(sums), steps, grad_norms)
+
+
+def find_straggler(waits: list[float]) -> int | None:
+    """The host whose share of time waiting for data is far above the others'."""
+    slowest = waits.index(max(waits))
+    others = statistics.median(waits[:slowest] + waits[slowest + 1 :])
+    return slowest if waits[slowest] > max(2 * others, others + 0.2) else None

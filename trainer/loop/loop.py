@@ -1,0 +1,106 @@
+"""The loop: take a call of steps, tell the hooks, decide, and perhaps save."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from meshfit.checkpoints.record import BEST_KEY
+from meshfit.configs.errors import RunError, UsageError
+from meshfit.engine.stepper import Stepper
+from meshfit.loop.decision import Decision
+from meshfit.loop.run import Callback, Run
+from meshfit.loop.saving import Saving
+from meshfit.reporting.writers import plain
+
+
+class Loop:
+    """`hooks` run in their order. Each one's key is that of its state in a checkpoint."""
+
+    def __init__(
+        self,
+        run: Run,
+        stepper: Stepper,
+        decision: Decision,
+        hooks: Mapping[str, Callback],
+        saving: Saving | None,
+    ) -> None:
+        self.run, self.decision = run, decision
+        self._stepper, self._hooks, self._saving = stepper, list(hooks.values()), saving
+        self._stateful: dict[str, Any] = {**hooks, BEST_KEY: saving} if saving else dict(hooks)
+
+    @property
+    def is_ending(self) -> bool:
+        decision = self.decision
+        return self.run.step >= self.run.steps or decision.is_stopped or bool(decision.signal)
+
+    def start(self) -> None:
+        for hook in self._hooks:
+            hook.on_start(self.run)
+        self.decision.agree()
+
+    def take_call(self) -> bool:
+        """Goes no further than the next step at which anything is due. False if the data ended."""
+        run, stepper = self.run, self._stepper
+        due = [self._next_step(hook) for hook in self._hooks]
+        save_at = self._next_step(self._saving) if self._saving else run.steps + 1
+        until = min(run.steps, save_at, *due)
+        if not stepper.advance(until):
+            return False
+        run.metrics = {}
+        if run.step == until:
+            stepper.settle()
+        for hook, step in zip(self._hooks, due, strict=True):
+            if step == run.step:
+                hook.on_step(run)
+        for hook in self._hooks:
+            hook.between_calls(run)
+        self.decision.after_call(stepper.is_settled)
+        # After the hooks, so that a step's log lines are written before its checkpoint.
+        if saving := self._saving:
+            saving.saver.check()
+            is_best = stepper.is_settled and saving.has_improved(run)
+            is_due = is_best or run.step == save_at or self.decision.is_time_to_save
+            if is_due and not self.is_ending:
+                self._save(saving)
+        return True
+
+    def end(self) -> None:
+        self._stepper.settle()
+        for hook in self._hooks:
+            hook.on_end(self.run)
+        if saving := self._saving:
+            saving.has_improved(self.run)
+            self._save(saving)
+            saving.saver.wait()
+
+    def salvage(self, error: BaseException) -> None:
+        """A bad example or a failing callback must not cost the steps that came before it."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            self._stepper.settle()  # The guard may have held back steps that are already counted.
+            is_theirs = isinstance(error, Exception) and not isinstance(error, RunError)
+            if is_theirs and self._saving and self.run.step:
+                self._save(self._saving)
+                self._saving.saver.wait()
+
+    def _save(self, saving: Saving) -> None:
+        self._stepper.settle()
+        saving.save(self.get_states())
+        self.decision.note_saved()
+
+    def _next_step(self, hook: Callback | Saving) -> int:
+        run, step = self.run, hook.next_step(self.run)
+        if step is not None and step <= run.step:
+            raise UsageError(
+                f"{type(hook).__name__}.next_step gave {step} at step {run.step}. Give a later "
+                "step, or None."
+            )
+        return run.steps + 1 if step is None else int(step)
+
+    def get_states(self) -> dict[str, Any]:
+        states = {key: hook.get_state() for key, hook in self._stateful.items()}
+        return {k: plain(x, f"The state of {k}") for k, x in states.items() if x is not None}
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        for key, hook in self._stateful.items():
+            if states.get(key) is not None:
+                hook.set_state(states[key])

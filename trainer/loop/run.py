@@ -1,0 +1,103 @@
+"""The run as callbacks see it, and the callback protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from meshfit.cluster import hosts
+from meshfit.configs.errors import RunError, UsageError
+from meshfit.engine.engine import Engine
+from meshfit.loop.decision import Decision
+from meshfit.reporting.writers import Writer, loggable
+
+
+class Run:
+    """One call of `fit`.
+
+    Attributes:
+        trainer: For its `model`, `state`, `evaluate` and `predict`.
+        steps: The step at which the run will end.
+        metrics: What has been logged at the current step, by split.
+        held_out: The names of the splits other than "train".
+        is_lead: True on the one host that prints and writes.
+    """
+
+    def __init__(
+        self, trainer: Any, engine: Engine, decision: Decision, writers: Sequence[Writer]
+    ) -> None:
+        self.trainer = trainer
+        self.steps = engine.total_steps()
+        self.metrics: dict[str, dict[str, Any]] = {}
+        self.is_lead = hosts.is_lead()
+        self.held_out = engine.splits.held_out
+        self._engine, self._decision, self._writers = engine, decision, writers
+
+    @property
+    def step(self) -> int:
+        """The number of batches done."""
+        return self._engine.step
+
+    def metric_names(self, split: str) -> list[str]:
+        """What meshfit will log for a split. Nothing, for one that this run does not evaluate."""
+        engine = self._engine
+        if split == "train":
+            return [
+                *(entry.name for entry in engine.build.survey(engine.example()).entries),
+                "grad_norm",
+            ]
+        return (
+            engine.build.evaluation_names(engine.example(split)) if engine.config.eval_every else []
+        )
+
+    def log(self, values: Mapping[str, Any], split: str = "extra") -> None:
+        """Sends numbers, text and images to the writers. Only the lead host's are written."""
+        if taken := {"step", "split"} & set(values):
+            raise UsageError(f"Cannot log a value called {taken.pop()!r}. Call it something else.")
+        values = {name: loggable(name, value) for name, value in values.items()}
+        self.metrics.setdefault(split, {}).update(values)
+        for writer in self._writers:
+            try:
+                writer.write(self.step, split, values)
+            except OSError as error:
+                raise RunError(
+                    f"Writing the log of step {self.step} failed: {error}. The checkpoints are "
+                    "intact. Fix the cause and run the same command again."
+                ) from error
+
+    def stop(self) -> None:
+        """Ends the run at this step, with a checkpoint. It is enough for one host to call it."""
+        self._decision.ask_to_stop()
+
+
+class Callback:
+    """Something to do between steps. Logging and evaluation are callbacks too.
+
+    Every host runs every callback, at the same steps. Let all of them use the model, and keep
+    only printing and files to `run.is_lead`.
+    """
+
+    # Steps between calls of `on_step`. None means never.
+    every: int | None = 1
+
+    def next_step(self, run: Run) -> int | None:
+        """The step after `run.step` at which `on_step` is next due. The same on every host."""
+        if not self.every or type(self).on_step is Callback.on_step:
+            return None
+        return (run.step // self.every + 1) * self.every
+
+    def on_start(self, run: Run) -> None:
+        """Before the first step of each `fit`, once a checkpoint has been restored."""
+
+    def on_step(self, run: Run) -> None:
+        """At a due step, once the devices have finished it."""
+
+    def between_calls(self, run: Run) -> None:
+        """After every compiled call, while the devices are still busy. Keep it quick."""
+
+    def on_end(self, run: Run) -> None:
+        """After the last step of a `fit` that did not fail."""
+
+    def get_state(self) -> Any:
+        """What to keep in each checkpoint: anything that JSON can hold, or None."""
+
+    def set_state(self, state: Any) -> None:
+        """Takes back what `get_state` gave, before `on_start`."""

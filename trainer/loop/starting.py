@@ -1,0 +1,127 @@
+"""What comes before a run's first step: the checks, the data, and saying what will happen."""
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from meshfit import trees
+from meshfit.checkpoints import steps
+from meshfit.checkpoints.lines import append_line, read_lines
+from meshfit.checkpoints.workdir import Workdir
+from meshfit.cluster import failures, hosts, roll_call
+from meshfit.configs import stored
+from meshfit.configs.errors import RunError
+from meshfit.configs.validation import with_changes
+from meshfit.console import quiet_libraries, say
+from meshfit.data.prefetch import prefetched
+from meshfit.data.shards import Shards
+from meshfit.engine.engine import Engine
+from meshfit.engine.stepper import Stepper
+from meshfit.loop.run import Callback
+from meshfit.reporting import summary
+from meshfit.step.survey import Survey, choose_steps_per_call
+
+
+def enter(engine: Engine, stack: contextlib.ExitStack) -> list[roll_call.Answer]:
+    """Everything that can refuse a run before it has any state."""
+    for context in (failures.failing_together, engine.fitting, engine.working, quiet_libraries):
+        stack.enter_context(context())
+    answers = roll_call.take(engine.devices)
+    roll_call.require_agreement(
+        stored.flat_values(engine.snapshot.saved), "Start every process with the same config."
+    )
+    if workdir := engine.workdir:
+        stack.enter_context(workdir.locked())
+        hosts.from_lead(lambda: steps.clear_leftovers(workdir.checkpoints))
+    roll_call.require_agreement(
+        {f"the length of split {name!r}": n for name, n in engine.splits.lengths.items()},
+        "Give every host the whole dataset; each reads only its own rows.",
+    )
+    return answers
+
+
+def start_stepping(
+    engine: Engine,
+    stack: contextlib.ExitStack,
+    answers: list[roll_call.Answer],
+    callbacks: Sequence[Callback],
+) -> Stepper:
+    config, step = engine.config, engine.progress.step
+    shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
+    loader = stack.enter_context(
+        engine.splits.training_loader(shards, config, engine.progress.position)
+    )
+    example = loader.example()
+    facts = _survey(engine, example)
+    per_call = _steps_per_call(engine, facts, example, callbacks)
+    blocks = loader.training_blocks(engine.total_steps() - step, per_call, step)
+    ahead = stack.enter_context(prefetched(blocks, loader.cancelled))
+    stepper = stack.enter_context(contextlib.closing(Stepper(engine, facts, ahead, per_call)))
+    say(summary.describe_start(engine.program, shards, answers, per_call))
+    _announce(engine, per_call)
+    return stepper
+
+
+def _survey(engine: Engine, example: Any) -> Survey:
+    roll_call.require_agreement(
+        {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
+        "Give every example the same fields, shapes and dtypes.",
+    )
+    facts = engine.build.survey(example)
+    for split in engine.splits.held_out if engine.config.eval_every else ():
+        # Better to fail now than at the first evaluation.
+        engine.build.evaluation_names(engine.example(split))
+    for hazard in facts.hazards(engine.config) if hosts.is_lead() else ():
+        warnings.warn(hazard, stacklevel=1)
+    return facts
+
+
+def _call_basis(engine: Engine) -> list[Any]:
+    config = engine.config
+    return [engine.devices[0].platform, config.batch_size, config.steps_per_call]
+
+
+def _steps_per_call(
+    engine: Engine, facts: Survey, example: Any, callbacks: Sequence[Callback]
+) -> int:
+    source, config = engine.splits["train"][0], engine.config
+    # Looped and unlooped steps can differ in the last bit, so a run keeps what it began with.
+    last = engine.last_start() if engine.progress.step else {}
+    if last.get("call_basis") == _call_basis(engine):
+        config = with_changes(config, {"steps_per_call": last["steps_per_call"]})
+    periods = [c.every for c in callbacks if type(c).on_step is not Callback.on_step]
+    platform = engine.devices[0].platform
+    return choose_steps_per_call(facts, config, source, example, platform, periods)
+
+
+def _announce(engine: Engine, per_call: int) -> None:
+    """Says what has changed since the last start, and notes this one in the workdir."""
+    saved, step, workdir = engine.snapshot.saved, engine.progress.step, engine.workdir
+    changes = stored.describe_changes(engine.progress.config or saved, saved)
+    if step:
+        say(f"Resuming from step {step}." + (" Changed in the config:" if changes else ""))
+        for line in changes:
+            say(f"  {line}")
+        if engine.config.init_from and any(line.startswith("init_from:") for line in changes):
+            say("A resume ignores init_from. To start from those weights, use a new workdir.")
+    engine.note_start()
+    if workdir:
+        start = summary.start_record(
+            engine.program,
+            step,
+            changes=changes,
+            auto=engine.build.choice,
+            steps_per_call=per_call,
+            call_basis=_call_basis(engine),
+        )
+        hosts.from_lead(lambda: _record_start(workdir, saved, start))
+
+
+def _record_start(workdir: Workdir, config: dict[str, Any], start: dict[str, Any]) -> None:
+    read_lines(workdir.starts)  # A file that is refused must not be added to first.
+    try:
+        workdir.write_config(config)
+        append_line(workdir.starts, start)
+    except OSError as error:
+        raise RunError(f"Writing to {workdir.path} failed: {error}.") from error

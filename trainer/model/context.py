@@ -1,0 +1,78 @@
+"""What traced user code is told about the step that it is in."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from meshfit.configs.errors import UsageError
+from meshfit.metrics.mean import Rows
+from meshfit.model.view import view_of
+from meshfit.strategies import Strategy
+
+
+class Context:
+    """The `ctx` of `loss`, `outputs` and `after_update`.
+
+    Attributes:
+        training: False during evaluation and prediction. A Python bool.
+        step: The number of batches done before this one. A traced integer.
+    """
+
+    def __init__(
+        self,
+        training: bool,
+        step: jax.Array,
+        key: jax.Array,
+        mask: jax.Array | None = None,
+        strategy: Strategy | None = None,
+        microbatches: int = 1,
+    ) -> None:
+        self.training = training
+        self.step = step
+        self._mask = mask
+        self._view = view_of(strategy)
+        self._microbatches = microbatches
+        self._gathered: tuple[Any, int] | None = None
+        self._mask_read = False
+        self.rngs = nnx.Rngs(key)
+
+    @property
+    def mask(self) -> jax.Array:
+        """One bool per row, false on padding. Only a loss that couples examples needs it."""
+        self._mask_read = True
+        return rows_of(self).mask
+
+    def gather(self, rows: Any) -> Any:
+        """The whole batch's rows of an array, or of each array in a pytree, differentiably.
+
+        Padding rows are among them; `ctx.gather(ctx.mask)` says which.
+        """
+        if self._microbatches > 1:
+            raise UsageError(
+                f"ctx.gather needs the whole batch at once, but microbatches={self._microbatches}. "
+                "Set microbatches=1; remat and more devices also save memory."
+            )
+        return jax.tree.map(functools.partial(self._gather, len(rows_of(self).mask)), rows)
+
+    def _gather(self, count: int, rows: jax.Array) -> jax.Array:
+        if rows.shape[:1] != (count,):
+            raise UsageError(
+                f"ctx.gather got shape {rows.shape}, but the batch has {count} rows here. "
+                "Give it one leading row per example."
+            )
+        whole = self._view.gather(rows)
+        self._gathered = (self._view.first_shard() * count, len(whole))
+        return whole
+
+
+def rows_of(ctx: Context) -> Rows:
+    if ctx._mask is None:
+        raise UsageError("after_update has no batch, so ctx.mask and ctx.gather do not apply.")
+    return Rows(ctx._mask, ctx._gathered)
+
+
+def gathered_blindly(ctx: Context) -> bool:
+    """Whether the user's code gathered rows without asking which of them are padding."""
+    return ctx._gathered is not None and not ctx._mask_read

@@ -1,0 +1,1 @@
+"""The training step and what it is compiled into. Pure: no files, signals or printing."""

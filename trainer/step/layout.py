@@ -1,0 +1,69 @@
+"""Where each array of the state lives."""
+
+import dataclasses
+import warnings
+
+import jax
+
+from meshfit import trees
+from meshfit.configs.errors import some_of
+from meshfit.model.blueprint import Blueprint
+from meshfit.model.state import State
+from meshfit.strategies.contract import ArrayInfo, Role, Strategy
+from meshfit.units import format_bytes
+
+_ROLES: dict[str, Role] = {
+    "params": "parameter",
+    "ema": "parameter",
+    "variables": "variable",
+    "opt_state": "optimizer",
+}
+
+
+def describe(blueprint: Blueprint, name: str, role: Role) -> ArrayInfo:
+    slot = blueprint.slots[name]
+    return ArrayInfo(name, slot.shape, slot.dtype, role, slot.annotation)
+
+
+def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
+    """`shapes`, with the strategy's sharding on every array."""
+    strategy.check([describe(blueprint, name, "parameter") for name in blueprint.parameters])
+
+    def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        field, *keys = name.split("/")
+        sharding = strategy.replicated
+        if field in _ROLES and not trees.is_key(shape):
+            # Optax keeps its moments in trees shaped like the parameters.
+            tails = ("/".join(keys[i:]) for i in range(len(keys)))
+            owner = next((tail for tail in tails if tail in blueprint.slots), None)
+            array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
+            if owner and blueprint.slots[owner].shape == shape.shape:
+                annotation = blueprint.slots[owner].annotation
+                array = dataclasses.replace(array, path=owner, annotation=annotation)
+            sharding = strategy.sharding(array)
+        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
+
+    return trees.map_named(place, shapes)
+
+
+def warn_of_whole_arrays(state: State, blueprint: Blueprint, strategy: Strategy) -> None:
+    """Names the large parameters that are whole only because no axis of theirs divides evenly."""
+    count = len(strategy.devices)
+    whole = []
+    for name, array in trees.named(state.params).items():
+        if array.sharding.is_fully_replicated and trees.total_bytes(array) >= 2**20:
+            for role in ("parameter", "optimizer"):
+                info = describe(blueprint, name, role)
+                even = dataclasses.replace(info, shape=tuple(n * count for n in info.shape))
+                if (
+                    strategy.sharding(info).is_fully_replicated
+                    and not strategy.sharding(even).is_fully_replicated
+                ):
+                    whole.append(f"{name} {array.shape} ({format_bytes(trees.total_bytes(array))})")
+                    break
+    if whole:
+        warnings.warn(
+            f"Kept whole on every device, as no axis divides evenly: {some_of(whole)}. "
+            f"Pad an axis to a multiple of {count} to have it split.",
+            stacklevel=2,
+        )

@@ -1,0 +1,173 @@
+"""Runs the user's traced methods on the model, as pure functions of its arrays."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from flax import nnx
+from ml_collections import ConfigDict
+
+from meshfit.configs.errors import UsageError, some_of, suggest
+from meshfit.metrics.totals import Tally, total_up
+from meshfit.model import site as sites
+from meshfit.model.blueprint import Arrays, Blueprint
+from meshfit.model.context import Context, gathered_blindly, rows_of
+from meshfit.model.interception import intercept
+from meshfit.model.policy import REMAT_POLICIES, Policy
+from meshfit.model.view import View
+from meshfit.step import jaxprs
+from meshfit.step.keys import Purpose, random_key
+
+
+class Methods(Protocol):
+    """The traced methods of a `Trainer`."""
+
+    def loss(self, model: Any, batch: Any, ctx: Context) -> Any: ...
+    def outputs(self, model: Any, batch: Any, ctx: Context) -> Any: ...
+    def after_update(self, model: Any, ctx: Context) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What one call of `loss` or `outputs` works on."""
+
+    batch: Any
+    mask: jax.Array
+    step: jax.Array
+    key: jax.Array
+    training: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    methods: Methods
+    blueprint: Blueprint
+    config: ConfigDict
+    view: View = dataclasses.field(default_factory=View)
+    # Whether weights are sharded, in which case the compiler needs telling that rows stay put.
+    pin_rows: bool = False
+    # Shown what each trace did.
+    watcher: Callable[[Policy, Context], None] | None = None
+    # Intercept every module, even with nothing to do, so that the policy lists all calls.
+    list_calls: bool = False
+
+    def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
+        """The totals of the rows in sight, and the variables that the call wrote."""
+        result, changes, ctx = self._call(self.methods.loss, arrays, inputs)
+        tally = total_up(result, rows_of(ctx))
+        parameters = [name for name in self.blueprint.parameters if name in changes]
+        if parameters:
+            self._refuse_writes(parameters, arrays, inputs)
+        written = {name: value for name, value in changes.items() if name not in parameters}
+        self._check_padding(inputs.training, ctx, written)
+        return tally, self.view.agree(written)
+
+    def outputs(self, arrays: Arrays, inputs: Inputs) -> Any:
+        result, _, ctx = self._call(self.methods.outputs, arrays, inputs)
+        try:
+            return jax.tree.map(rows_of(ctx).own, result)
+        except UsageError as error:
+            raise UsageError(f"An array from outputs() {error}") from None
+
+    def after_update(self, arrays: Arrays, step: jax.Array) -> Arrays:
+        key = random_key(self.config.seed, Purpose.UPDATE, step)
+        model, before, own_key = self._build(arrays, key, training=True)
+        self.methods.after_update(model, Context(True, step, own_key))
+        return self.blueprint.changes(model, before)
+
+    def _build(self, arrays: Arrays, key: jax.Array, training: bool) -> tuple[nnx.Module, Any, Any]:
+        model_key, own_key = jax.random.split(key)
+        arrays = arrays | self.blueprint.random_state(model_key)
+        return self.blueprint.build(arrays, training), arrays, own_key
+
+    def _call(
+        self, method: Callable[..., Any], arrays: Arrays, inputs: Inputs, widen: bool = False
+    ) -> tuple[Any, Arrays, Context]:
+        view = self.view
+        model, before, key = self._build(arrays, view.key(inputs.key), inputs.training)
+        ctx = Context(
+            inputs.training, inputs.step, key, inputs.mask, view.strategy, self.config.microbatches
+        )
+        policy = Policy(
+            axis_name=view.axis_name,
+            bfloat16=self.config.precision == "bfloat16",
+            widen_layers=widen,
+            remat=frozenset(map(class_name, self.config.remat) if inputs.training else ()),
+            remat_policy=REMAT_POLICIES[self.config.remat_policy],
+            pin=self._pin(len(inputs.mask)) if self.pin_rows else None,
+            watch=self.list_calls,
+        )
+        intercept(model, policy)
+        try:
+            with policy.applied(), sites.current(view.site):
+                # A copy of the containers, since `loss` may well pop from its batch.
+                result = method(model, jax.tree.map(lambda x: x, inputs.batch), ctx)
+        except TypeError as error:
+            if widen or not (policy.bfloat16 and is_dtype_clash(error)):
+                raise
+            return self._call(method, arrays, inputs, widen=True)
+        if unused := sorted(policy.remat - policy.rematerialised):
+            hint = suggest(unused[0], {name for name, _ in policy.calls})
+            raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+        if self.watcher:
+            self.watcher(policy, ctx)
+        return result, self.blueprint.changes(model, before), ctx
+
+    def _pin(self, rows: int) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: self.view.pin_rows(x) if x.ndim > 1 and len(x) == rows else x
+
+    def _refuse_writes(self, names: list[str], arrays: Arrays, inputs: Inputs) -> None:
+        """Flax's transforms assign parameters too, unchanged; the traced program tells which."""
+
+        def assigned(*values: jax.Array) -> list[jax.Array]:
+            given = arrays | dict(zip(names, values, strict=True))
+            after = given | self._call(self.methods.loss, given, inputs)[1]
+            return [after[name] for name in names]
+
+        jaxpr = jax.make_jaxpr(assigned)(*(arrays[name] for name in names)).jaxpr
+        if written := [name for i, name in enumerate(names) if jaxprs.copied_input(jaxpr, i) != i]:
+            raise UsageError(
+                f"loss() wrote to the parameter {some_of(written)}, which would happen once per "
+                "microbatch and device. Do it in after_update, or keep the value in an "
+                "nnx.Variable that is not an nnx.Param."
+            )
+
+    def _check_padding(self, training: bool, ctx: Context, written: Arrays) -> None:
+        size, parts = self.config.batch_size, self.view.shards * self.config.microbatches
+        if not training and gathered_blindly(ctx):
+            warnings.warn(
+                "loss() uses ctx.gather but not ctx.mask, so in a last, short batch it will take "
+                "padding rows for examples. Leave them out with ctx.gather(ctx.mask).",
+                stacklevel=1,
+            )
+        if not (training and self.view.pads(size, self.config.microbatches)):
+            return
+        if any(map(self.blueprint.is_live_statistic, written)):
+            reason = "a model with BatchNorm"
+        elif gathered_blindly(ctx):
+            reason = "a loss that uses ctx.gather without ctx.gather(ctx.mask)"
+        else:
+            return
+        over = f"{self.view.shards} devices"
+        if self.config.microbatches > 1:
+            over += f" × {self.config.microbatches} microbatches"
+        below = size - size % parts
+        options = " or ".join(str(n) for n in (below, below + parts) if n)
+        raise UsageError(
+            f"batch_size={size} cannot be split over {over} for {reason}; use {options}"
+        )
+
+
+def is_dtype_clash(error: TypeError) -> bool:
+    """Whether a loop's carry, a branch or a lax operation met bfloat16 where it had float32.
+
+    Only tracing shows that, and JAX says so in the text alone.
+    """
+    return bool(re.search(r"\bbfloat16\b", str(error)) and re.search(r"\bfloat32\b", str(error)))
+
+
+def class_name(block: type | str) -> str:
+    return block.__name__ if isinstance(block, type) else block.replace(":", ".").split(".")[-1]

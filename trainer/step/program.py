@@ -1,0 +1,150 @@
+"""A trainer's methods, a config and a strategy, put together as compiled functions."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.metrics.totals import Totals
+from meshfit.model.blueprint import Arrays
+from meshfit.model.state import State
+from meshfit.model.view import view_of
+from meshfit.step import optimizers
+from meshfit.step.forms import form_for
+from meshfit.step.keys import Purpose, random_key
+from meshfit.step.layout import describe, lay_out
+from meshfit.step.objective import Inputs, Objective
+from meshfit.step.recipe import Recipe
+from meshfit.step.step import Step
+from meshfit.strategies import Strategy
+
+
+class Program:
+    """A recipe laid out by a strategy. Functions compile on their first call."""
+
+    def __init__(self, recipe: Recipe, strategy: Strategy, config: ConfigDict) -> None:
+        self.recipe = recipe
+        self.strategy = strategy
+        self.config = config
+        self.blueprint = blueprint = recipe.blueprint
+        # Shapes, dtypes and shardings, with no arrays behind them.
+        self.layout = lay_out(recipe.shapes, blueprint, strategy)
+        self.shardings = jax.tree.map(lambda x: x.sharding, self.layout)
+        gradients = {
+            name: strategy.sharding(describe(blueprint, name, "gradient"))
+            for name in blueprint.trainable
+        }
+        sharded = any(not s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
+        self.objective = Objective(recipe.methods, blueprint, config, view_of(strategy), sharded)
+        form = form_for(strategy.devices[0].platform)
+        self.step = Step(self.objective, recipe.optimizer, recipe.schedule, gradients, form)
+        self.train = strategy.compile(_trainer(self.step), self.shardings, donate=True)
+        self.evaluate = self._reader(_evaluate)
+        self.predict = self._reader(_predict)
+
+    def _reader(self, function: Callable[..., Any]) -> Any:
+        objective = self.objective
+
+        def read(state: State, block: Any, index: jax.Array) -> tuple[None, Any]:
+            batch, mask = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), block)
+            key = random_key(objective.config.seed, Purpose.EVALUATE, index)
+            arrays = state.model_arrays() | _stand_ins(state)
+            return None, function(objective, arrays, Inputs(batch, mask, state.step, key, False))
+
+        read.__name__ = function.__name__.lstrip("_")
+        return self.strategy.compile(read, self.shardings, donate=False)
+
+    def create(self, weights: Mapping[str, jax.Array]) -> State:
+        """A new state, each device making only its own share. `weights` are used up."""
+        create = jax.jit(self.recipe.initial_state, out_shardings=self.shardings, donate_argnums=0)
+        return jax.block_until_ready(create(dict(weights)))
+
+    def replicate(self, value: Any) -> jax.Array:
+        """A host value on every device, by way of none."""
+        value = np.asarray(value)
+        return trees.from_host(value.shape, self.strategy.replicated, lambda _: value)
+
+    def evaluation_arrays(self, state: State) -> Arrays:
+        """The model's arrays as evaluation sees them. They share the state's memory if they can."""
+        arrays = state.model_arrays()
+        if state.ema is not None:
+            return arrays | _stand_ins(state)
+        return arrays | (self._schedule_free(state) if self._is_schedule_free else {})
+
+    @functools.cached_property
+    def _is_schedule_free(self) -> bool:
+        return bool(jax.eval_shape(_stand_ins, self.recipe.shapes))
+
+    @functools.cached_property
+    def _schedule_free(self) -> Callable[[State], Arrays]:
+        return jax.jit(_stand_ins)
+
+    def model(self, state: State) -> nnx.Module:
+        return self.blueprint.build(self.evaluation_arrays(state) | self._keys(), training=False)
+
+    @functools.cached_property
+    def _keys(self) -> Callable[[], Arrays]:
+        blueprint, seed = self.blueprint, self.config.seed
+        return jax.jit(
+            lambda: blueprint.random_state(random_key(seed, Purpose.EVALUATE, 0)),
+            out_shardings=self.strategy.replicated,
+        )
+
+
+def _stand_ins(state: State) -> Arrays:
+    """The arrays that replace parameters in evaluation: an average, or the optimizer's own."""
+    params = trees.named(state.params)
+    if state.ema is None:
+        return optimizers.evaluation_params(state.opt_state, params)
+    return {name: x.astype(params[name].dtype) for name, x in trees.named(state.ema).items()}
+
+
+def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
+    def train_step(state: State, block: Any, span: jax.Array | None) -> tuple[State, Totals]:
+        """Takes the steps `span[0]` to `span[1]` of a block with axes (shard, step, row, ...).
+
+        The span is data, so hooks can cut a block anywhere without a new compile.
+        """
+        length = jax.tree.leaves(block)[0].shape[1]
+        first = jax.tree.map(lambda x: x[:, 0], block)
+        if span is None:
+            state, report = step(state, first)
+            return state, Totals(report.values[None], report.entries)
+        traced_once = jax.jit(step.__call__)
+        report = traced_once.eval_shape(state, first)[1]
+
+        def body(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, report = traced_once(carry[0], jax.tree.map(lambda x: x[:, index], block))
+            return state, carry[1].at[index].set(report.values)
+
+        def masked(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            # A halted step changes nothing, so those outside the span are halted for their turn.
+            is_due, halted = (span[0] <= index) & (index < span[1]), carry[0].halted
+            state = dataclasses.replace(carry[0], halted=halted | ~is_due)
+            state, reports = body(index, (state, carry[1]))
+            halted = jnp.where(is_due, state.halted, halted)
+            return dataclasses.replace(state, halted=halted), reports
+
+        start = state, jnp.zeros((length, *report.values.shape), jnp.float32)
+        if step.form.counts_steps:
+            state, reports = jax.lax.fori_loop(span[0], span[1], body, start)
+        else:
+            state, reports = jax.lax.fori_loop(0, length, masked, start)
+        return state, Totals(reports, report.entries)
+
+    return train_step
+
+
+def _evaluate(objective: Objective, arrays: Arrays, inputs: Inputs) -> Totals:
+    return objective.view.sum(objective.loss(arrays, inputs)[0].totals)
+
+
+def _predict(objective: Objective, arrays: Arrays, inputs: Inputs) -> Any:
+    return jax.tree.map(objective.view.gather, (objective.outputs(arrays, inputs), inputs.mask))

@@ -1,0 +1,135 @@
+"""What one trace of the loss shows about a step, before anything is compiled."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.configs.errors import some_of
+from meshfit.data.sources import Source
+from meshfit.metrics.totals import Entry, Tally
+from meshfit.model.context import Context, rows_of
+from meshfit.step import jaxprs
+from meshfit.step.forms import form_for
+from meshfit.step.objective import Inputs, Objective
+from meshfit.step.recipe import Recipe
+from meshfit.units import format_bytes
+
+_MOST_STEPS_PER_CALL = 32
+_DATA_PER_CALL = 16 * 2**20
+_LARGE_CONSTANT_BYTES = 4_000_000
+
+REDUCED_ROWS = (
+    "The loss has a scalar that is computed from the batch, as by .mean(). That counts padding "
+    "rows, and sees one device's rows under pmap and one microbatch under accumulation. Add "
+    "per-example values instead, as in Mean(a, mask) + b, or compute it from ctx.gather."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    # Of a whole step's matmuls, with the backward pass taken as twice the forward one.
+    flops: int
+    is_random: bool
+    gathers: bool
+    # Whether the loss has a scalar that the user reduced from the rows in sight.
+    reduces_rows: bool
+    entries: tuple[Entry, ...]
+    # Arrays that the model or the loss closes over, which are baked into the program.
+    constants: list[Any]
+
+    def hazards(self, config: ConfigDict) -> Iterator[str]:
+        if config.remat_policy and not config.remat:
+            yield "remat_policy has no effect until remat names a block."
+        if self.reduces_rows:
+            yield REDUCED_ROWS
+        sizes = {id(x): (x, trees.total_bytes(x)) for x in self.constants}
+        if large := [
+            f"{x.dtype}{list(x.shape)} ({format_bytes(size)})"
+            for x, size in sizes.values()
+            if size >= _LARGE_CONSTANT_BYTES
+        ]:
+            yield (
+                f"The model or the loss captures {some_of(large)} as a constant, so it is copied "
+                "into the compiled program and whole onto every device. Load weights in "
+                "make_weights, keep tables in an nnx.Variable that it fills, and pass data "
+                "through the batch."
+            )
+
+
+def trial_inputs(example: Any, rows: int, training: bool = True) -> Inputs:
+    """Inputs of `rows` rows, for use under a trace."""
+    batch = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), example)
+    step = jnp.zeros((), jnp.int32)
+    return Inputs(batch, jnp.ones(rows, bool), step, jax.random.key(0), training)
+
+
+def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
+    """`example` has the shapes of one example."""
+    contexts: list[Context] = []
+    objective = Objective(
+        recipe.methods, recipe.blueprint, config, watcher=lambda _, ctx: contexts.append(ctx)
+    )
+    rows = -(-config.batch_size // config.microbatches)
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
+
+    def loss(batch: Any, arrays: Any) -> Tally:
+        inputs = dataclasses.replace(trial_inputs(example, rows), batch=batch)
+        return objective.loss(arrays, inputs)[0]
+
+    traced, tally = jax.make_jaxpr(loss, return_shape=True)(batch, recipe.shapes.model_arrays())
+    gathers = any(rows_of(ctx).gathered for ctx in contexts)
+    behind_scalars = jaxprs.inputs_behind_last(traced.jaxpr, len(tally.scalars))
+    return Survey(
+        flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
+        is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
+        gathers=gathers,
+        reduces_rows=not gathers and any(behind_scalars[: len(jax.tree.leaves(batch))]),
+        entries=tally.totals.entries,
+        constants=[*traced.consts, *recipe.blueprint.constants],
+    )
+
+
+def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[str]:
+    objective = Objective(recipe.methods, recipe.blueprint, config)
+    rows = -(-config.batch_size // config.microbatches)
+    tally = jax.eval_shape(
+        lambda arrays: objective.loss(arrays, trial_inputs(example, rows, training=False))[0],
+        recipe.shapes.model_arrays(),
+    )
+    return [entry.name for entry in tally.totals.entries]
+
+
+def choose_steps_per_call(
+    facts: Survey,
+    config: ConfigDict,
+    source: Source,
+    example: Any,
+    platform: str,
+    periods: Iterable[int | None] = (),
+) -> int:
+    """As many small steps as fit a short call. No timing enters, so every host agrees.
+
+    `periods` are the steps between the calls of each callback.
+    """
+    if source.is_stream or source.buckets:
+        return 1  # Whether there is a next batch, and its shape, are known only one at a time.
+    if config.steps_per_call:
+        return config.steps_per_call
+    form = form_for(platform)
+    count = min(
+        _MOST_STEPS_PER_CALL,
+        int(form.flops_per_call // max(facts.flops, 1)),
+        _DATA_PER_CALL // max(config.batch_size * trees.total_bytes(example), 1),
+    )
+    if not form.counts_steps:
+        # A call that a hook cuts short costs as much as a whole one, so let none be cut.
+        every = (config.log_every, config.eval_every, config.checkpoint.every, *periods)
+        period = math.gcd(*filter(None, every))
+        count = next((n for n in range(count, 1, -1) if period % n == 0), 1)
+    return count if count >= 4 else 1

@@ -24,7 +24,7 @@ def test_every_name_takes_the_calls_that_it_took():
     for name, before in pinned("names").items():
         assert name in now
         if before is not None:
-            by_place = [p for p in before if p[1] != "KEYWORD_ONLY"]
+            by_place = [p for p in before if "POSITIONAL" in p[1]]
             assert now[name][: len(by_place)] == by_place, name
             added = [p for p in now[name] if p not in before]
             assert all(p in now[name] for p in before), name

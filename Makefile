@@ -3,14 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-release test-compilers lint bench compiled accelerator soak
+.PHONY: demo test test-slow test-release test-libraries test-libraries-full test-compilers lint bench compiled accelerator soak
 
 demo: $(VENV)/.has-examples
 	rm -rf runs/demo
 	$(BIN)/meshfit train --config examples/digits.py --cpu-devices 8 --config.workdir=runs/demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow and not compilers and not release" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow and not compilers and not release and not libraries" $(ARGS)
 
 # Several processes, signals, the examples, the docs' code and the built wheel.
 test-slow: $(VENV)/.has-test
@@ -19,6 +19,13 @@ test-slow: $(VENV)/.has-test
 # The released docs and examples, from git, on today's code.
 test-release: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 2 -m release $(ARGS)
+
+# Every Flax layer and Optax optimizer against a plain loop: each in one arrangement, or in all.
+test-libraries: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m libraries $(ARGS)
+
+test-libraries-full: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m libraries --every-arrangement $(ARGS)
 
 # The GPU compiler has an environment of its own, since JAX complains wherever it finds no GPU.
 test-compilers: $(VENV)-compilers/.ready

@@ -96,6 +96,11 @@ KEYS = {
         v.several(v.text),
         'Path patterns of parameters not to train. A later `"!pattern"` takes some back.',
     ),
+    "eval_mode": Key(
+        (),
+        v.several(v.text),
+        "Path patterns of modules that stay in eval mode while their parameters train.",
+    ),
     "init_from": Key(
         None,
         v.optional(v.path),

@@ -12,7 +12,9 @@ def matches(pattern: str, path: str) -> bool:
     return any(fnmatchcase(p, pattern + tail) for p in (path, "/" + path) for tail in ("", "/*"))
 
 
-def select(patterns: Iterable[str], paths: Collection[str], key: str) -> set[str]:
+def select(
+    patterns: Iterable[str], paths: Collection[str], key: str, noun: str = "parameter"
+) -> set[str]:
     """The paths that the patterns name, in order; `!pattern` takes paths back."""
     chosen: set[str] = set()
     for pattern in patterns:
@@ -23,7 +25,7 @@ def select(patterns: Iterable[str], paths: Collection[str], key: str) -> set[str
             guess = next((g for g in guesses if any(matches(g, path) for path in paths)), None)
             hint = f" Did you mean {guess!r}?" if guess else ""
             raise UsageError(
-                f"{key}: {pattern!r} matches no parameter.{hint} The model has {some_of(paths)}."
+                f"{key}: {pattern!r} matches no {noun}.{hint} The model has {some_of(paths)}."
             )
         chosen = chosen | found if bare == pattern else chosen - found
     return chosen

@@ -19,9 +19,14 @@ def wanted_axes(array: ArrayInfo, rules: Rules) -> list[str | None]:
     names = next(ruled, array.annotation) or ()
     if len(names) > len(array.shape):
         names = ()
-    aliases = _MESH_AXES | {name: _MESH_AXES[axis] for name, axis in rules if isinstance(axis, str)}
     # Aligned on the right, so that a rule also fits layers that are stacked for a scan.
-    axes: list[str | None] = [None] * (len(array.shape) - len(names))
+    return [None] * (len(array.shape) - len(names)) + mesh_axes(names, rules)
+
+
+def mesh_axes(names: Sequence[Any], rules: Rules) -> list[str | None]:
+    """What each entry of an annotation stands for. No mesh axis is given twice."""
+    aliases = _MESH_AXES | {name: _MESH_AXES[axis] for name, axis in rules if isinstance(axis, str)}
+    axes: list[str | None] = []
     for entry in names:
         found = (aliases.get(name) for name in _names(entry))
         axes.append(max((a for a in found if a and a not in axes), default=None))

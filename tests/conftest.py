@@ -30,6 +30,7 @@ if metadata.version("jaxlib").startswith("0.10."):  # jaxlib 0.12 aborts on the 
 
 def pytest_addoption(parser):
     parser.addoption("--optimise", action="store_true", help="compile with XLA's default flags")
+    parser.addoption("--every-arrangement", action="store_true", help="in tests/libraries")
 
 
 def pytest_configure(config):

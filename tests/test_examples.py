@@ -147,3 +147,9 @@ def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
     results = json.loads((tmp_path / "out.json").read_text())
     assert results["resume"]["bitwise"] and results["meshfit"]["planned_peak"] > 0
     assert all(results[name]["tokens_per_second"] > 0 for name in ("by hand", "torch.compile"))
+
+
+@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion", "llama"])
+def test_no_example_draws_a_warning_where_the_layout_could_matter(name):
+    trainer = example(name, None, microbatches=2, precision="bfloat16")
+    assert trainer._engine.build.hazards(trainer._engine.example()) == []

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def keys_of(path: Iterable[Any]) -> tuple[Any, ...]:
@@ -43,3 +44,14 @@ def bytes_per_device(tree: Any) -> int:
     """What each device holds of arrays, real or abstract, that have shardings."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype that sums of this one are kept in: itself, or float32 if that is wider."""
+    is_wide = jax.dtypes.issubdtype(dtype, np.inexact) and np.dtype(dtype).itemsize >= 4
+    return np.dtype(dtype if is_wide else np.float32)
+
+
+def total_dtype() -> Any:
+    """That of weights and totals: float64 if JAX has it enabled, or else float32."""
+    return jax.dtypes.canonicalize_dtype(float)

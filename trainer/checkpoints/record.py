@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax import traverse_util
@@ -99,6 +100,21 @@ def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
 
 def describe(array: Any) -> dict[str, Any]:
     return {"shape": list(array.shape), "dtype": str(array.dtype)}
+
+
+def sources(record: Record, wanted: Mapping[str, Any]) -> dict[str, str]:
+    """For each array that an older run lacks in its present form, the one to make it from."""
+    found = {}
+    for name, array in wanted.items():
+        if name.startswith("ema_variables/") and name not in record.arrays:
+            # The average of the batch statistics starts from where they stand.
+            found[name] = name.removeprefix("ema_")
+        elif name.startswith("opt_state/") and (about := record.arrays.get(name)):
+            # An optimizer's state was kept in the dtype that it began in, not that it grows to.
+            old, new = jnp.dtype(about["dtype"]), array.dtype
+            if old != new and jnp.promote_types(old, new) == new:
+                found[name] = name
+    return found
 
 
 def refuse_other_shapes(

@@ -1,10 +1,12 @@
 """Restores the newest sound checkpoint, straight into the layout that is wanted."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from meshfit import trees
@@ -68,6 +70,12 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
         raise _unreadable(folder, error) from error
     if record.step != step:
         raise UsageError(f"{folder} holds step {record.step}. Rename the folder to match.")
+    made = {
+        name: (source, wanted.pop(name)) for name, source in records.sources(record, wanted).items()
+    }
+    for name, (source, like) in made.items():
+        if name == source:
+            wanted[name] = like.update(dtype=jnp.dtype(record.arrays[name]["dtype"]))
     records.refuse_other_shapes(record, wanted, target.config, folder)
     arrays, problem = {}, None
     try:
@@ -80,6 +88,9 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
     sums, _ = checksums(arrays)
     if wrong := [name for name, total in sums.items() if total != record.arrays[name]["checksum"]]:
         raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
+    for name, (source, like) in made.items():
+        cast = functools.partial(jnp.array, dtype=like.dtype)  # A copy, since both are donated.
+        arrays[name] = jax.jit(cast, out_shardings=like.sharding)(arrays[source])
     return records.to_state(arrays, target.layout), record
 
 

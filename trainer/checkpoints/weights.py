@@ -131,7 +131,7 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, _Lazy]:
             functools.partial(read, name),
             (about["checksum"], about["dtype"]),
         )
-        for field in ("params/", "variables/", "ema/")
+        for field in ("params/", "variables/", "ema/", "ema_variables/")
         for name, about in record.arrays.items()
         if name.startswith(field) and all(about["shape"])
     }

@@ -1,5 +1,6 @@
 """Turns examples into the numeric arrays of a batch, and says exactly where that fails."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def map_fields(function: Callable[..., Any], first: Any, *rest: Any, name: str =
     """Calls `function(name, *values)` on each field of like structures.
 
     Dicts and tuples are structure. A list is one array, unless it is a whole example made of
-    arrays. Dict entries for which `function` returns None are left out.
+    arrays. Dict entries for which `function` returns None are left out. In a tuple, the None stays.
     """
 
     def inner(key: Any) -> Any:
@@ -55,6 +56,15 @@ def where(split: str, field: str | None = None, index: Any = None) -> str:
         index is not None and f"index {index}",
     ]
     return ", ".join(part for part in parts if part)
+
+
+def refuse_dataclass(value: Any, place: str) -> None:
+    """NumPy would take it for one object that is not a number, and all its arrays would be lost."""
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+        raise UsageError(
+            f"{place}: a {type(value).__name__} is a dataclass, which meshfit cannot batch. Use a "
+            "dict or a namedtuple, as with meshfit.data.transform(source, lambda x, rng: vars(x))."
+        )
 
 
 def narrow(array: np.ndarray, split: str, field: str, indices: Any) -> np.ndarray:
@@ -112,6 +122,7 @@ class Fields:
         return np.stack(arrays)
 
     def as_array(self, value: Any, name: str, index: Any) -> np.ndarray:
+        refuse_dataclass(value, where(self.split, name, index))
         try:
             return np.asarray(value)
         except ValueError:
@@ -132,7 +143,9 @@ class Fields:
         """Drops text and casts numbers. With `varying`, the first axis of a field may change."""
         dropped: list[str] = []
 
-        def finish(name: str, array: np.ndarray) -> np.ndarray | None:
+        def finish(name: str, array: np.ndarray | None) -> np.ndarray | None:
+            if array is None:
+                return None
             if not is_numeric(array):
                 dropped.append(name)
                 return None

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from meshfit.cluster import hosts
 from meshfit.configs.errors import UsageError
-from meshfit.data.fields import Fields, map_fields, where
+from meshfit.data.fields import Fields, where
 from meshfit.data.order import Order
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
@@ -121,7 +121,7 @@ class Loader:
             return self._take(positions)
         unique, inverse = np.unique(positions, return_inverse=True)
         batch = self._collate(self._examples(unique), unique)
-        return map_fields(lambda _, x: x[inverse.reshape(positions.shape)], batch)
+        return jax.tree.map(lambda x: x[inverse.reshape(positions.shape)], batch)
 
     def _take(self, positions: np.ndarray) -> Any:
         indices = self._order[positions]
@@ -148,7 +148,7 @@ class Loader:
         jobs = zip(positions.tolist(), raw or [self._cursor.any_example()], strict=True)
         batch = self._collate(self._workers.prepare([(p, p, x) for p, x in jobs]), positions)
         picks = np.arange(mask.size).reshape(mask.shape) * mask
-        return map_fields(lambda _, x: x[picks], batch), mask, found
+        return jax.tree.map(lambda x: x[picks], batch), mask, found
 
     def _collate(self, examples: list[Any], positions: Any, longest_bucket: bool = False) -> Any:
         indices = positions if self.source.is_stream else self._order[positions]

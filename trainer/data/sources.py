@@ -11,7 +11,7 @@ import numpy as np
 from meshfit.configs import values
 from meshfit.configs.errors import UsageError
 from meshfit.data.buckets import Buckets
-from meshfit.data.fields import UNNAMED, where
+from meshfit.data.fields import UNNAMED, refuse_dataclass, where
 from meshfit.data.table import Table, is_table
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -66,6 +66,8 @@ def open_source(source: Any, split: str) -> Source:
     """Checks a source from the user, and makes its raw examples readable."""
     source = _wrap(source)
     raw = source.raw
+    if not (isinstance(raw, Stream | Iterable) or hasattr(raw, "__getitem__")):
+        refuse_dataclass(raw, where(split))
     if is_table(raw):
         raw = Table(raw, split)
     elif isinstance(raw, Iterator | str | bytes) or _is_batched(raw):

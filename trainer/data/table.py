@@ -1,6 +1,6 @@
 """A source made of whole arrays, which NumPy can index a batch at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -46,7 +46,9 @@ class Table:
             source = {name: source[name] for name in source.columns}
         lengths: dict[str, int] = {}
 
-        def read(name: str, value: Any) -> np.ndarray:
+        def read(name: str, value: Any) -> np.ndarray | None:
+            if value is None and isinstance(source, tuple):  # As a graph's absent features are.
+                return None
             column = _as_column(value)
             if not column.ndim:
                 raise UsageError(
@@ -80,10 +82,13 @@ class Table:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        return map_fields(lambda _, column: column[index], self.columns)
+        return self._each(lambda column: column[index])
 
     def take(self, indices: np.ndarray) -> Any:
-        return map_fields(lambda _, column: _take(column, indices), self.columns)
+        return self._each(lambda column: _take(column, indices))
+
+    def _each(self, pick: Callable[[np.ndarray], Any]) -> Any:
+        return map_fields(lambda _, x: None if x is None else pick(x), self.columns)
 
 
 def _take(column: np.ndarray, indices: np.ndarray) -> np.ndarray:

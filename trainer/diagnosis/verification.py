@@ -19,6 +19,7 @@ from meshfit.data.shards import Shards
 from meshfit.data.splits import Splits
 from meshfit.diagnosis.verdicts import Comparison, Difference, Verification
 from meshfit.model.state import State
+from meshfit.step.coupling import COUPLING
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.program import Program
 from meshfit.step.survey import REDUCED_ROWS, Survey
@@ -27,10 +28,7 @@ from meshfit.strategies.layouts import Layout
 from meshfit.units import plural
 
 _ROUNDING = 1e-4
-_COUPLING = (
-    "The loss couples examples, so it sees only one device's rows under pmap and one microbatch "
-    "under accumulation. Use ctx.gather, with microbatches=1."
-)
+_UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "ema", "ema_variables"])
 _PER_DEVICE_STATE = (
     "The model writes a variable from one device's rows, and those values are averaged. That is "
     "right for a mean only: write it from ctx.gather, or use another strategy."
@@ -106,18 +104,16 @@ class _Trials:
             variables = trees.named(state.variables) | written
             return None, (grads, {n: x for n, x in variables.items() if not trees.is_key(x)})
 
-        shardings = dataclasses.replace(program.shardings, opt_state=None, ema=None)
+        shardings = dataclasses.replace(program.shardings, **_UNUSED)
         return program, strategy.compile(gradients, shardings, donate=False)
 
     def _run(self, way: _Way, controlled: bool = False, nudged: bool = False) -> Result:
         """`controlled` takes out what may rightly differ: random draws and bfloat16."""
         program, function = self.compiled(way, controlled)
-        state = dataclasses.replace(self.state, opt_state=None, ema=None)
+        state = dataclasses.replace(self.state, **_UNUSED)
         if nudged:
             state = dataclasses.replace(state, params=_nudge(state.params))
-        state = jax.device_put(
-            state, dataclasses.replace(program.shardings, opt_state=None, ema=None)
-        )
+        state = jax.device_put(state, dataclasses.replace(program.shardings, **_UNUSED))
         shards = Shards(program.strategy, program.config.batch_size, way.microbatches)
         with self.splits.training_loader(shards, program.config, self.position) as loader:
             block, _ = next(loader.training_blocks(1, 1), (None, 0))
@@ -183,7 +179,7 @@ class _Trials:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
         if gradients_agree:
             return "DIFFERENT", _PER_DEVICE_STATE
-        return "DIFFERENT", REDUCED_ROWS if self.facts.reduces_rows else _COUPLING
+        return "DIFFERENT", REDUCED_ROWS if self.facts.reduces_rows else COUPLING
 
 
 def _differences(got: Result, expected: Result) -> tuple[Difference, Difference]:

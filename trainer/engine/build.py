@@ -14,6 +14,7 @@ from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch
 from meshfit.model.blueprint import Blueprint
 from meshfit.step import optimizers
+from meshfit.step.coupling import COUPLING, couples_examples
 from meshfit.step.layout import warn_of_whole_arrays
 from meshfit.step.program import Program
 from meshfit.step.recipe import Recipe
@@ -44,7 +45,7 @@ class Build:
     @functools.cached_property
     def recipe(self) -> Recipe:
         config = self._config
-        blueprint = Blueprint(self.methods.make_model, config.seed, config.freeze)
+        blueprint = Blueprint(self.methods.make_model, config.seed, config.freeze, config.eval_mode)
         optimizer = self.methods.make_optimizer()
         is_default = optimizer is vars(self).get("default_optimizer")
         schedule = self._schedule if is_default else None
@@ -76,6 +77,15 @@ class Build:
 
     def survey(self, example: Any) -> Survey:
         return self._once(survey, example)
+
+    def hazards(self, example: Any) -> list[str]:
+        facts, config, view = self.survey(example), self._config, self.program.objective.view
+        found = list(facts.hazards())
+        matters = view.hides_rows(config.batch_size, config.microbatches)
+        is_known = facts.gathers or facts.reduces_rows
+        if matters and not is_known and self._once(couples_examples, example):
+            found.append(COUPLING)
+        return found
 
     def evaluation_names(self, example: Any) -> list[str]:
         return self._once(evaluation_names, example)

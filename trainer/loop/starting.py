@@ -72,7 +72,7 @@ def _survey(engine: Engine, example: Any) -> Survey:
     for split in engine.splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
         engine.build.evaluation_names(engine.example(split))
-    for hazard in facts.hazards(engine.config) if hosts.is_lead() else ():
+    for hazard in engine.build.hazards(example) if hosts.is_lead() else ():
         warnings.warn(hazard, stacklevel=1)
     return facts
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.metrics.mean import Mean, Metric, Rows, add_means, weigh
 
@@ -86,7 +87,7 @@ def _confusion(predictions: Any, labels: Any, classes: Any, weights: Any, rows: 
     cells = (labels.astype(jnp.int32), predictions.astype(jnp.int32))
     # Labels outside the classes, such as -100, mark positions to ignore.
     return (
-        jnp.zeros((classes, classes), jnp.float32)
+        jnp.zeros((classes, classes), trees.total_dtype())
         .at[cells]
         .add(rows.weights(weights, labels.shape), mode="drop", wrap_negative_indices=False)
     )

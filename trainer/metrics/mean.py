@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshfit import trees
 from meshfit.configs.errors import UsageError
 
 
@@ -39,7 +40,7 @@ class Rows:
 
     def weights(self, weights: Any, shape: tuple[int, ...]) -> jax.Array:
         """`weights` and the mask, spread over values of `shape` from the left."""
-        result = _from_left(self.mask, shape).astype(jnp.float32)
+        result = _from_left(self.mask, shape).astype(trees.total_dtype())
         if weights is not None:
             given = jnp.asarray(weights)
             if given.ndim and self.gathered and len(given) == self.gathered[1]:
@@ -50,7 +51,7 @@ class Rows:
                     f"has weights of shape {given.shape} for values of shape {shape}. The weights "
                     "must match the values' leading axes."
                 )
-            result *= _from_left(given, shape).astype(jnp.float32)
+            result *= _from_left(given, shape).astype(trees.total_dtype())
         return jax.lax.stop_gradient(result)
 
 
@@ -59,8 +60,10 @@ def _from_left(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def weigh(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """The product in float32, and 0 where the weight is 0 even if the value there is NaN."""
-    return jnp.where(weights != 0, values.astype(jnp.float32), 0) * weights
+    """The product, and 0 where the weight is 0 even if the value there is NaN."""
+    if jnp.iscomplexobj(values):
+        raise UsageError("is complex. Return a real number, such as jnp.abs(error) ** 2.")
+    return jnp.where(weights != 0, values.astype(trees.total_dtype()), 0) * weights
 
 
 class Metric(abc.ABC):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
+from meshfit.model import constraints
+from meshfit.model.site import Site
 
 Arrays = dict[str, jax.Array]
 
@@ -21,6 +25,8 @@ class Kind(enum.Enum):
     PARAMETER = enum.auto()
     STATISTIC = enum.auto()
     VARIABLE = enum.auto()
+    # Replaced by its own gradient, as the scales of Linen's FP8 layers are.
+    OVERWRITTEN = enum.auto()
     # Random state is not stored: each step derives it from the seed and the step.
     KEY = enum.auto()
     COUNT = enum.auto()
@@ -29,6 +35,7 @@ class Kind(enum.Enum):
 _KINDS = {
     nnx.Param: Kind.PARAMETER,
     nnx.BatchStat: Kind.STATISTIC,
+    nnx.variable_type_from_name(OVERWRITE_WITH_GRADIENT, allow_register=True): Kind.OVERWRITTEN,
     nnx.RngKey: Kind.KEY,
     nnx.RngCount: Kind.COUNT,
 }
@@ -51,18 +58,23 @@ class Blueprint:
     slots: dict[str, Slot]
 
     def __init__(
-        self, make_model: Callable[[nnx.Rngs], Any], seed: int, freeze: Sequence[str] = ()
+        self,
+        make_model: Callable[[nnx.Rngs], Any],
+        seed: int,
+        freeze: Sequence[str] = (),
+        eval_mode: Sequence[str] = (),
     ) -> None:
         def initial_arrays() -> Arrays:
             # Annotations are kept as metadata; the strategy decides what they mean.
-            with nnx.use_eager_sharding(False):
+            with nnx.use_eager_sharding(False), constraints.translated(Site()):
                 return self._describe(make_model(nnx.Rngs(seed)))
 
         # Jitted so that creating the state reuses this trace.
         self.initial_arrays = jax.jit(initial_arrays)
         self.constants = self.initial_arrays.trace().jaxpr.consts
         self.parameters = self._of_kind(Kind.PARAMETER)
-        self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE)
+        self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
+        self.overwritten = self._of_kind(Kind.OVERWRITTEN)
         frozen = select(freeze, self.parameters, "freeze")
         self.trainable = [
             name
@@ -75,7 +87,22 @@ class Blueprint:
                 if frozen
                 else "The model has no parameters to train. Wrap its weights in nnx.Param."
             )
-        self._frozen_modules = self._owners(frozen) - self._owners(self.trainable)
+        wholly_frozen = self._owners(frozen) - self._owners(self.trainable)
+        paths = {"/".join(map(str, keys)): keys for keys in self._modules}
+        self._in_eval_mode = {
+            paths[path] for path in select(eval_mode, paths, "eval_mode", "module")
+        }
+        self._in_eval_mode |= {
+            keys
+            for keys in self._modules
+            if any(keys[:i] in wholly_frozen for i in range(len(keys) + 1))
+        }
+        # Those that training moves, and an average of the weights has to be evaluated with.
+        self.statistics = [
+            name
+            for name in self._of_kind(Kind.STATISTIC)
+            if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
+        ]
 
     def _describe(self, model: Any) -> Arrays:
         if not isinstance(model, nnx.Module):
@@ -85,6 +112,7 @@ class Blueprint:
             )
         nnx.pop(model, nnx.Intermediate)
         _claim_plain_arrays(model)
+        self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
@@ -127,15 +155,22 @@ class Blueprint:
             model.eval()
             return model
         model.train()
-        if self._frozen_modules:
-            for path, module in nnx.iter_modules(model):
-                if path in self._frozen_modules and path[:-1] not in self._frozen_modules:
+        if self._in_eval_mode:
+            # Parents first, since a mode is set for everything below.
+            for keys, module in sorted(nnx.iter_modules(model), key=lambda pair: len(pair[0])):
+                is_eval = keys in self._in_eval_mode
+                if is_eval and not (keys and keys[:-1] in self._in_eval_mode):
                     module.eval()
+                elif not is_eval and keys[:-1] in self._in_eval_mode:
+                    module.train()
         return model
 
     def is_live_statistic(self, name: str) -> bool:
         slot = self.slots[name]
-        return slot.kind is Kind.STATISTIC and slot.keys[:-1] not in self._frozen_modules
+        if slot.kind is not Kind.STATISTIC:
+            return False
+        above = (slot.keys[:i] for i in reversed(range(len(slot.keys))))
+        return next(keys for keys in above if keys in self._modules) not in self._in_eval_mode
 
     def changes(self, model: nnx.Module, before: Mapping[str, Any]) -> Arrays:
         """The stored arrays that were assigned since `build`. What was sown is left behind."""
@@ -151,8 +186,27 @@ class Blueprint:
                     f"{jnp.shape(leaf)}. State must keep its shape; sow per-example values as "
                     "nnx.Intermediate."
                 )
+            _check_dtype(name, slot.dtype, leaf)
             changed[name] = strong(leaf, slot.dtype)
         return changed
+
+
+def _check_dtype(name: str, made: Any, value: Any) -> None:
+    """State keeps its dtype, so a value that is assigned to it is cast."""
+    given = jax.typeof(value)
+    if given.dtype == made or trees.is_key(given):
+        return
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    old, new = (
+        next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+        for dtype in (made, given.dtype)
+    )
+    what = f"{name} was made as {made} and then set to {given.dtype}"
+    fix = f"Make it as {given.dtype}, or cast the value with .astype('{made}')."
+    if new > old:
+        raise UsageError(f"{what}, which would be cut off. {fix}")
+    if new == old and given.dtype.itemsize > made.itemsize and not given.weak_type:
+        warnings.warn(f"{what}, which is rounded. {fix}", stacklevel=1)
 
 
 def strong(value: Any, dtype: Any = None) -> jax.Array:

@@ -1,48 +1,60 @@
 """Routes the method calls of NNX modules through the active `Policy`."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from flax import nnx
 
 from meshfit.model import policy as policies
+from meshfit.model.patches import patched
 
 
-def intercept(model: nnx.Module, policy: policies.Policy) -> None:
-    """Changes the classes of `model`'s modules, so give it a copy that lasts for one trace."""
-    for _, module in nnx.iter_modules(model):
-        if policy.touches_every_module or isinstance(module, policies.BATCH_NORMS):
-            cls: Any = type(module)
-            object.__setattr__(module, "__class__", _intercepting(cls))
+@contextlib.contextmanager
+def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type]]:
+    """Gives the classes of the model's modules.
+
+    The methods are replaced on those classes. A patch on the instance would not survive `nnx.scan`
+    or `nnx.vmap`, and a subclass would show in `type(module)`.
+    """
+    modules = list(nnx.iter_modules(model))
+    policy.paths = {id(module): "/".join(map(str, keys)) for keys, module in modules}
+    classes = {type(module) for _, module in modules}
+    with contextlib.ExitStack() as stack:
+        for cls in classes:
+            if policy.touches_every_module or issubclass(cls, policies.ALWAYS_INTERCEPTED):
+                for name in _methods(cls):
+                    stack.enter_context(patched(cls, name, functools.partial(_wrap, cls, name)))
+        yield classes
 
 
-@functools.lru_cache(maxsize=1024)
-def _intercepting(cls: type) -> type:
-    """A subclass, not a patch on the instance, so that it survives `nnx.scan` and `nnx.vmap`."""
+def _methods(cls: type) -> list[str]:
     if issubclass(cls, nnx.List | nnx.Dict):
-        return cls
-    methods = {
-        name: _intercepted(name, method)
-        for name in dir(cls)
-        if (name == "__call__" or not name.startswith("_"))
-        and name not in dir(nnx.Module)
-        and inspect.isfunction(method := inspect.getattr_static(cls, name, None))
-    }
-    metaclass: Any = type(cls)
-    return metaclass(cls.__name__, (cls,), {**methods, "__module__": cls.__module__})
+        return []
+    return [
+        name
+        for name in {"__call__", *(n for n in dir(cls) if n[0] != "_")} - set(dir(nnx.Module))
+        if inspect.isfunction(inspect.getattr_static(cls, name, None))
+    ]
 
 
-def _intercepted(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def _wrap(cls: Any, name: str) -> Callable[..., Any]:
+    def inherited(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(cls, module), name)(*args, **kwargs)
+
+    method = vars(cls).get(name, inherited)
+
+    @functools.wraps(getattr(cls, name))
     def call(module: Any, *args: Any, **kwargs: Any) -> Any:
         policy = policies.active.get()
-        if policy is None:
+        # A subclass that comes here through super() has been intercepted already.
+        if policy is None or type(module) is not cls:
             return method(module, *args, **kwargs)
         run = _rematerialised(method, policy) if policy.wants_remat(module, name) else method
-        return policy.call(module, name, lambda: run(module, *args, **kwargs))
+        return policy.call(module, name, functools.partial(run, module), args, kwargs)
 
     return call
 

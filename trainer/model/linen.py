@@ -1,16 +1,21 @@
 """Linen modules as NNX modules."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from flax import errors, nnx, traverse_util
 from flax import linen as nn
+from flax.core.scope import in_filter, union_filters
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit.configs.errors import UsageError
+from meshfit.model import constraints, linen_keys
 from meshfit.model import policy as policies
 
 # Arguments that tell a Linen module its mode, and the value that means "training".
@@ -50,6 +55,17 @@ class _Wrapped:
     streams: tuple[str, ...]
     # Where each (collection, *path) is kept among the scopes.
     places: dict[tuple[str, ...], tuple[str, ...]]
+    # Those that the module sows or perturbs. They are results, and are never given back to it.
+    results: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
+    # Further streams that it draws from under a lifted transform, found as it does.
+    lifted_streams: set[str] = dataclasses.field(default_factory=set)
+
+    def is_result(self, path: tuple[str, ...]) -> bool:
+        return any(path[:i] in self.results for i in range(2, len(path) + 1))
+
+
+class _MissingStreamError(Exception):
+    """Linen would fall back on "params", which a lifted transform may not split, or not pass."""
 
 
 class Linen(_Scope):
@@ -62,10 +78,11 @@ class Linen(_Scope):
         self._rngs = nnx.Rngs(rngs.params())
         method = kwargs.pop("method", None) or "__call__"
         kwargs = _with_mode(module, method, args, kwargs, training=False)
-        with nn.intercept_methods(self._intercept):
-            variables = module.init(self._keys(None), *args, method=method, **kwargs)
+        init = functools.partial(module.init, method=method, **kwargs)
+        variables = self._run(lambda keys: init(keys, *args), self._rngs(), {})
         for path, value in traverse_util.flatten_dict(variables).items():
-            if not isinstance(value, tuple):  # A tuple was sown.
+            # A result that is one array keeps its place, which stored runs have.
+            if not (self._wrapped.is_result(path) and isinstance(value, tuple)):
                 self._keep(path, value)
 
     def _keep(self, path: tuple[str, ...], value: Any) -> None:
@@ -100,47 +117,117 @@ class Linen(_Scope):
     ) -> Any:
         """As in Linen, naming `mutable` collections returns them beside the output."""
         module, places = self._wrapped.module, self._wrapped.places
+        places = {path: x for path, x in places.items() if not self._wrapped.is_result(path)}
         held = {path: functools.reduce(getattr, place, self) for path, place in places.items()}
         given = {path: variable.get_value() for path, variable in held.items()}
-        asked = {mutable} if isinstance(mutable, str) else set(mutable or ())
-        stateful = set() if self.deterministic else {path[0] for path in places} - {"params"}
-        kwargs = _with_mode(module, method, args, kwargs, not self.deterministic)
-        with nn.intercept_methods(self._intercept):
-            output, updates = module.apply(
-                traverse_util.unflatten_dict(given),
-                *args,
-                method=method,
-                rngs=self._keys(rngs),
-                mutable=sorted(asked | stateful),
-                **kwargs,
-            )
+        stateful = {path[0] for path in places} - {"params", OVERWRITE_WITH_GRADIENT}
+        is_training = not all(scope.deterministic for _, scope in self._scopes())
+        apply = functools.partial(
+            module.apply,
+            traverse_util.unflatten_dict(given),
+            *args,
+            method=method,
+            mutable=union_filters(mutable or (), stateful if is_training else ()),
+            **_with_mode(module, method, args, kwargs, not self.deterministic),
+        )
+        own = dict(rngs) if isinstance(rngs, Mapping) else {}
+        output, updates = self._run(
+            lambda keys: apply(rngs=keys), self._key(rngs, (args, kwargs)), own
+        )
         for path, value in traverse_util.flatten_dict(updates).items():
             if path in held and value is not given[path]:
-                held[path].set_value(value)
-        return (output, {k: v for k, v in updates.items() if k in asked}) if asked else output
+                _store(held[path], path, value)
+        return (
+            (output, {k: v for k, v in updates.items() if in_filter(mutable, k)})
+            if mutable
+            else output
+        )
 
-    def _keys(self, rngs: Any) -> dict[str, jax.Array]:
+    def _scopes(self) -> list[tuple[Any, Any]]:
+        return [(keys, x) for keys, x in nnx.iter_modules(self) if isinstance(x, _Scope)]
+
+    def _key(self, rngs: Any, arguments: Any) -> jax.Array:
+        if isinstance(rngs, jax.Array):
+            return rngs
+        stream = rngs if isinstance(rngs, nnx.Rngs) else self._rngs
         try:
-            key = (rngs if isinstance(rngs, nnx.Rngs) else self._rngs)()
+            return stream()
         except errors.TraceContextError:
-            # Closed over by the caller's own jax.jit or vmap, where the counter cannot move.
-            key = self._rngs.default.key[...]
-        keys = {name: jax.random.fold_in(key, i) for i, name in enumerate(self._wrapped.streams)}
-        return keys | dict(rngs) if isinstance(rngs, Mapping) else keys
+            policy = policies.active.get()
+            call = next(policy.fixed_keys) if policy else 0
+            return linen_keys.fixed_key(stream.default.key[...], call, arguments)
 
-    def _intercept(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    def _run(self, function: Callable[[Any], Any], key: jax.Array, own: dict[str, Any]) -> Any:
+        """Calls `function(keys)`, which initialises or applies the module."""
+        wrapped, fold = self._wrapped, functools.partial(jax.random.fold_in, key)
+        modes = tuple(scope.deterministic for _, scope in self._scopes())
+        while True:
+            keys = {name: fold(i) for i, name in enumerate(wrapped.streams)}
+            keys |= {name: fold(zlib.crc32(name.encode()) >> 1) for name in wrapped.lifted_streams}
+            intercept = functools.partial(self._intercept, {*keys, *own}, [])
+            with (
+                contextlib.suppress(_MissingStreamError),
+                nn.intercept_methods(intercept),
+                constraints.imported_by(type(wrapped.module)),
+                policies.trace_key((policies.trace_key.value, modes, wrapped)),
+            ):
+                return function(keys | own)
+
+    def _intercept(
+        self, streams: set[str], roots: list[Any], method: Any, args: Any, kwargs: Any, context: Any
+    ) -> Any:
         module, name = context.module, context.method_name
         if name == "setup" or name.startswith("_") != (name == "__call__") or module.scope is None:
             return method(*args, **kwargs)
+        if not roots:
+            roots.append(module.scope.root)
         policy = policies.active.get()
-        if policy and policy.wants_remat(module, name) and not vars(module).get("_in_remat"):
-            return _rematerialise(module, args, kwargs, policy)
-        attributes: dict[str, bool] = {}
-        if name == "__call__":
-            args, kwargs, attributes = self._set_layer_mode(module, args, kwargs)
-        with policies.overridden(module, attributes):
-            run = functools.partial(method, *args, **kwargs)
-            return policy.call(module, name, run) if policy else run()
+
+        def is_outermost(target: Any) -> bool:
+            return any(target.scope.root is root for root in roots)
+
+        def call(target: nn.Module, run: Callable[..., Any]) -> Any:
+            is_lifted = not is_outermost(target)
+            attributes = self._watchers(target, streams if is_lifted else None)
+            given, named = args, kwargs
+            if name == "__call__":
+                given, named, modes = self._set_layer_mode(target, args, kwargs)
+                attributes |= modes
+            with policies.overridden(target, attributes):
+                return (
+                    policy.call(target, name, run, given, named) if policy else run(*given, **named)
+                )
+
+        if not (policy and policy.wants_remat(module, name)):
+            return call(module, method)
+
+        # The very function that was called: `module(...)` would go through its decorators again.
+        def _rematerialised(copy: Any) -> Any:
+            if is_outermost(module):  # `remat` must not change which keys are drawn.
+                roots.append(copy.scope.root)
+            return call(copy, functools.partial(context.orig_method.func, copy))
+
+        return nn.remat(_rematerialised, policy=policy.remat_policy)(module)
+
+    def _watchers(self, module: nn.Module, streams: set[str] | None) -> dict[str, Any]:
+        """Stand-ins for the methods of `module` that Linen's interceptors are not told of."""
+        wrapped, cls = self._wrapped, type(module)
+
+        def sow(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+            wrapped.results.add((col, *module.path, name))
+            return cls.sow(module, col, name, *args, **kwargs)
+
+        def perturb(name: str, value: Any, collection: str = "perturbations") -> Any:
+            wrapped.results.add((collection, *module.path, name))
+            return cls.perturb(module, name, value, collection)
+
+        def make_rng(name: str = "params") -> Any:
+            if streams is not None and name not in streams:
+                wrapped.lifted_streams.add(name)
+                raise _MissingStreamError
+            return cls.make_rng(module, name)
+
+        return {"sow": sow, "perturb": perturb, "make_rng": make_rng}
 
     def _set_layer_mode(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         """Fills in a layer's mode where the model gave none, and enforces eval mode."""
@@ -153,6 +240,8 @@ class Linen(_Scope):
             if flag in vars(module) and type(module).__module__.startswith("flax."):
                 call = inspect.signature(type(module).__call__).bind(module, *args, **kwargs)
                 unset = call.arguments.get(flag) is None and getattr(module, flag) is None
+                if isinstance(module, nn.Dropout) and module.rate and not scope.deterministic:
+                    _note_dropout(not (call.arguments.get(flag) or getattr(module, flag)))
                 if unset or scope.deterministic:
                     call.arguments.pop(flag, None)
                     return call.args[1:], call.kwargs, {flag: scope.deterministic}
@@ -164,13 +253,23 @@ def _with_mode(
 ) -> dict[str, Any]:
     function = getattr(type(module), method) if isinstance(method, str) else method
     names = list(inspect.signature(getattr(function, "__func__", function)).parameters)
-    left_out = [n for n in names[1 + len(args) :] if n in _MODE_FLAGS and n not in vars(module)]
+    left_out = [
+        n for n in names[1 + len(args) :] if n in _MODE_FLAGS and vars(module).get(n) is None
+    ]
     return {name: _MODE_FLAGS[name] == training for name in left_out} | kwargs
 
 
-def _rematerialise(module: nn.Module, args: Any, kwargs: Any, policy: policies.Policy) -> Any:
-    def run(copy: Any) -> Any:
-        vars(copy)["_in_remat"] = True
-        return copy(*args, **kwargs)
+def _note_dropout(is_on: bool) -> None:
+    if policy := policies.active.get():
+        policy.dropouts.append(is_on)
 
-    return nn.remat(run, policy=policy.remat_policy)(module)
+
+def _store(variable: nnx.Variable, path: tuple[str, ...], value: Any) -> None:
+    try:
+        variable.set_value(value)
+    except errors.TraceContextError:
+        raise UsageError(
+            f"The Linen module wrote {'/'.join(path)} inside a JAX transform, from where it cannot "
+            "be kept. Use Linen's own nn.scan or nn.vmap inside the module, or pass the model as "
+            "an argument of nnx.scan, nnx.vmap or nnx.jit."
+        ) from None

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,13 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
-BATCH_NORMS = (nnx.BatchNorm, nn.BatchNorm)
+from meshfit.model import batch_norm
+
+# Marks, in a trace, what meshfit itself makes exact over the whole batch.
+WHOLE_BATCH = "whole_batch"
+# These overwrite the weights of the layer that they wrap, each time that they are called.
+_REPARAMETERISING = (nnx.WeightNorm, nnx.SpectralNorm)
+ALWAYS_INTERCEPTED = (*batch_norm.CLASSES, *_REPARAMETERISING)
 _MATMULS = (
     *(nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum, nnx.LoRA),
     *(nn.Dense, nn.DenseGeneral, nn.Conv, nn.ConvTranspose, nn.ConvLocal, nn.Einsum),
@@ -32,6 +39,9 @@ def _keeps_matmuls(primitive: Any, *args: Any, **params: Any) -> bool:
 REMAT_POLICIES = {None: None, "matmuls": _keeps_matmuls}
 
 active: contextvars.ContextVar["Policy | None"] = contextvars.ContextVar("policy", default=None)
+# JAX would reuse the trace of a function that the user has jitted, and with it the policy and the
+# modes of that time. It traces anew for each value of this.
+trace_key = jax.make_user_context(None)
 
 
 @dataclasses.dataclass
@@ -57,6 +67,14 @@ class Policy:
         default_factory=collections.Counter
     )
     rematerialised: set[str] = dataclasses.field(default_factory=set)
+    # The layers whose own `dtype` kept them from bfloat16.
+    wide_layers: dict[str, None] = dataclasses.field(default_factory=dict)
+    # For each call of a Linen dropout layer in training mode, whether it was on.
+    dropouts: list[bool] = dataclasses.field(default_factory=list)
+    # Numbers the calls of Linen modules whose random counter cannot move.
+    fixed_keys: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    # The paths of the model's modules, by id.
+    paths: dict[int, str] = dataclasses.field(default_factory=dict)
     _depth: int = 0
 
     @property
@@ -67,7 +85,7 @@ class Policy:
     def applied(self) -> Iterator[None]:
         token = active.set(self)
         try:
-            with nnx.use_eager_sharding(False):
+            with nnx.use_eager_sharding(False), trace_key(object()):
                 yield
         finally:
             active.reset(token)
@@ -79,14 +97,16 @@ class Policy:
         self.rematerialised |= names
         return True
 
-    def call(self, module: Any, method: str, run: Callable[[], Any]) -> Any:
-        attributes = self._attributes(module, method)
+    def call(
+        self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        attributes = self._attributes(module, method, args)
         if method == "__call__":
             self.calls[type(module).__name__, self._depth] += 1
         self._depth += 1
         try:
             with overridden(module, attributes):
-                result = run()
+                result = self._run(module, method, run, args, kwargs)
         finally:
             self._depth -= 1
         # What leaves the model goes into the loss, whose softmax and sums need float32.
@@ -94,34 +114,57 @@ class Policy:
             result = _map_arrays(_widen, result)
         return _map_arrays(self.pin, result) if self.pin else result
 
-    def _attributes(self, module: Any, method: str) -> dict[str, Any]:
-        if isinstance(module, BATCH_NORMS) and not _is_bound(module.axis_name):
-            return {"axis_name": self.axis_name}
-        if self.bfloat16 and isinstance(module, _MATMULS) and module.dtype is None:
-            return {"dtype": jnp.bfloat16}
+    def _run(
+        self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if method == "__call__" and isinstance(module, batch_norm.CLASSES):
+            is_masked = kwargs.get("mask") is not None
+            synced = batch_norm.attributes(module, self.axis_name, is_masked)
+            with overridden(module, synced), jax.named_scope(WHOLE_BATCH):
+                if is_masked and self.axis_name:
+                    return batch_norm.call_masked(module, run, self.axis_name, args, kwargs)
+                return run(*args, **kwargs)
+        if method == "__call__" and isinstance(module, _REPARAMETERISING):
+            with _keeping_weights(module.layer_instance):
+                return run(*args, **kwargs)
+        return run(*args, **kwargs)
+
+    def _attributes(self, module: Any, method: str, args: Any) -> dict[str, Any]:
         # Lookups stay float32: their gradient is a long sum, which bfloat16 cuts off at 256.
-        if self.bfloat16 and isinstance(module, nnx.Embed | nn.Embed) and method == "attend":
+        is_attend = isinstance(module, nnx.Embed | nn.Embed) and method == "attend"
+        if not (self.bfloat16 and (is_attend or isinstance(module, _MATMULS))):
+            return {}
+        inputs = [x.dtype for x in args if isinstance(x, jax.Array)]
+        if any(jnp.issubdtype(d, jnp.complexfloating) for d in (module.param_dtype, *inputs)):
+            return {}  # The cast would drop the imaginary part.
+        if module.dtype is None or is_attend:
             return {"dtype": jnp.bfloat16}
+        if jnp.dtype(module.dtype).itemsize > 2:
+            path = "/".join(module.path) if isinstance(module, nn.Module) else ""
+            self.wide_layers[path or self.paths.get(id(module)) or type(module).__name__] = None
         return {}
+
+
+@contextlib.contextmanager
+def _keeping_weights(layer: nnx.Module) -> Iterator[None]:
+    weights = [(x, x.get_value()) for _, x in nnx.iter_graph(layer) if isinstance(x, nnx.Param)]
+    yield
+    for variable, value in weights:
+        variable.set_value(value)
 
 
 @contextlib.contextmanager
 def overridden(module: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
     """Sets attributes for one call, past the immutability of Linen modules."""
-    before = {name: getattr(module, name) for name in attributes}
-    vars(module).update(attributes)
+    own = vars(module)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
     try:
         yield
     finally:
-        vars(module).update(before)
-
-
-def _is_bound(axis_name: Any) -> bool:
-    """False for None, and for a name left over from the user's own pmap loop."""
-    try:
-        return axis_name is not None and bool(jax.lax.axis_size(axis_name))
-    except NameError:
-        return False
+        for name in attributes:
+            del own[name]
+        own.update(before)
 
 
 def _widen(array: jax.Array) -> jax.Array:

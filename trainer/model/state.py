@@ -20,6 +20,7 @@ class State:
     ema: Any  # The moving average of the trained parameters, or None.
     skipped: jax.Array  # Steps left out for a non-finite loss or gradient.
     halted: jax.Array  # Set by the guard; from then on no step has any effect.
+    ema_variables: Any = None  # The moving average of the batch statistics that go with `ema`.
 
     def model_arrays(self) -> dict[str, jax.Array]:
         return trees.named(self.params) | trees.named(self.variables)

@@ -31,6 +31,9 @@ class View:
     def gather(self, rows: jax.Array) -> jax.Array:
         return rows
 
+    def max(self, array: jax.Array) -> jax.Array:
+        return array
+
     def first_shard(self) -> Any:
         return 0
 
@@ -51,6 +54,11 @@ class View:
 
     def pads(self, batch_size: int, microbatches: int) -> bool:
         return False
+
+    def hides_rows(self, batch_size: int, microbatches: int) -> bool:
+        """Whether one call of the loss sees anything but exactly the batch's rows."""
+        is_split = microbatches > 1 or (self.draws_per_device and self.shards > 1)
+        return is_split or self.pads(batch_size, microbatches)
 
 
 class _Global(View):
@@ -93,6 +101,9 @@ class _Mapped(_Global):
         super().__init__(strategy)
         self.axis_name, self.site = strategy.axis_name, Site(strategy.devices[0])
 
+    def max(self, array: jax.Array) -> jax.Array:
+        return jax.lax.pmax(array, self.axis_name)
+
     def key(self, key: jax.Array) -> jax.Array:
         return jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
 
@@ -101,7 +112,7 @@ class _Mapped(_Global):
             if trees.is_key(x):
                 return x
             if jnp.issubdtype(x.dtype, jnp.inexact):
-                wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+                wide = x.astype(trees.wide(x.dtype))
                 return (self.sum(wide) / self.shards).astype(x.dtype)
             return self.sum(jnp.where(self.first_shard() == 0, x, 0)).astype(x.dtype)
 

@@ -6,21 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import linen, nnx
-from jax.interpreters import partial_eval
 from ml_collections import ConfigDict
 
 from meshfit.model.policy import Policy
 from meshfit.model.view import View
 from meshfit.planning import liveness
 from meshfit.planning.liveness import Kind
+from meshfit.step import jaxprs
 from meshfit.step.objective import Objective
 from meshfit.step.recipe import Recipe
-from meshfit.step.survey import trial_inputs
+from meshfit.step.survey import PRIME, TRIAL_ROWS, trial_inputs
 
-# Tracing with a prime in the number of rows shows which arrays grow with it: their sizes have
-# that factor. The 8 leaves room for models that cut a batch into parts.
-_PRIME = 10007
-_TRIAL_ROWS = 8 * _PRIME
 # For gaps between buffers, and work that the compiler reorders. Fitted to the examples on an H100.
 _SLACK = 1.15
 
@@ -47,13 +43,13 @@ class Activations:
 
         def backward(arrays: Any) -> Any:
             def loss(trained: Any) -> jax.Array:
-                tally, _ = objective.loss(arrays | trained, trial_inputs(example, _TRIAL_ROWS))
+                tally, _ = objective.loss(arrays | trained, trial_inputs(example, TRIAL_ROWS))
                 return tally.sums.sum()
 
             return jax.grad(loss)({name: arrays[name] for name in recipe.blueprint.trainable})
 
         jaxpr = jax.make_jaxpr(backward)(recipe.shapes.model_arrays()).jaxpr
-        buffers = liveness.buffers(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+        buffers = liveness.buffers(jaxprs.without_dead_code(jaxpr))
         self._kinds = np.array([buffer.kind for buffer in buffers])
         self._born, self._last_read = np.array([(b.born, b.last_read) for b in buffers]).T
         self._bytes, self._powers = np.array([_bytes_and_power(b.aval) for b in buffers]).T
@@ -92,6 +88,6 @@ class Activations:
 def _bytes_and_power(aval: Any) -> tuple[float, int]:
     """An array takes `bytes * rows ** power`."""
     count, power = getattr(aval, "size", 0), 0
-    while count and count % _PRIME ** (power + 1) == 0:
+    while count and count % PRIME ** (power + 1) == 0:
         power += 1
-    return count and count * aval.dtype.itemsize / _TRIAL_ROWS**power, power
+    return count and count * aval.dtype.itemsize / TRIAL_ROWS**power, power

@@ -25,7 +25,7 @@ def state_bytes(program: Program) -> dict[str, int]:
     """Per device."""
     layout = program.layout
     parts = {
-        "parameters": trees.bytes_per_device((layout.params, layout.ema)),
+        "parameters": trees.bytes_per_device((layout.params, layout.ema, layout.ema_variables)),
         "optimizer": trees.bytes_per_device(layout.opt_state),
     }
     return parts | {"other": trees.bytes_per_device(layout) - sum(parts.values())}

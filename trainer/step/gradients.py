@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from meshfit import trees
 from meshfit.metrics.totals import Tally, Totals
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
@@ -24,8 +25,11 @@ def gradients(
     """The whole batch's gradients and totals, and the variables that the model wrote."""
     blueprint, count = objective.blueprint, objective.config.microbatches
     arrays, view = state.model_arrays(), objective.view
-    trained = {name: arrays[name] for name in blueprint.trainable}
+    trained = {name: arrays[name] for name in (*blueprint.trainable, *blueprint.overwritten)}
     microbatches = _microbatches(objective, shards)
+
+    def laid_out(grads: Arrays) -> Arrays:
+        return grads | view.constrain({name: grads[name] for name in shardings}, shardings)
 
     def forward(trained: Arrays, variables: Arrays, index: Any) -> tuple[Tally, Arrays]:
         batch, mask = jax.tree.map(lambda x: x[:, index], microbatches)
@@ -46,12 +50,12 @@ def gradients(
 
         grads, rest = call_rewritten(gradient, trained) if form.rewrites else gradient(trained)
         grads = jax.tree.map(_at_least_float32, grads)
-        return view.constrain(grads, shardings), *rest
+        return laid_out(grads), *rest
 
     if count == 1:
         grads, written, totals = backward({}, 0, None)
     else:
-        variables = {name: arrays[name] for name in blueprint.variables}
+        variables = {name: arrays[name] for name in blueprint.variables if name not in trained}
 
         # The denominators come first. Weights from the data compile to no more than a sum.
         def weigh(variables: Arrays, index: jax.Array) -> tuple[Arrays, jax.Array]:
@@ -60,14 +64,22 @@ def gradients(
 
         weights = view.sum(jax.lax.scan(weigh, variables, jnp.arange(count))[1].sum(0))
 
+        def combine(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
+            return jnp.maximum(a, b) if name in blueprint.overwritten else a + b
+
         def accumulate(carry: tuple[Arrays, Arrays], index: jax.Array) -> Any:
             grads, written, totals = backward(carry[1], index, weights)
-            return (jax.tree.map(jnp.add, carry[0], grads), carry[1] | written), totals
+            return (
+                {n: combine(n, x, grads[n]) for n, x in carry[0].items()},
+                carry[1] | written,
+            ), totals
 
         zeros = jax.tree.map(lambda x: _at_least_float32(jnp.zeros_like(x)), trained)
-        start = view.constrain(zeros, shardings), variables
+        start = laid_out(zeros), variables
         (grads, written), each = jax.lax.scan(accumulate, start, jnp.arange(count))
         totals = jax.tree.map(lambda x: x.sum(0), each)
+    # What comes back for FP8's scales and histories is their new value, made of largest magnitudes.
+    written |= {n: view.max(grads.pop(n)).astype(arrays[n].dtype) for n in blueprint.overwritten}
     grads, totals = view.sum((grads, totals))
     return grads, written, totals
 
@@ -93,4 +105,4 @@ def normalise(sums: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _at_least_float32(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    return array.astype(trees.wide(array.dtype))

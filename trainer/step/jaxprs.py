@@ -1,6 +1,7 @@
 """Facts read from traced programs."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core
@@ -18,19 +19,38 @@ def uses(jaxpr: Any, primitive: str) -> bool:
     )
 
 
-def matmul_flops(jaxpr: Any) -> int:
-    """Operations in matmuls and convolutions, at two per multiply-add."""
+def without_dead_code(jaxpr: Any) -> Any:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def marks(jaxpr: Any, in_loop: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each `checkpoint_name`, and whether it is inside a loop."""
+    for equation in jaxpr.eqns:
+        kind = equation.primitive.name
+        if kind == "name":
+            yield equation.params["name"], in_loop
+        for body in _inner(equation):
+            yield from marks(body, in_loop or kind in ("scan", "while"))
+
+
+def matmul_flops(jaxpr: Any, narrow_only: bool = False) -> int:
+    """Operations in matmuls and convolutions, at two per multiply-add.
+
+    With `narrow_only`, in those whose operands have fewer than 32 bits.
+    """
     total = 0
     for equation in jaxpr.eqns:
         kind, params = equation.primitive.name, equation.params
         if kind in ("dot_general", "conv_general_dilated"):
+            if narrow_only and any(v.aval.dtype.itemsize > 2 for v in equation.invars):
+                continue
             right = equation.invars[1].aval.shape
             if kind == "dot_general":
                 summed = params["dimension_numbers"][0][1]
             else:
                 summed = params["dimension_numbers"].rhs_spec[1:]
             total += 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed)
-        elif inner := [matmul_flops(j) for j in _inner(equation)]:
+        elif inner := [matmul_flops(j, narrow_only) for j in _inner(equation)]:
             total += max(inner) * _repeats(kind, params)
     return total
 

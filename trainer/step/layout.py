@@ -16,6 +16,7 @@ _ROLES: dict[str, Role] = {
     "params": "parameter",
     "ema": "parameter",
     "variables": "variable",
+    "ema_variables": "variable",
     "opt_state": "optimizer",
 }
 

@@ -12,11 +12,12 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError, some_of, suggest
 from meshfit.metrics.totals import Tally, total_up
+from meshfit.model import constraints
 from meshfit.model import site as sites
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.context import Context, gathered_blindly, rows_of
-from meshfit.model.interception import intercept
-from meshfit.model.policy import REMAT_POLICIES, Policy
+from meshfit.model.interception import intercepted
+from meshfit.model.policy import REMAT_POLICIES, WHOLE_BATCH, Policy
 from meshfit.model.view import View
 from meshfit.step import jaxprs
 from meshfit.step.keys import Purpose, random_key
@@ -57,7 +58,8 @@ class Objective:
     def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
         """The totals of the rows in sight, and the variables that the call wrote."""
         result, changes, ctx = self._call(self.methods.loss, arrays, inputs)
-        tally = total_up(result, rows_of(ctx))
+        with jax.named_scope(WHOLE_BATCH):
+            tally = total_up(result, rows_of(ctx))
         parameters = [name for name in self.blueprint.parameters if name in changes]
         if parameters:
             self._refuse_writes(parameters, arrays, inputs)
@@ -100,9 +102,13 @@ class Objective:
             pin=self._pin(len(inputs.mask)) if self.pin_rows else None,
             watch=self.list_calls,
         )
-        intercept(model, policy)
         try:
-            with policy.applied(), sites.current(view.site):
+            with (
+                intercepted(model, policy) as classes,
+                constraints.translated(view.site, self.config.strategy.rules, classes),
+                policy.applied(),
+                sites.current(view.site),
+            ):
                 # A copy of the containers, since `loss` may well pop from its batch.
                 result = method(model, jax.tree.map(lambda x: x, inputs.batch), ctx)
         except TypeError as error:

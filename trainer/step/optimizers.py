@@ -1,4 +1,4 @@
-"""The optimizer that `config.optimizer` describes, and what meshfit reads from any optimizer."""
+"""The optimizer that `config.optimizer` describes."""
 
 import functools
 import inspect
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from meshfit import trees
 from meshfit.configs.errors import UsageError, suggest
+from meshfit.step import norms
 
 
 def make_schedule(options: ConfigDict, total_steps: Callable[[], int]) -> optax.Schedule:
@@ -70,12 +71,11 @@ def make_optimizer(options: ConfigDict, schedule: optax.Schedule) -> optax.Gradi
     """Its state has the same structure whatever the rate, schedule, decay and clipping, so a
     resumed run can change them."""
     alias, arguments = find_alias(options), options.options.to_dict()
-    accepted, decay = inspect.signature(alias).parameters, options.weight_decay
-    mask = next((name for name in ("mask", "weight_decay_mask") if name in accepted), None)
+    accepted = inspect.signature(alias).parameters
+    # Optax's own decay differs from alias to alias, and some of them ignore their mask.
     if "weight_decay" in accepted:
-        arguments["weight_decay"] = decay if mask else 0.0
-        if mask:
-            arguments, decay = {mask: _decayed, **arguments}, 0.0
+        arguments["weight_decay"] = 0.0
+    mask = arguments.get("mask", arguments.get("weight_decay_mask", _decayed))
     try:
         inner = alias(schedule, **arguments)
     except TypeError as error:
@@ -83,8 +83,20 @@ def make_optimizer(options: ConfigDict, schedule: optax.Schedule) -> optax.Gradi
             f"optimizer.name={options.name!r} cannot be built from the config: {error}. Give what "
             "is missing in optimizer.options, or override make_optimizer."
         ) from None
-    clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
-    return optax.chain(clip, inner, _decay_weights(decay, schedule))
+    clip = _clip(options.clip_norm) if options.clip_norm else optax.identity()
+    return optax.chain(clip, inner, _decay_weights(options.weight_decay, schedule, mask))
+
+
+def _clip(most: float) -> optax.GradientTransformation:
+    """Optax's `clip_by_global_norm` squares in the gradient's own dtype, which overflows."""
+
+    def update(updates: Any, _: Any) -> Any:
+        arrays = jax.tree.leaves(updates)
+        norm = norms.from_squares(norms.squares(arrays), norms.squares(arrays, shrunk=True))
+        excess = jnp.maximum(norm / most, 1)
+        return jax.tree.map(lambda x: (x / excess).astype(x.dtype), updates)
+
+    return optax.stateless(update)
 
 
 def _decayed(params: Any) -> Any:
@@ -94,51 +106,22 @@ def _decayed(params: Any) -> Any:
     )
 
 
-def _decay_weights(rate: float, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """AdamW's decay, for the optimizers that have none."""
+def _decay_weights(
+    rate: float, schedule: optax.Schedule, mask: Any
+) -> optax.GradientTransformation:
+    """AdamW's decay. `mask` is as Optax takes it."""
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if rate:
             factor = rate * schedule(state.count)
-            updates = jax.tree.map(
-                lambda u, p, on: u - factor * p if on else u, updates, params, _decayed(params)
-            )
+
+            def decay(is_on: bool, some: Any, weights: Any) -> Any:
+                return jax.tree.map(lambda u, p: u - factor * p, some, weights) if is_on else some
+
+            chosen = mask(params) if callable(mask) else mask
+            updates = jax.tree.map(decay, True if chosen is None else chosen, updates, params)
         return updates, optax.ScaleByScheduleState(state.count + 1)
 
     return optax.GradientTransformation(
         lambda _: optax.ScaleByScheduleState(jnp.zeros((), jnp.int32)), update
     )
-
-
-def _parts(opt_state: Any, *kinds: type) -> list[Any]:
-    nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds))
-    return [node for node in nodes if isinstance(node, kinds)]
-
-
-def refuse_line_search(opt_state: Any) -> None:
-    if _parts(
-        opt_state, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    ):
-        raise UsageError(
-            "The optimizer has a line search, which needs the loss many times a step. Use one "
-            "without, such as optax.lbfgs(learning_rate, linesearch=None)."
-        )
-
-
-def evaluation_params(opt_state: Any, params: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """The parameters, by path, that a schedule-free optimizer wants evaluated in their place."""
-    return {
-        name: optax.contrib.schedule_free_eval_params(part._replace(z=z), params[name]).astype(
-            params[name].dtype
-        )
-        for part in _parts(opt_state, optax.contrib.ScheduleFreeState)
-        for name, z in trees.named(part.z).items()
-    }
-
-
-def injected_rate(opt_state: Any) -> jax.Array | None:
-    """The learning rate of an optimizer made with `optax.inject_hyperparams`."""
-    rates = [
-        x for n, x in trees.named(opt_state).items() if n.endswith("hyperparams/learning_rate")
-    ]
-    return rates[0] if len(rates) == 1 else None

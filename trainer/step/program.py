@@ -16,7 +16,7 @@ from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
 from meshfit.model.view import view_of
-from meshfit.step import optimizers
+from meshfit.step import wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.layout import describe, lay_out
@@ -76,11 +76,8 @@ class Program:
         arrays = state.model_arrays()
         if state.ema is not None:
             return arrays | _stand_ins(state)
-        return arrays | (self._schedule_free(state) if self._is_schedule_free else {})
-
-    @functools.cached_property
-    def _is_schedule_free(self) -> bool:
-        return bool(jax.eval_shape(_stand_ins, self.recipe.shapes))
+        is_schedule_free = wrapped.is_schedule_free(state.opt_state)
+        return arrays | (self._schedule_free(state) if is_schedule_free else {})
 
     @functools.cached_property
     def _schedule_free(self) -> Callable[[State], Arrays]:
@@ -99,11 +96,11 @@ class Program:
 
 
 def _stand_ins(state: State) -> Arrays:
-    """The arrays that replace parameters in evaluation: an average, or the optimizer's own."""
-    params = trees.named(state.params)
+    """The arrays that replace the live ones in evaluation: an average, or the optimizer's own."""
     if state.ema is None:
-        return optimizers.evaluation_params(state.opt_state, params)
-    return {name: x.astype(params[name].dtype) for name, x in trees.named(state.ema).items()}
+        return wrapped.evaluation_params(state.opt_state, trees.named(state.params))
+    live, averages = state.model_arrays(), trees.named(state.ema) | trees.named(state.ema_variables)
+    return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 
 
 def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
@@ -132,7 +129,7 @@ def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
             halted = jnp.where(is_due, state.halted, halted)
             return dataclasses.replace(state, halted=halted), reports
 
-        start = state, jnp.zeros((length, *report.values.shape), jnp.float32)
+        start = state, jnp.zeros((length, *report.values.shape), report.values.dtype)
         if step.form.counts_steps:
             state, reports = jax.lax.fori_loop(span[0], span[1], body, start)
         else:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
-from meshfit.step import optimizers
+from meshfit.step import norms, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import gradients, normalise
 from meshfit.step.keys import Purpose, random_key
@@ -33,7 +32,7 @@ class Status(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     objective: Objective
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: wrapped.Optimizer
     # The learning rate by update count, if the optimizer is meshfit's own.
     schedule: Callable[[Any], Any] | None
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
@@ -44,9 +43,11 @@ class Step:
         key = random_key(self.objective.config.seed, Purpose.TRAIN, state.step)
         grads, written, totals = self.gradients(state, shards, key)
         loss = normalise(totals.terms[:, 0], totals.terms[:, 1])
-        squares = jnp.stack([jnp.sum(jnp.abs(grad) ** 2) for grad in grads.values()])
+        slots = self.objective.blueprint.slots
+        grads = {name: grad.astype(slots[name].dtype) for name, grad in grads.items()}
+        norm, is_finite = self._measure(list(grads.values()))
         nans = [_has_nan(written.get(name)) for name in self.objective.blueprint.variables]
-        faults = jnp.concatenate([~jnp.isfinite(squares), jnp.array(nans, bool)])
+        faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
         bad = ~jnp.isfinite(loss) | faults.any()
 
         def updated(old: State) -> State:
@@ -56,7 +57,7 @@ class Step:
 
         halted = state.halted | (bad & (state.skipped >= self.objective.config.skip_nonfinite))
         status = Status(
-            grad_norm=jnp.sqrt(squares.sum()),
+            grad_norm=norm,
             learning_rate=self._learning_rate(state, new),
             bad_loss=~jnp.isfinite(loss),
             bad_array=jnp.where(faults.any(), faults.argmax(), -1),
@@ -65,11 +66,21 @@ class Step:
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
-        report = jnp.concatenate([totals.values, jnp.array(status, jnp.float32)])
+        report = jnp.concatenate([totals.values, jnp.array(status, totals.values.dtype)])
         return new, Totals(report, totals.entries)
 
     def gradients(self, state: State, shards: Any, key: jax.Array) -> tuple[Arrays, Arrays, Totals]:
         return gradients(self.objective, self.gradient_shardings, self.form, state, shards, key)
+
+    def _measure(self, grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """Their global norm, and whether each is finite. The squares of a finite one may not be."""
+        plain = norms.squares(grads)
+        if self.form.branches:
+            shrink = functools.partial(norms.squares, grads, shrunk=True)
+            shrunk = jax.lax.cond(jnp.isfinite(plain.sum()), lambda: plain, shrink)
+        else:
+            shrunk = norms.squares(grads, shrunk=True)
+        return norms.from_squares(plain, shrunk), jnp.isfinite(shrunk)
 
     def _only_if(self, sound: jax.Array, change: Callable[[State], State], state: State) -> State:
         if self.form.branches:
@@ -85,7 +96,7 @@ class Step:
     def _learning_rate(self, old: State, new: State) -> Any:
         if self.schedule:
             return self.schedule(old.step - old.skipped)
-        rate = optimizers.injected_rate(new.opt_state)
+        rate = wrapped.injected_rate(new.opt_state)
         return jnp.nan if rate is None else rate
 
 

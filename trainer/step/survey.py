@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.errors import some_of
+from meshfit.configs.errors import UsageError, some_of
 from meshfit.data.sources import Source
 from meshfit.metrics.totals import Entry, Tally
+from meshfit.model import linen_keys
 from meshfit.model.context import Context, rows_of
-from meshfit.step import jaxprs
+from meshfit.model.policy import Policy
+from meshfit.step import jaxprs, wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.recipe import Recipe
@@ -23,6 +25,10 @@ from meshfit.units import format_bytes
 _MOST_STEPS_PER_CALL = 32
 _DATA_PER_CALL = 16 * 2**20
 _LARGE_CONSTANT_BYTES = 4_000_000
+# Tracing with a prime in the number of rows shows which arrays grow with it: their sizes have
+# that factor. The 8 leaves room for models that cut a batch into parts.
+PRIME = 10007
+TRIAL_ROWS = 8 * PRIME
 
 REDUCED_ROWS = (
     "The loss has a scalar that is computed from the batch, as by .mean(). That counts padding "
@@ -42,10 +48,11 @@ class Survey:
     entries: tuple[Entry, ...]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[Any]
+    # Settings that do not do what their user will think.
+    surprises: list[str]
 
-    def hazards(self, config: ConfigDict) -> Iterator[str]:
-        if config.remat_policy and not config.remat:
-            yield "remat_policy has no effect until remat names a block."
+    def hazards(self) -> Iterator[str]:
+        yield from self.surprises
         if self.reduces_rows:
             yield REDUCED_ROWS
         sizes = {id(x): (x, trees.total_bytes(x)) for x in self.constants}
@@ -71,9 +78,9 @@ def trial_inputs(example: Any, rows: int, training: bool = True) -> Inputs:
 
 def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     """`example` has the shapes of one example."""
-    contexts: list[Context] = []
+    traces: list[tuple[Policy, Context]] = []
     objective = Objective(
-        recipe.methods, recipe.blueprint, config, watcher=lambda _, ctx: contexts.append(ctx)
+        recipe.methods, recipe.blueprint, config, watcher=lambda *seen: traces.append(seen)
     )
     rows = -(-config.batch_size // config.microbatches)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
@@ -83,7 +90,8 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         return objective.loss(arrays, inputs)[0]
 
     traced, tally = jax.make_jaxpr(loss, return_shape=True)(batch, recipe.shapes.model_arrays())
-    gathers = any(rows_of(ctx).gathered for ctx in contexts)
+    gathers = any(rows_of(ctx).gathered for _, ctx in traces)
+    _refuse_repeated_draws(traced.jaxpr)
     behind_scalars = jaxprs.inputs_behind_last(traced.jaxpr, len(tally.scalars))
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
@@ -92,7 +100,41 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         reduces_rows=not gathers and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
         constants=[*traced.consts, *recipe.blueprint.constants],
+        surprises=list(_surprises(recipe, config, traces[0][0], traced.jaxpr)),
     )
+
+
+def _refuse_repeated_draws(jaxpr: Any) -> None:
+    marks = set(jaxprs.marks(jaxprs.without_dead_code(jaxpr)))
+    if marks & {(linen_keys.FIXED, True), (linen_keys.REPEATED, False)}:
+        raise UsageError(
+            "A Linen module draws random numbers inside a JAX loop or vmap, where it would draw "
+            "the same ones each time. Give each call a key, as in model(x, rngs=key), or use "
+            "Linen's own nn.scan or nn.vmap inside the module."
+        )
+
+
+def _surprises(recipe: Recipe, config: ConfigDict, policy: Policy, jaxpr: Any) -> Iterator[str]:
+    if config.remat_policy and not config.remat:
+        yield "remat_policy has no effect until remat names a block."
+    narrow, total = jaxprs.matmul_flops(jaxpr, narrow_only=True), jaxprs.matmul_flops(jaxpr)
+    if config.precision == "bfloat16" and narrow < total / 2:
+        fix = "Cast the operands of your own matmuls with .astype(jnp.bfloat16)."
+        if policy.wide_layers:
+            fix = f"These layers name a dtype: {some_of(policy.wide_layers)}. Leave it as None."
+        yield f"precision='bfloat16' reaches only {narrow / total:.0%} of the arithmetic. {fix}"
+    if policy.dropouts and not any(policy.dropouts):
+        yield (
+            "The Linen module keeps all of its dropout off in training. If a field such as "
+            "deterministic=True does that, make the module with deterministic=False: meshfit turns "
+            "dropout off for evaluation."
+        )
+    if recipe.blueprint.statistics and wrapped.is_schedule_free(recipe.shapes.opt_state):
+        yield (
+            "A schedule-free optimizer's weights are evaluated with batch statistics that were "
+            "measured at its other weights, so evaluation may be off. Use LayerNorm or GroupNorm, "
+            "or another optimizer with ema_decay."
+        )
 
 
 def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[str]:

@@ -3,17 +3,19 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from meshfit import trees
 from meshfit.model.blueprint import Arrays, strong
 from meshfit.model.state import State
 from meshfit.step.objective import Objective
+from meshfit.step.wrapped import Optimizer, has_updated
 
 
 def update(
     objective: Objective,
-    optimizer: optax.GradientTransformationExtraArgs,
+    optimizer: Optimizer,
     state: State,
     grads: Arrays,
     written: Arrays,
@@ -22,18 +24,28 @@ def update(
     blueprint, decay = objective.blueprint, objective.config.ema_decay
     arrays = state.model_arrays() | written
     params = blueprint.nest(arrays, blueprint.trainable)
-    grads = {name: grad.astype(arrays[name].dtype) for name, grad in grads.items()}
-    updates, opt_state = optimizer.update(
-        blueprint.nest(grads, blueprint.trainable), state.opt_state, params, value=loss
-    )
+    # For a complex weight, the way down is against the conjugate of what JAX gives.
+    downhill = jax.tree.map(jnp.conj, blueprint.nest(grads, blueprint.trainable))
+    updates, opt_state = optimizer.update(downhill, state.opt_state, params, loss)
     arrays |= trees.named(optax.apply_updates(params, updates))
-    arrays |= objective.after_update(arrays, state.step)
+    is_update = has_updated(state.opt_state, opt_state)
+
+    def if_update(new: jax.Array, old: jax.Array) -> jax.Array:
+        return new if is_update is None else jax.lax.select(is_update, new, old)
+
+    def averaged(name: str, old: jax.Array) -> jax.Array:
+        new = arrays[name].astype(old.dtype)
+        # A running minimum may start at infinity, from where no average comes back.
+        return if_update(jnp.where(jnp.isfinite(old), old + (1 - decay) * (new - old), new), old)
+
+    changes = objective.after_update(arrays, state.step)
+    arrays |= {name: if_update(new, arrays[name]) for name, new in changes.items()}
     new = dataclasses.replace(
         state,
         params=blueprint.nest(arrays, blueprint.parameters),
         variables=blueprint.nest(arrays, blueprint.variables),
         opt_state=opt_state,
-        ema=trees.map_named(lambda n, old: old + (1 - decay) * (arrays[n] - old), state.ema),
+        ema=trees.map_named(averaged, state.ema),
+        ema_variables=trees.map_named(averaged, state.ema_variables),
     )
-    # Some optimizers promote their state, which would change the next step's signature.
     return jax.tree.map(lambda x, old: strong(x, old.dtype), new, state)

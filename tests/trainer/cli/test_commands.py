@@ -98,6 +98,8 @@ def test_a_real_process_prints_no_library_noise(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pmap", "fsdp"])
+@pytest.mark.slow
+@pytest.mark.newer_jax
 def test_five_thousand_steps_on_eight_devices(meshfit, name):
     options = ["--config.steps=5000", "--config.log_every=5000", "--config.steps_per_call=1"]
     assert "Finished at step 5000" in meshfit(

@@ -9,7 +9,7 @@ from meshfit.cluster import hosts
 
 jax.distributed.initialize(sys.argv[1], 1, 0, coordinator_bind_address=sys.argv[1])
 store = hosts.client()
-for ask in (lambda: store.blocking_key_value_get("none", 1), lambda: store.key_value_try_get("none")):
+for ask in (lambda: store.blocking_key_value_get("a", 1), lambda: store.key_value_try_get("a")):
     try:
         ask()
     except jax.errors.JaxRuntimeError as error:

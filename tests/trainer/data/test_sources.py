@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import os
 
@@ -249,3 +250,26 @@ def test_each_field_can_have_its_own_padding():
     trainer = make(configure(), zero_weight, source, product, outputs=lambda m, b, c: b)
     padded = trainer.predict("train")
     assert (padded["x"].tolist(), padded["y"].tolist()) == ([[1, 2, 0]], [[3, -100, -100]])
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: data.from_stream(lambda: rows)])
+def test_text_and_none_in_a_tuple_keep_their_places(wrap):
+    def loss(model, batch, ctx):
+        assert batch[0] is None and batch[2] is None
+        return model.w * batch[1]
+
+    rows = [("a.png", np.float32(i), None) for i in range(32)]
+    assert w(fit(configure(devices=2), zero_weight, wrap(rows), loss)) == -15.5
+
+
+@dataclasses.dataclass
+class Example:
+    x: object
+
+
+@pytest.mark.parametrize(
+    "source", [[Example(1.0)] * 32, [{"x": 1.0, "more": Example(1.0)}] * 32, Example(np.ones(32))]
+)
+def test_a_dataclass_is_refused_by_name(source):
+    with pytest.raises(meshfit.UsageError, match="Example is a dataclass.*dict or a namedtuple"):
+        fit(configure(), zero_weight, source, None)

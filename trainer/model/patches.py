@@ -1,0 +1,35 @@
+"""Replaces attributes of classes and modules for as long as any thread is tracing.
+
+A replacement must behave as the original does for code outside that trace.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_INHERITED = object()
+_lock = threading.Lock()
+# By (id of the owner, name): how many traces use the replacement, and what it replaced.
+_active: dict[tuple[int, str], tuple[int, Any]] = {}
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, make: Callable[[], Any]) -> Iterator[None]:
+    key = id(owner), name
+    with _lock:
+        users, original = _active.get(key, (0, vars(owner).get(name, _INHERITED)))
+        if not users:
+            setattr(owner, name, make())
+        _active[key] = users + 1, original
+    try:
+        yield
+    finally:
+        with _lock:
+            users, original = _active.pop(key)
+            if users > 1:
+                _active[key] = users - 1, original
+            elif original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

@@ -1,0 +1,126 @@
+"""What meshfit asks of any Optax optimizer, and reads from its state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.model.blueprint import strong
+
+_REFUSED = {
+    (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState): (
+        "has a line search, which needs the loss many times a step. Use one without, such as "
+        "optax.lbfgs(learning_rate, linesearch=None)."
+    ),
+    (optax.contrib.DifferentiallyPrivateAggregateState,): (
+        "needs each example's gradient, as DP-SGD does, but meshfit gives it their mean. Nothing "
+        "would be private. Use another."
+    ),
+    (optax.LookaheadState,): (
+        "is optax.lookahead, which needs two copies of the parameters. Use another, or ema_decay."
+    ),
+}
+
+
+class Optimizer:
+    """The user's optimizer, tried on shapes first, so that what cannot work is refused in words."""
+
+    def __init__(self, given: Any, params: Any) -> None:
+        if isinstance(given, optax.MultiSteps):
+            given = optax.GradientTransformationExtraArgs(given.init, given.update)
+        if not isinstance(given, optax.GradientTransformation):
+            raise UsageError(
+                f"make_optimizer returned a {type(given).__name__}. Return an Optax "
+                "transformation, such as optax.adam(1e-3)."
+            )
+        self._given = optax.with_extra_args_support(given)
+        self._takes_value = True
+        state = jax.eval_shape(lambda p: jax.tree.map(strong, given.init(p)), params)
+        for kinds, reason in _REFUSED.items():
+            if _parts(state, *kinds):
+                raise UsageError(f"The optimizer {reason}")
+        # Some widen their state in the first update, which would change the step's signature.
+        self._dtypes = [x.dtype for x in jax.tree.leaves(self._try_update(state, params))]
+        if len(self._dtypes) != len(jax.tree.leaves(state)):
+            raise UsageError(
+                "The optimizer's state changes its structure in an update. Use another."
+            )
+
+    def _try_update(self, state: Any, params: Any) -> Any:
+        loss = jax.ShapeDtypeStruct((), trees.wide(jnp.result_type(*jax.tree.leaves(params))))
+        try:
+            return jax.eval_shape(lambda *a: self._update(*a)[1], params, state, params, loss)
+        except (TypeError, ValueError, AssertionError) as error:
+            if not (self._takes_value and _rejects_value(error)):
+                raise UsageError(
+                    f"The optimizer cannot take a step: {error}. meshfit gives it the gradients, "
+                    "the parameters, and the loss as `value`, but no function to call."
+                ) from error
+        self._takes_value = False
+        return self._try_update(state, params)
+
+    def _update(self, grads: Any, state: Any, params: Any, loss: jax.Array) -> tuple[Any, Any]:
+        dtype = jnp.finfo(trees.wide(jnp.result_type(*jax.tree.leaves(params)))).dtype
+        extra = {"value": loss.astype(dtype)} if self._takes_value else {}
+        return self._given.update(grads, state, params, **extra)
+
+    def _settled(self, state: Any) -> Any:
+        leaves, structure = jax.tree.flatten(state)
+        return structure.unflatten(map(strong, leaves, self._dtypes))
+
+    def init(self, params: Any) -> Any:
+        return self._settled(self._given.init(params))
+
+    def update(self, grads: Any, state: Any, params: Any, loss: jax.Array) -> tuple[Any, Any]:
+        updates, state = self._update(grads, state, params, loss)
+        return updates, self._settled(state)
+
+
+def _rejects_value(error: Exception) -> bool:
+    """A chain takes any argument and hands it on, so signatures do not tell."""
+    return "unexpected keyword argument 'value'" in str(error)
+
+
+def _parts(opt_state: Any, *kinds: type) -> list[Any]:
+    nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def has_updated(old: Any, new: Any) -> jax.Array | None:
+    """Whether a step was an update, for an optimizer that takes several steps for each."""
+    kinds = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.SAMState)
+
+    def answer(before: Any, after: Any) -> jax.Array:
+        if isinstance(after, optax.MultiStepsState):
+            inner = has_updated(before.inner_opt_state, after.inner_opt_state)
+            return (after.gradient_step != before.gradient_step) & (inner is None or inner)
+        return (after.count if isinstance(after, optax.ApplyEvery) else after.steps_since_sync) == 0
+
+    answers = list(map(answer, _parts(old, *kinds), _parts(new, *kinds)))
+    return jnp.stack(answers).any() if answers else None
+
+
+def is_schedule_free(opt_state: Any) -> bool:
+    return bool(_parts(opt_state, optax.contrib.ScheduleFreeState))
+
+
+def evaluation_params(opt_state: Any, params: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """The parameters, by path, that a schedule-free optimizer wants evaluated in their place."""
+    return {
+        name: optax.contrib.schedule_free_eval_params(part._replace(z=z), params[name]).astype(
+            params[name].dtype
+        )
+        for part in _parts(opt_state, optax.contrib.ScheduleFreeState)
+        for name, z in trees.named(part.z).items()
+    }
+
+
+def injected_rate(opt_state: Any) -> jax.Array | None:
+    """The learning rate of an optimizer made with `optax.inject_hyperparams`."""
+    rates = [
+        x for n, x in trees.named(opt_state).items() if n.endswith("hyperparams/learning_rate")
+    ]
+    return rates[0] if len(rates) == 1 else None

@@ -121,7 +121,7 @@ KEYS = {
         'Where logs go besides `metrics.jsonl`: `"tensorboard"`, `"wandb"`.',
     ),
     "checkpoint.every": Key(
-        1000, v.optional(v.whole(0)), "Steps between saves. The last step is always saved."
+        1000, v.optional(v.whole(0)), "Steps between saves. A finished run saves its last."
     ),
     "checkpoint.every_seconds": Key(
         None, v.optional(v.number()), "Also save when this long has passed since the last save."

@@ -115,7 +115,7 @@ LINEN = {
     "WeightNorm": lambda: nn.WeightNorm(nn.Dense(4)),
     "RNN": lambda: nn.RNN(nn.GRUCell(4)),
     "Bidirectional": lambda: nn.Bidirectional(nn.RNN(nn.GRUCell(4)), nn.RNN(nn.GRUCell(4))),
-    "Dropout": lambda: nn.Dropout(0.0),
+    "Dropout": lambda: nn.Dropout(0.0, deterministic=False),
 }
 LAYERS = {
     f"{family}.{name}": entry if isinstance(entry, tuple) else (entry, alone)
@@ -243,4 +243,4 @@ def test_it_trains_resumes_and_evaluates_as_in_a_plain_loop(group, arrangement, 
     params, loss = plain_nnx(group, count) if is_nnx else plain_linen(group, count, start)
     tolerance = 1e-5 if arrangement["precision"] == "float32" else 0.02
     assert_close(trainer.state.params, params, tolerance)
-    assert trainer.evaluate("train")["loss"] == pytest.approx(loss, tolerance)
+    assert trainer.evaluate("train")["loss"] == pytest.approx(float(loss), tolerance)

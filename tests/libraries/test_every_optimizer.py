@@ -28,6 +28,7 @@ FOUND = {
     if name in NOT_ANNOTATED
     or (
         (inspect.isfunction(thing) or hasattr(thing, "func"))
+        and name[0] != "_"
         and name not in NOT_OPTIMIZERS
         and any(
             word in str(inspect.signature(thing).return_annotation)
@@ -41,6 +42,7 @@ REFUSED = {
     "differentially_private_aggregate": "each example's gradient",
     "dpsgd": "each example's gradient",
     "lookahead": "two copies",
+    "monitor": "changes its structure",
     "sophia": "no function to call",
 }
 SGD = optax.sgd(RATE, momentum=0.9)
@@ -56,7 +58,7 @@ ARGUMENTS = {
     "step_size_fn": lambda count: 1 / (count + 1),
     "should_transform_fn": lambda step, **_: step % 2 == 0,
     "adv_optimizer": optax.chain(optax.contrib.normalize(), optax.sgd(RATE)),
-    "measure": optax.tree.norm,
+    "measure": lambda updates: updates,
     "measure_name": "norm",
     "measures": {"norm": optax.tree.norm},
 }
@@ -73,6 +75,14 @@ BY_NAME = {
     "scale_by_learning_rate": lambda f: f(RATE),
     "galore": lambda f: f(RATE, rank=1),
     "scale_by_galore": lambda f: f(rank=1),
+    "scale_by_muon": lambda f: optax.masked(
+        f(
+            weight_dimension_numbers=lambda p: jax.tree.map(
+                lambda _: optax.contrib.MuonDimensionNumbers(), p
+            )
+        ),
+        ARGUMENTS["mask"],
+    ),
     "freeze": lambda f: f({"kernel": False, "bias": True}),
     "selective_transform": lambda f: f(SGD, freeze_mask={"kernel": False, "bias": True}),
     **dict.fromkeys(
@@ -106,6 +116,8 @@ def build(name):
 
 def side_by_side(names):
     """One optimizer that gives each layer to its own."""
+    if names[0] in ALONE:
+        return build(names[0])
     parts = {name: optax.with_extra_args_support(build(name)) for name in names}
 
     def update(grads, state, params, **extra):
@@ -148,8 +160,7 @@ def plain(names):
         params, state = step(params, state, x)
     evaluated = params
     if names[0].startswith("schedule_free"):
-        (name,) = names
-        evaluated = {name: optax.contrib.schedule_free_eval_params(state[name], params[name])}
+        evaluated = optax.contrib.schedule_free_eval_params(state, params)
     return params, losses(evaluated, X).mean()
 
 
@@ -164,7 +175,7 @@ def test_it_trains_resumes_and_evaluates_as_in_a_plain_loop(group, arrangement, 
             assert_close(trainer.state.params[name], params[name])
         except AssertionError as error:
             raise AssertionError(name) from error
-    assert trainer.evaluate("train")["loss"] == pytest.approx(loss, 1e-5)
+    assert trainer.evaluate("train")["loss"] == pytest.approx(float(loss), 1e-5)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -109,7 +109,7 @@ def sources(record: Record, wanted: Mapping[str, Any]) -> dict[str, str]:
         if name.startswith("ema_variables/") and name not in record.arrays:
             # The average of the batch statistics starts from where they stand.
             found[name] = name.removeprefix("ema_")
-        elif name.startswith("opt_state/") and (about := record.arrays.get(name)):
+        elif name.split("/")[0] == "opt_state" and (about := record.arrays.get(name)):
             # An optimizer's state was kept in the dtype that it began in, not that it grows to.
             old, new = jnp.dtype(about["dtype"]), array.dtype
             if old != new and jnp.promote_types(old, new) == new:

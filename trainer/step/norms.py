@@ -13,7 +13,10 @@ def squares(arrays: Sequence[jax.Array], shrunk: bool = False) -> jax.Array:
     """Each array's sum of squares. If `shrunk`, scaled so that no finite element overflows."""
     dtype = jnp.finfo(jnp.result_type(*(trees.wide(x.dtype) for x in arrays))).dtype
     sizes = [jnp.abs(x.astype(trees.wide(x.dtype))).astype(dtype) for x in arrays]
-    return jnp.stack([jnp.sum((x * _shrink(dtype) if shrunk else x) ** 2) for x in sizes])
+    if shrunk:
+        # The maximum keeps XLA from squaring first and scaling afterwards.
+        sizes = [jnp.maximum(x * _shrink(dtype), jnp.finfo(dtype).tiny) for x in sizes]
+    return jnp.stack([jnp.sum(x**2) for x in sizes])
 
 
 def from_squares(plain: jax.Array, shrunk: jax.Array) -> jax.Array:

@@ -46,7 +46,8 @@ class Optimizer:
         self._dtypes = [x.dtype for x in jax.tree.leaves(self._try_update(state, params))]
         if len(self._dtypes) != len(jax.tree.leaves(state)):
             raise UsageError(
-                "The optimizer's state changes its structure in an update. Use another."
+                "The optimizer's state changes its structure in an update, as optax.monitor's does. "
+                "Leave that part out."
             )
 
     def _try_update(self, state: Any, params: Any) -> Any:

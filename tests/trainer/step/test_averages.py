@@ -25,7 +25,12 @@ def test_weight_decay_is_the_same_for_every_alias(name):
 
 
 def test_a_mask_in_the_options_says_what_decays():
-    options = {"name": "adamw", "weight_decay": 0.1, "options": {"mask": lambda _: {"w": True}}}
+    options = {
+        "name": "adamw",
+        "learning_rate": 1.0,
+        "weight_decay": 0.1,
+        "options": {"mask": lambda _: {"w": True}},
+    }
     trainer = fit(
         configure(devices=1, optimizer=options),
         lambda _: Weight(1.0),

@@ -42,7 +42,7 @@ def test_bfloat16_leaves_a_complex_layer_alone_and_a_complex_loss_is_refused():
 @pytest.mark.parametrize("dtype, size", [("float16", 500), ("float32", 1e30), ("bfloat16", 1e30)])
 def test_a_large_gradient_is_finite_and_is_clipped(form, dtype, size, tmp_path):
     def loss(model, batch, ctx):
-        return batch + size * model.w[...].astype("float32").sum()
+        return (batch + size) * model.w[...].astype("float32").sum()
 
     config = configure(devices=1, optimizer__clip_norm=1.0, workdir=tmp_path)
     assert_close(w(fit(config, lambda _: Weight(jnp.zeros(4, dtype)), ZEROS, loss)), -0.5, 0.01)

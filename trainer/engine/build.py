@@ -34,9 +34,14 @@ class Build:
     ) -> None:
         self.methods = methods
         self._config, self._devices = snapshot.config, snapshot.devices
-        self._schedule = optimizers.make_schedule(self._config.optimizer, total_steps)
+        self._total_steps = total_steps
+        self._schedule = optimizers.make_schedule(self._config.optimizer, self._length)
         self._choose_layout = choose_layout
         self._traced: dict[tuple[Any, str], Any] = {}
+
+    def _length(self) -> int:
+        # The recipe traces the optimizer for its shapes, which is no reason to read the data.
+        return self._total_steps() if "recipe" in vars(self) else 1
 
     @functools.cached_property
     def default_optimizer(self) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from meshfit.configs.defaults import Section
+from meshfit.model.patches import unpatched
 
 # Past these limits, only a replacement counts as a change: looking inside would take too long.
 _MOST_ITEMS = 10_000
@@ -88,7 +89,7 @@ def _parts(thing: Any) -> Iterator[Any]:
     elif isinstance(thing, type):
         if _is_the_users(thing):
             # Python and libraries keep caches on a class, under names with an underscore.
-            members = vars(thing).items()
+            members = unpatched(thing).items()
             yield from (x for name, x in members if name[0] != "_" or callable(x))
             yield thing.__bases__
     elif isinstance(thing, types.ModuleType):
@@ -108,14 +109,18 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
     if not _is_the_users(function):
         return
     names = sorted(_names(function.__code__))
-    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    file = sys.modules.get(function.__module__)
+    scope = unpatched(file) if file and vars(file) is function.__globals__ else function.__globals__
+    values = [scope[name] for name in names if name in scope]
     for cell in function.__closure__ or ():
         if cell != types.CellType():  # It is empty until its variable is assigned.
             values.append(cell.cell_contents)
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *values)
-    for module in values:
-        if isinstance(module, types.ModuleType) and _is_users_module(module):
-            yield from (vars(module)[name] for name in names if name in vars(module))
+    # Modules and the trainer's own classes are not looked into, but for the members that are named.
+    owners = [x for x in values if isinstance(x, types.ModuleType) and _is_users_module(x)]
+    owners += [c for x in values if isinstance(x, type) for c in x.__mro__ if _is_the_users(c)]
+    for members in map(unpatched, owners):
+        yield from (members[name] for name in names if name in members)
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -38,7 +38,7 @@ class Watch:
         self.attributes: set[str] = set()
         self._keys: reads.Reads = {}
         # Ids of objects whose insides do not matter.
-        self._known = {id(owner)}
+        self._known = {id(owner), *map(id, type(owner).__mro__)}
         self._before: dict[Any, Any] = {}
         self._changed: dict[Any, None] = {}
 

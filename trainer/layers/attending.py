@@ -132,7 +132,11 @@ def _outside_a_trainer(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) 
     on_cuda = kernels.for_cuda(q, k, pattern)
     if device.platform == "gpu":
         on_cuda = kernels.choose(device, q, k, segments, pattern)
-    chosen = {"cuda": on_cuda, "tpu": kernels.for_tpu(q, k), "default": blockwise.attend}
+    chosen: dict[str, Any] = {
+        "cuda": on_cuda,
+        "tpu": kernels.for_tpu(q, k),
+        "default": blockwise.attend,
+    }
     branches = {name: functools.partial(f, pattern=pattern) for name, f in chosen.items()}
     return jax.lax.platform_dependent(q, k, v, segments, **branches)
 

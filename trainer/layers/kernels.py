@@ -45,7 +45,7 @@ def for_tpu(q: Any, k: Any) -> Kernel:
     return splash if fits and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
 
 
-def cudnn(q: Any, k: Any, v: Any, segments: None, pattern: Pattern) -> jax.Array:
+def cudnn(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) -> jax.Array:
     return jax.nn.dot_product_attention(
         q,
         k,
@@ -86,7 +86,7 @@ def splash(
         mask = pallas.LocalMask(shape, (pattern.window - 1, 0), 0)
     kernel = pallas.make_splash_mha_single_device(
         pallas.MultiHeadMask([mask] * heads),
-        block_sizes=pallas.BlockSizes(*[block] * 8),
+        block_sizes=pallas.BlockSizes(block, block, block, block, block, block, block, block),
         interpret=interpret,
     )
     ids = None if segments is None else pallas.SegmentIds(segments, segments)

@@ -47,7 +47,9 @@ def fitting(trainer: Any, engine: Engine, callbacks: Sequence[Callback]) -> Iter
         stepper = starting.start_stepping(engine, stack, answers, callbacks)
         decision = Decision(interrupts, engine.config.checkpoint.every_seconds)
         display = Display(stepper, engine.total_steps(), engine.config.batch_size)
-        run = Run(trainer, engine, decision, _open_writers(trainer, engine, stack, display))
+        run = Run(
+            trainer, engine, stepper, decision, _open_writers(trainer, engine, stack, display)
+        )
         hooks = _make_hooks(engine, stack, stepper, decision, callbacks, display)
         loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run))
         loop.set_states(engine.progress.hooks)

@@ -6,6 +6,7 @@ from typing import Any
 from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, UsageError
 from meshfit.engine.engine import Engine
+from meshfit.engine.stepper import Stepper
 from meshfit.loop.decision import Decision
 from meshfit.reporting.writers import Writer, loggable
 
@@ -22,13 +23,19 @@ class Run:
     """
 
     def __init__(
-        self, trainer: Any, engine: Engine, decision: Decision, writers: Sequence[Writer]
+        self,
+        trainer: Any,
+        engine: Engine,
+        stepper: Stepper,
+        decision: Decision,
+        writers: Sequence[Writer],
     ) -> None:
         self.trainer = trainer
         self.steps = engine.total_steps()
         self.metrics: dict[str, dict[str, Any]] = {}
         self.is_lead = hosts.is_lead()
         self.held_out = engine.splits.held_out
+        self._train_names = [entry.name for entry in stepper.entries]
         self._engine, self._decision, self._writers = engine, decision, writers
 
     @property
@@ -40,13 +47,10 @@ class Run:
         """What meshfit will log for a split. Nothing, for one that this run does not evaluate."""
         engine = self._engine
         if split == "train":
-            return [
-                *(entry.name for entry in engine.build.survey(engine.example()).entries),
-                "grad_norm",
-            ]
-        return (
-            engine.build.evaluation_names(engine.example(split)) if engine.config.eval_every else []
-        )
+            return [*self._train_names, "grad_norm"]
+        if not engine.config.eval_every:
+            return []
+        return engine.build.evaluation_names(engine.example(split))
 
     def log(self, values: Mapping[str, Any], split: str = "extra") -> None:
         """Sends numbers, text and images to the writers. Only the lead host's are written."""

@@ -32,7 +32,7 @@ class Kind(enum.Enum):
     COUNT = enum.auto()
 
 
-_KINDS = {
+_KINDS: dict[type, Kind] = {
     nnx.Param: Kind.PARAMETER,
     nnx.BatchStat: Kind.STATISTIC,
     nnx.variable_type_from_name(OVERWRITE_WITH_GRADIENT, allow_register=True): Kind.OVERWRITTEN,

@@ -78,7 +78,7 @@ class Linen(_Scope):
         self._rngs = nnx.Rngs(rngs.params())
         method = kwargs.pop("method", None) or "__call__"
         kwargs = _with_mode(module, method, args, kwargs, training=False)
-        init = functools.partial(module.init, method=method, **kwargs)
+        init: Any = functools.partial(module.init, method=method, **kwargs)
         variables = self._run(lambda keys: init(keys, *args), self._rngs(), {})
         for path, value in traverse_util.flatten_dict(variables).items():
             # A result that is one array keeps its place, which stored runs have.
@@ -118,7 +118,9 @@ class Linen(_Scope):
         """As in Linen, naming `mutable` collections returns them beside the output."""
         module, places = self._wrapped.module, self._wrapped.places
         places = {path: x for path, x in places.items() if not self._wrapped.is_result(path)}
-        held = {path: functools.reduce(getattr, place, self) for path, place in places.items()}
+        held: dict[Any, Any] = {
+            path: functools.reduce(getattr, place, self) for path, place in places.items()
+        }
         given = {path: variable.get_value() for path, variable in held.items()}
         stateful = {path[0] for path in places} - {"params", OVERWRITE_WITH_GRADIENT}
         is_training = not all(scope.deterministic for _, scope in self._scopes())

@@ -16,7 +16,7 @@ def fixed_key(base: jax.Array, call: int, arguments: Any) -> jax.Array:
     key = jax.random.fold_in(base, call) if call else base
     arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
     data = _mark_if_mapped(jax.random.key_data(key), jax.lax.stop_gradient(arrays))
-    return jax.random.wrap_key_data(checkpoint_name(data, FIXED), dtype=key.dtype)
+    return jax.random.wrap_key_data(checkpoint_name(data, FIXED), impl=jax.random.key_impl(key))
 
 
 @jax.custom_batching.custom_vmap

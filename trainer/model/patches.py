@@ -33,3 +33,10 @@ def patched(owner: Any, name: str, make: Callable[[], Any]) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def unpatched(owner: Any) -> dict[str, Any]:
+    """`vars(owner)` as it is outside any trace."""
+    with _lock:
+        originals = {name: x for (where, name), (_, x) in _active.items() if where == id(owner)}
+        return {name: x for name, x in {**vars(owner), **originals}.items() if x is not _INHERITED}

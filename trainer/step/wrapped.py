@@ -46,12 +46,12 @@ class Optimizer:
         self._dtypes = [x.dtype for x in jax.tree.leaves(self._try_update(state, params))]
         if len(self._dtypes) != len(jax.tree.leaves(state)):
             raise UsageError(
-                "The optimizer's state changes its structure in an update, as optax.monitor's does. "
-                "Leave that part out."
+                "The optimizer's state changes its structure in an update, as optax.monitor's "
+                "does. Leave that part out."
             )
 
     def _try_update(self, state: Any, params: Any) -> Any:
-        loss = jax.ShapeDtypeStruct((), trees.wide(jnp.result_type(*jax.tree.leaves(params))))
+        loss = jax.ShapeDtypeStruct((), trees.total_dtype())
         try:
             return jax.eval_shape(lambda *a: self._update(*a)[1], params, state, params, loss)
         except (TypeError, ValueError, AssertionError) as error:
@@ -70,7 +70,7 @@ class Optimizer:
 
     def _settled(self, state: Any) -> Any:
         leaves, structure = jax.tree.flatten(state)
-        return structure.unflatten(map(strong, leaves, self._dtypes))
+        return jax.tree.unflatten(structure, map(strong, leaves, self._dtypes))
 
     def init(self, params: Any) -> Any:
         return self._settled(self._given.init(params))

@@ -7,7 +7,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Weight, configure, saved_steps, w
+from support import MLP, Weight, configure, regression, saved_steps, squared_error, w
 
 import meshfit
 
@@ -170,3 +170,45 @@ def test_the_state_in_hand_outlasts_its_workdir_until_training_starts_elsewhere(
     assert w(trainer) == -1 and saved_steps(tmp_path / "b") == [1]
     trainer.config.workdir = tmp_path / "a"
     assert trainer.step == 2
+
+
+@pytest.mark.filterwarnings("error:Something behind")
+def test_what_the_traced_methods_do_not_name_rebuilds_nothing():
+    traces, lines = [], []
+
+    class Base(meshfit.Trainer):
+        def make_model(self, rngs):
+            return MLP(rngs)
+
+        def make_data(self):
+            return {"train": regression()}
+
+        def loss(self, model, batch, ctx):
+            traces.append(1)
+            return squared_error(model, batch, ctx)
+
+    class Heir(Base):
+        def loss(self, model, batch, ctx):
+            return super().loss(model, batch, ctx)
+
+        def make_callbacks(self):
+            lines.append(1)
+            return [meshfit.Callback()]
+
+    trainer = Heir(configure("fsdp", 2, precision="bfloat16"))
+    trainer.fit()
+    count, trainer.config.steps = len(traces), 2
+    trainer.fit()
+    assert len(traces) == count
+    Base.loss = lambda self, model, batch, ctx: 0 * model(batch["x"])
+    assert trainer.evaluate("train")["loss"] == 0
+
+
+def test_loading_a_run_with_a_schedule_over_epochs_reads_no_data(tmp_path):
+    class Once(meshfit.Trainer):
+        make_model = Scaled.make_model
+
+    trainer = Counted(workdir=tmp_path, epochs=1, optimizer__schedule="cosine")
+    trainer.fit()
+    with pytest.warns(UserWarning, match="saved as the text"):
+        assert Once.load(tmp_path).step == 1

@@ -13,7 +13,7 @@ import meshfit
 
 
 def linear(inputs, outputs, axes, rngs):
-    """The annotation takes effect once strategy.tensor is above 1."""
+    """Split by rows, which a GPU gathers with no transpose, until strategy.tensor is above 1."""
     init = nnx.with_partitioning(nnx.initializers.normal(0.02), axes)
     return nnx.Linear(inputs, outputs, use_bias=False, kernel_init=init, rngs=rngs)
 
@@ -32,11 +32,11 @@ class Block(nnx.Module):
         self.q = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
         self.k = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
         self.v = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
-        self.out = linear(size.width, size.width, ("tensor", "fsdp"), rngs)
+        self.out = linear(size.width, size.width, ("tensor", None), rngs)
         self.norm2 = nnx.RMSNorm(size.width, rngs=rngs)
         self.gate = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
         self.up = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
-        self.down = linear(size.hidden, size.width, ("tensor", "fsdp"), rngs)
+        self.down = linear(size.hidden, size.width, ("tensor", None), rngs)
 
     def __call__(self, x):
         h = self.norm1(x)

@@ -74,7 +74,7 @@ class Activations:
     def peak_bytes(self, rows: int, shares: Shares) -> int:
         """The most that the forward and backward passes hold at once, gradients included."""
         kinds, has_rows = self._kinds, self._powers > 0
-        is_split = np.where(has_rows, kinds == Kind.PLAIN, kinds != Kind.RESULT)
+        is_split = np.where(has_rows, kinds != Kind.BETWEEN_BLOCKS, kinds != Kind.RESULT)
         sizes = self._bytes * float(rows) ** self._powers / np.where(is_split, shares.tensor, 1)
         sizes[(kinds == Kind.RESULT) & ~has_rows] *= shares.gradients
         if not shares.weights_are_sharded:

@@ -160,7 +160,9 @@ class _Walk:
                     self.hold(operand)
                 inputs.append(_Value(inner.aval, is_given=True))
         for result, inner in zip(results, body.outvars, strict=True):
-            self.hold(result, Kind.PLAIN if result.aval.shape == inner.aval.shape else Kind.RESULT)
+            kind = Kind.PLAIN if result.aval.shape == inner.aval.shape else Kind.RESULT
+            is_input = any(inner is variable for variable in body.invars)
+            self.hold(result, Kind.BETWEEN_BLOCKS if is_input else kind)
         for value in self.run(body, inputs):
             self.read(value)
         for value in (*operands, *results):

@@ -1,8 +1,10 @@
+import shutil
 import threading
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from etils import epath
 from support import configure, make, mlp, saved_steps, trained, zero_weight
 
 import meshfit
@@ -118,3 +120,14 @@ def test_the_best_is_shown_can_be_started_from_and_restarts_with_its_metric(tmp_
     scored("jit", scores, steps=5, workdir=tmp_path, checkpoint__best="max:score").fit()
     out, err = capsys.readouterr()
     assert "checkpoint.best has changed" in err and "test/score 4 at step 4." in out
+
+
+def test_a_prune_that_is_cut_short_leaves_no_half_step(tmp_path, monkeypatch):
+    def die_midway(folder):
+        shutil.rmtree(folder / "state")
+        raise OSError("killed")
+
+    with monkeypatch.context() as patch, pytest.raises(meshfit.RunError, match="killed"):
+        patch.setattr(type(epath.Path(tmp_path)), "rmtree", die_midway)
+        trained(devices=1, workdir=tmp_path, steps=2, checkpoint={"every": 1, "keep": 1})
+    assert saved_steps(tmp_path) == [2]

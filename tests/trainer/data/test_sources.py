@@ -273,3 +273,9 @@ class Example:
 def test_a_dataclass_is_refused_by_name(source):
     with pytest.raises(meshfit.UsageError, match="Example is a dataclass.*dict or a namedtuple"):
         fit(configure(), zero_weight, source, None)
+
+
+def test_predictions_keep_the_sources_order_though_training_shuffles():
+    config = configure(devices=2, shuffle=True)
+    trainer = make(config, zero_weight, np.arange(50), None, outputs=lambda m, batch, ctx: batch)
+    assert trainer.predict("train").tolist() == list(range(50))

@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from support import (
     MLP,
+    Weight,
     assert_close,
     configure,
     logged,
@@ -100,3 +102,22 @@ def test_running_out_of_memory_names_the_keys_to_change():
 
     with pytest.raises(meshfit.RunError, match=r"Out of memory.*microbatches.*remat.*fsdp"):
         make(configure(devices=1), zero_weight, np.ones(32), loss).fit()
+
+
+def test_a_bad_loss_with_a_finite_gradient_stops_the_run():
+    trainer = make(configure(devices=1), zero_weight, np.full(32, np.inf), lambda m, b, c: m.w + b)
+    with pytest.raises(meshfit.RunError, match="Step 1: the loss became"):
+        trainer.fit()
+    assert w(trainer) == 0
+
+
+def test_a_nan_in_a_variable_stops_the_run_but_infinity_does_not():
+    def model(rngs):
+        return nnx.Dict(weight=Weight(), least=nnx.Variable(0.0))
+
+    def loss(model, batch, ctx):
+        model.least[...] = jnp.array([jnp.inf, jnp.nan])[ctx.step]
+        return model.weight.w * batch
+
+    with pytest.raises(meshfit.RunError, match="Step 2: least became"):
+        make(configure(devices=1, steps=2), model, np.ones(32), loss).fit()

@@ -117,7 +117,9 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
             values.append(cell.cell_contents)
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *values)
     # Modules and the trainer's own classes are not looked into, but for the members that are named.
-    owners = [x for x in values if isinstance(x, types.ModuleType) and _is_users_module(x)]
+    owners: list[Any] = [
+        x for x in values if isinstance(x, types.ModuleType) and _is_users_module(x)
+    ]
     owners += [c for x in values if isinstance(x, type) for c in x.__mro__ if _is_the_users(c)]
     for members in map(unpatched, owners):
         yield from (members[name] for name in names if name in members)

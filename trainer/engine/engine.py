@@ -26,7 +26,7 @@ from meshfit.planning import auto
 from meshfit.planning.planner import Subject
 from meshfit.step.program import Program
 
-# The newest engine of each config, by the config's id.
+# The engine that was last made from each config, or trained on it, by the config's id.
 _owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
 
 
@@ -45,10 +45,17 @@ class Engine:
         self._data_methods = Watch(trainer)
         self.snapshot = Snapshot.of(trainer.config)
         self.build = self._new_build()
-        _owners[id(trainer.config)] = self
+        self._claim(trainer.config)
         compile_cache.turn_off_if_unsafe()
 
     # Taking in changes.
+
+    def _claim(self, config: ConfigDict) -> None:
+        """In a sweep that edits one config for each new trainer, the edits are the newest one's."""
+        if last := _owners.get(id(config)):
+            last._ceded = config
+        self._ceded: ConfigDict | None = None
+        _owners[id(config)] = self
 
     def refresh(self, *, for_training: bool = False, together: bool = True) -> None:
         """Drops whatever is stale. Every public entry begins here.
@@ -59,8 +66,9 @@ class Engine:
         assert trainer is not None
         if self._is_fitting or is_inside_a_method(trainer):
             return
-        # In a sweep that edits one config for each new trainer, the edits are the newest one's.
-        if not for_training and _owners.get(id(trainer.config), self) is not self:
+        if for_training:
+            self._claim(trainer.config)
+        elif trainer.config is self._ceded:
             return
         before, changed = self.snapshot, self.snapshot.changed_keys(trainer.config)
         if changed:

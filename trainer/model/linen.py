@@ -125,17 +125,24 @@ class Linen(_Scope):
         stateful = {path[0] for path in places} - {"params", OVERWRITE_WITH_GRADIENT}
         is_training = not all(scope.deterministic for _, scope in self._scopes())
         apply = functools.partial(
-            module.apply,
+            (_in_eval_mode(module) if self.deterministic else module).apply,
             traverse_util.unflatten_dict(given),
             *args,
             method=method,
-            mutable=union_filters(mutable or (), stateful if is_training else ()),
             **_with_mode(module, method, args, kwargs, not self.deterministic),
         )
         own = dict(rngs) if isinstance(rngs, Mapping) else {}
-        output, updates = self._run(
-            lambda keys: apply(rngs=keys), self._key(rngs, (args, kwargs)), own
-        )
+        key = self._key(rngs, (args, kwargs))
+
+        def run(state: Any) -> Any:
+            both = union_filters(mutable or (), state)
+            return self._run(lambda keys: apply(rngs=keys, mutable=both), key, own)
+
+        try:
+            output, updates = run(stateful if is_training else ())
+        except errors.ModifyScopeVariableError:
+            # It writes in eval mode too, without asking whether it may. That is not kept.
+            (output, updates), held = run(stateful), {}
         for path, value in traverse_util.flatten_dict(updates).items():
             if path in held and value is not given[path]:
                 _store(held[path], path, value)
@@ -259,6 +266,12 @@ def _with_mode(
         n for n in names[1 + len(args) :] if n in _MODE_FLAGS and vars(module).get(n) is None
     ]
     return {name: _MODE_FLAGS[name] == training for name in left_out} | kwargs
+
+
+def _in_eval_mode(module: nn.Module) -> nn.Module:
+    """For a module whose mode is a field, which its own random layers go by."""
+    fields = [name for name in _MODE_FLAGS if vars(module).get(name) is _MODE_FLAGS[name]]
+    return module.clone(**{name: not _MODE_FLAGS[name] for name in fields}) if fields else module
 
 
 def _note_dropout(is_on: bool) -> None:

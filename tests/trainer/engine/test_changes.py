@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import sys
 
 import jax.numpy as jnp
@@ -158,7 +159,10 @@ def test_a_sweep_over_one_config_leaves_the_earlier_trainers_their_runs(tmp_path
     vars(second).update(vars(first))
     meshfit.Trainer.__init__(second, first.config)
     second.fit()
-    assert (w(first), w(second)) == (-1, -3)
+    assert w(second) == -3
+    del second
+    gc.collect()
+    assert w(first) == -1
 
 
 def test_the_state_in_hand_outlasts_its_workdir_until_training_starts_elsewhere(tmp_path):

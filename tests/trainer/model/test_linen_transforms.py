@@ -131,3 +131,25 @@ def test_what_is_sown_is_not_fed_back_but_state_in_its_collection_is():
         return extras["aux"] + extras["pair"][0]
 
     assert in_both_modes(Net(), read) == (1 + (10 + 20) / 2, 1 + 30)
+
+
+def test_a_mode_that_is_a_field_is_switched_for_evaluation():
+    class Net(nn.Module):
+        train: bool = True
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1)(x) * 0 + self.train
+
+    assert in_both_modes(Net(), lambda m, x, ctx: m(x)) == (1, 0)
+
+
+def test_what_a_module_writes_in_evaluation_is_not_kept():
+    class Counter(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            calls = self.variable("state", "calls", lambda: -1.0)
+            calls.value += 1
+            return nn.Dense(1)(x) * 0 + calls.value
+
+    assert in_both_modes(Counter(), lambda m, x, ctx: (m(x), m(x))[1]) == ((2 + 4) / 2, 5)

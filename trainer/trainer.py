@@ -24,7 +24,7 @@ from meshfit.diagnosis import placement, verification
 from meshfit.diagnosis.verdicts import Verification
 from meshfit.engine import inference
 from meshfit.engine.engine import Engine
-from meshfit.engine.watch import note_attribute
+from meshfit.engine.watch import read_attribute
 from meshfit.loop.fitting import fitting
 from meshfit.loop.run import Callback
 from meshfit.model.context import Context
@@ -50,8 +50,8 @@ class Trainer:
         self._engine = Engine(self)
 
     def __getattribute__(self, name: str) -> Any:
-        note_attribute(self, name)
-        return super().__getattribute__(name)
+        stand_in = read_attribute(self, name)
+        return super().__getattribute__(name) if stand_in is None else stand_in
 
     # What to override.
 
@@ -121,7 +121,7 @@ class Trainer:
     def _pass_over(self, split: Any, function: Any) -> Any:
         engine = engine_of(self)
         source = engine.open_split(split)
-        with engine.working():
+        with engine.working(), engine.reading_data():
             return function(engine.program, engine.progress.state, source, engine.config)
 
     @property
@@ -199,7 +199,7 @@ def verify(trainer: Trainer) -> Verification:
     strategy and with microbatches. It changes nothing and writes nothing."""
     engine = engine_of(trainer, together=False)
     verification.require_comparable(engine.devices)
-    with engine.working():
+    with engine.working(), engine.reading_data():
         now, facts = engine.progress, engine.subject().facts
         return verification.verify(engine.program, now.state, engine.splits, now.position, facts)
 

@@ -13,11 +13,13 @@ from ml_collections import ConfigDict
 
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.cluster import compile_cache, hardware, hosts
-from meshfit.configs.errors import RunError, UsageError
+from meshfit.cluster import compile_cache, hosts
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.console import notice
 from meshfit.data.splits import Splits
 from meshfit.engine import progress as progresses
 from meshfit.engine.build import Build
+from meshfit.engine.explaining import explained
 from meshfit.engine.progress import Progress
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch, is_inside_a_method
@@ -52,8 +54,9 @@ class Engine:
 
     def _claim(self, config: ConfigDict) -> None:
         """In a sweep that edits one config for each new trainer, the edits are the newest one's."""
-        if last := _owners.get(id(config)):
+        if (last := _owners.get(id(config))) and last is not self:
             last._ceded = config
+            last.build.methods.config = last._data_methods.config = last.config
         self._ceded: ConfigDict | None = None
         _owners[id(config)] = self
 
@@ -66,21 +69,27 @@ class Engine:
         assert trainer is not None
         if self._is_fitting or is_inside_a_method(trainer):
             return
-        if for_training:
-            self._claim(trainer.config)
-        elif trainer.config is self._ceded:
+        if trainer.config is self._ceded and not for_training:
             return
+        # What was traced meanwhile read a copy of the config, so its reads say nothing of this one.
+        had_ceded = self._ceded is not None
+        if for_training or had_ceded:
+            self._claim(trainer.config)
+            self.build.methods.config = self._data_methods.config = None
         before, changed = self.snapshot, self.snapshot.changed_keys(trainer.config)
         if changed:
             self.snapshot = Snapshot.of(trainer.config)
         is_data_stale = any(key.startswith("data.") for key in changed)
-        is_stale = not all(map(before.is_harmless, changed))
+        is_stale = not all(map(before.is_harmless, changed)) or (had_ceded and bool(changed))
         if together or hosts.count() == 1:
             own = [bool(watch.changed()) for watch in (self._data_methods, self.build.methods)]
             answers = hosts.exchange(own)
             is_data_stale |= any(answer[0] for answer in answers)
             is_stale |= any(answer[1] for answer in answers)
         if is_data_stale:
+            if self._splits and self._progress and self._progress.step:
+                why = some_of(self._data_methods.changed(), 4) or "the config"
+                notice(f"make_data will be called again, after a change in {why}.")
             self._splits, self._data_methods = None, Watch(trainer)
         elif self._splits and self._splits.were_replaced:
             self._splits, is_data_stale = Splits(self._splits.data, self._noticed), True
@@ -128,9 +137,18 @@ class Engine:
         self.refresh(for_training=True)
         self._is_fitting = True
         try:
-            yield
+            with self.reading_data():
+                yield
         finally:
             self._is_fitting = False
+
+    @contextlib.contextmanager
+    def reading_data(self) -> Iterator[None]:
+        """What a source changes as it is read is no reason to make the data again."""
+        try:
+            yield
+        finally:
+            self._data_methods.absorb()
 
     # What is built.
 
@@ -171,7 +189,8 @@ class Engine:
 
     def example(self, split: str = "train") -> Any:
         """The shapes of one example."""
-        return self.splits.example(split, self.config, self.devices)
+        with self.reading_data():
+            return self.splits.example(split, self.config, self.devices)
 
     def subject(self) -> Subject:
         example = self.example()
@@ -194,21 +213,9 @@ class Engine:
         left = round(self.config.epochs * length) - position
         return step + math.ceil(left / self.config.batch_size)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> contextlib.AbstractContextManager[None]:
         """Around anything that traces or runs the user's code."""
-        try:
-            yield
-        except jax.errors.UnexpectedTracerError as error:
-            raise UsageError(
-                "An array made in make_model or loss was kept outside the model's attributes, in "
-                "a closure or on the trainer. Those methods are traced: store it in an "
-                "nnx.Variable, or compute it with NumPy."
-            ) from error
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not hardware.is_out_of_memory(error):
-                raise
-            raise RunError(_out_of_memory_message(self.config, error)) from error
+        return explained(self.config)
 
     # The state, the step and the position.
 
@@ -285,12 +292,3 @@ class Engine:
     def _note(self, **changes: Any) -> None:
         if self._progress:
             self._progress = dataclasses.replace(self._progress, **changes)
-
-
-def _out_of_memory_message(config: ConfigDict, error: BaseException) -> str:
-    return (
-        f"Out of memory ({str(error).splitlines()[0]:.200}). To hold fewer activations, raise "
-        f"microbatches (now {config.microbatches}), set remat, or set precision='bfloat16'. To "
-        f"hold less state, set strategy.name='fsdp' (now {config.strategy.name!r}) or add devices. "
-        "`meshfit plan` shows what fits."
-    )

@@ -1,14 +1,18 @@
 """Values that are equal for as long as nothing within reach of an object has changed."""
 
 import argparse
+import dis
 import functools
+import inspect
 import numbers
 import os
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+from unittest.mock import ANY
 
 import google_crc32c
 import jax
@@ -26,34 +30,45 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class _Same:
-    """Equal for the very same object, which it keeps so that no other can take its address."""
+    """Equal for the very same object. It does not keep an array that the user has let go."""
 
     def __init__(self, thing: Any) -> None:
-        self.thing = thing
+        self._address = id(thing)
+        try:
+            self._get: Any = weakref.ref(thing)
+        except TypeError:
+            self._get = lambda: thing  # Held, so that no other can take its address.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.thing is self.thing
+        if not isinstance(other, _Same):
+            return NotImplemented
+        return self._address == other._address and self._get() is other._get()
 
 
 def of_value(value: Any) -> Any:
     """Looks into containers and arrays. Any other object is only itself."""
-    return _Walk((), follows_code=False).visit(value, 0)
+    return _Walk((), (), follows_code=False).visit(value, 0)
 
 
-def of_everything(value: Any, known: Collection[int]) -> Any:
+def of_everything(value: Any, known: Collection[int], classes: Collection[type]) -> Any:
     """Also looks into the user's own objects and functions, and at the globals that those name.
 
-    `known` has the ids of objects to pass over. So are a config's sections, whose reads are noted.
+    `known` has the ids of objects to pass over. So are a config's sections, whose reads are noted,
+    and the trainer's `classes`, but for the plain values in them that a function names.
     """
-    return _Walk(known, follows_code=True).visit(value, 0)
+    return _Walk({*known, *map(id, classes)}, classes, follows_code=True).visit(value, 0)
 
 
 class _Walk:
-    def __init__(self, known: Collection[int], follows_code: bool) -> None:
-        self._known, self._follows_code = known, follows_code
+    def __init__(
+        self, known: Collection[int], classes: Collection[type], follows_code: bool
+    ) -> None:
+        self._known, self._classes, self._follows_code = known, classes, follows_code
         self._seen: dict[int, Any] = {}
 
     def visit(self, value: Any, depth: int) -> Any:
+        if value is ANY:
+            return ANY
         if value is None or isinstance(value, numbers.Number | str | bytes | os.PathLike):
             return type(value), (value if value == value else "nan")
         if id(value) in self._known:
@@ -71,17 +86,17 @@ class _Walk:
         if depth == _DEEPEST or isinstance(value, Section | jax.Array):
             return _Same(value)
         if is_container and len(value) > _MOST_ITEMS:
-            return _Same(value), len(value)
+            return id(value), len(value)
         if is_container:
             items = value.items() if isinstance(value, dict | ConfigDict) else enumerate(value)
             return type(value), [(key, self.visit(item, depth + 1)) for key, item in items]
-        parts = _parts(value) if self._follows_code else ()
+        parts = _parts(value, self._classes) if self._follows_code else ()
         return _Same(value), [self.visit(part, depth + 1) for part in parts]
 
 
-def _parts(thing: Any) -> Iterator[Any]:
+def _parts(thing: Any, classes: Collection[type]) -> Iterator[Any]:
     if isinstance(thing, types.FunctionType):
-        yield from _named_by(thing)
+        yield from _named_by(thing, classes)
     elif isinstance(thing, functools.partial):
         yield from (thing.func, thing.args, thing.keywords)
     elif isinstance(thing, property):
@@ -98,20 +113,27 @@ def _parts(thing: Any) -> Iterator[Any]:
         thing, types.SimpleNamespace | argparse.Namespace
     ):
         yield from (type(thing), getattr(thing, "__dict__", None))
+        slots = (x for cls in type(thing).__mro__ for x in vars(cls).items())
+        yield from (
+            getattr(thing, n, None)
+            for n, x in slots
+            if inspect.ismemberdescriptor(x) and n[:2] != "__"
+        )
     elif isinstance(thing, Mapping | staticmethod | classmethod) or callable(thing):
         yield getattr(thing, "__wrapped__", None)
     if not isinstance(thing, type) and jax.tree_util.is_tree_node(type(thing)):
         yield jax.tree.leaves(thing)
 
 
-def _named_by(function: types.FunctionType) -> Iterator[Any]:
+def _named_by(function: types.FunctionType, classes: Collection[type]) -> Iterator[Any]:
     yield getattr(function, "__wrapped__", None)
     if not _is_the_users(function):
         return
-    names = sorted(_names(function.__code__))
+    global_names, names = map(sorted, _names(function.__code__))
     file = sys.modules.get(function.__module__)
     scope = unpatched(file) if file and vars(file) is function.__globals__ else function.__globals__
-    values = [scope[name] for name in names if name in scope]
+    # One that has been deleted, to free its memory, is no change.
+    values = [scope.get(name, ANY) for name in global_names]
     for cell in function.__closure__ or ():
         if cell != types.CellType():  # It is empty until its variable is assigned.
             values.append(cell.cell_contents)
@@ -123,11 +145,17 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
     owners += [c for x in values if isinstance(x, type) for c in x.__mro__ if _is_the_users(c)]
     for members in map(unpatched, owners):
         yield from (members[name] for name in names if name in members)
+    for members in map(unpatched, filter(_is_the_users, classes)):
+        yield from (members[n] for n in names if n in members and not callable(members[n]))
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return set(code.co_names).union(*inner)
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The globals that it loads, and every name that it has, attributes included."""
+    loads = ("LOAD_GLOBAL", "LOAD_NAME")
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
+    inner = [_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return own.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
 
 
 def _is_the_users(definition: Any) -> bool:

@@ -1,30 +1,31 @@
 """Calls a trainer's methods, and knows when something that they read has changed since."""
 
 import contextvars
-import functools
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import ANY
 
 from meshfit.configs import reads
 from meshfit.configs.defaults import Section, dotted
 from meshfit.engine import fingerprints
 
 _ABSENT = object()
-# The id of the trainer whose method is running, and the attributes that it has read so far.
-_reading: contextvars.ContextVar[tuple[int, set[str]] | None] = contextvars.ContextVar(
-    "reading", default=None
-)
+# The watch whose trainer's code is running.
+_reading: contextvars.ContextVar["Watch | None"] = contextvars.ContextVar("reading", default=None)
 
 
-def note_attribute(owner: Any, name: str) -> None:
-    if (reading := _reading.get()) and reading[0] == id(owner):
-        reading[1].add(name)
+def read_attribute(owner: Any, name: str) -> Any:
+    """Notes the read. Gives what stands in for the attribute, if anything does."""
+    if (watch := _reading.get()) is None or watch._owner() is not owner:
+        return None
+    watch.attributes.add(name)
+    return watch.config if name == "config" else None
 
 
 def is_inside_a_method(owner: Any) -> bool:
-    return (reading := _reading.get()) is not None and reading[0] == id(owner)
+    return (watch := _reading.get()) is not None and watch._owner() is owner
 
 
 class Watch:
@@ -36,26 +37,34 @@ class Watch:
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)
         self.attributes: set[str] = set()
+        self._found: set[str] = set()
         self._keys: reads.Reads = {}
         # Ids of objects whose insides do not matter.
-        self._known = {id(owner), *map(id, type(owner).__mro__)}
+        self._known = {id(owner)}
+        # What its methods are shown in place of the owner's config, if that is no longer its own.
+        self.config: Any = None
         self._before: dict[Any, Any] = {}
         self._changed: dict[Any, None] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return functools.partial(self._call, name)
+        return lambda *args: self.run(lambda: getattr(self._owner(), name)(*args))
 
-    def _call(self, name: str, *args: Any) -> Any:
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Also for code that calls what the methods left behind, such as a schedule."""
         self.changed()  # Now, since what the call itself changes does not count.
-        owner = self._owner()
-        token = _reading.set((id(owner), self.attributes))
+        token = _reading.set(self)
         try:
             with reads.noted() as keys:
-                return getattr(owner, name)(*args)
+                return function()
         finally:
             _reading.reset(token)
             self._keys |= keys
             self._before = self._fingerprints()
+
+    def absorb(self) -> None:
+        """Takes what has changed outside the config for a side effect, as of a cache."""
+        now = self._fingerprints()
+        self._before |= {name: now[name] for name in self.attributes}
 
     def pass_over(self, *things: Any) -> None:
         """For objects that are kept and read live, and so cannot go stale."""
@@ -75,12 +84,18 @@ class Watch:
 
     def _fingerprints(self) -> dict[Any, Any]:
         owner = self._owner()
-        values: dict[Any, Any] = {
-            name: inspect.getattr_static(owner, name, _ABSENT) for name in self.attributes
-        }
+        values: dict[Any, Any] = {}
+        for name in self.attributes:
+            # One that has been deleted, to free its memory, is no change.
+            absent = ANY if name in self._found else _ABSENT
+            values[name] = inspect.getattr_static(owner, name, absent)
+        self._found |= {name for name, value in values.items() if value is not _ABSENT}
         with reads.noted():  # So that a method which is running further out has not read these.
             values |= {what: _value(section, what[1]) for what, section in self._keys.items()}
-            return {w: fingerprints.of_everything(x, self._known) for w, x in values.items()}
+            return {
+                w: fingerprints.of_everything(x, self._known, type(owner).__mro__)
+                for w, x in values.items()
+            }
 
 
 def _value(section: Section, key: str | None) -> Any:

@@ -1,5 +1,6 @@
 """Cross-entropy over a large vocabulary, a chunk of the positions at a time."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfit.configs.errors import UsageError
+from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.step import jaxprs
 
 # Each chunk adds to the whole of the head's gradient, so more of them cost time.
 _MOST_CHUNKS = 32
@@ -44,7 +47,10 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
         return _losses(_logits(head, hidden), labels)
 
     pieces = _chunks(hidden, labels.ndim - 1, count), _chunks(labels, labels.ndim - 1, count)
-    pure_head = _with_weights_at_hand(head, pieces[0][0], classes, site)
+    traced = _trace(head, pieces[0][0])
+    if any(dtype.name.startswith("float8") for dtype in jaxprs.dtypes(traced.jaxpr)):
+        return _losses(_logits(head, hidden), labels)  # Its scales would add up over chunks.
+    pure_head = _with_weights_at_hand(traced, classes, site)
     one_chunk = jax.checkpoint(lambda x: _losses(pure_head(x[0]), x[1]), prevent_cse=False)
     losses = jnp.moveaxis(jax.lax.map(one_chunk, pieces), 0, -1)
     return losses.reshape(*labels.shape[:-1], -1)[..., :length]
@@ -79,17 +85,26 @@ def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels < 0, 0, losses)
 
 
-def _with_weights_at_hand(
-    head: Callable[[jax.Array], jax.Array], chunk: jax.Array, classes: int, site: sites.Site | None
-) -> Callable[[jax.Array], jax.Array]:
-    """`head`, with its sharded weights gathered now instead of once for each chunk."""
+def _trace(head: Callable[[jax.Array], jax.Array], chunk: jax.Array) -> Any:
+    policy = policies.active.get()
+    # Each chunk is recomputed anyway, and `nnx.remat` cannot take a module that is closed over.
+    plain = (
+        policies.overridden(policy, {"remat": frozenset()}) if policy else contextlib.nullcontext()
+    )
     try:
-        traced = jax.make_jaxpr(functools.partial(_logits, head))(chunk)
+        with plain:
+            return jax.make_jaxpr(functools.partial(_logits, head))(chunk)
     except errors.TraceContextError:
         raise UsageError(
             "cross_entropy: head changes state or draws random numbers, as BatchNorm and dropout "
             "do. Apply those layers to hidden first, and leave the last linear layer to head."
         ) from None
+
+
+def _with_weights_at_hand(
+    traced: Any, classes: int, site: sites.Site | None
+) -> Callable[[jax.Array], jax.Array]:
+    """The head, with its sharded weights gathered now instead of once for each chunk."""
     if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
         return lambda x: core.jaxpr_as_fun(traced)(x)[0]
     gathered = {

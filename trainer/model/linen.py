@@ -15,14 +15,8 @@ from flax.core.scope import in_filter, union_filters
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit.configs.errors import UsageError
-from meshfit.model import constraints, linen_keys
+from meshfit.model import constraints, linen_keys, linen_modes
 from meshfit.model import policy as policies
-
-# Arguments that tell a Linen module its mode, and the value that means "training".
-_LAYER_FLAGS = ("deterministic", "use_running_average")
-_MODE_FLAGS = dict.fromkeys(("train", "training", "is_training"), True) | dict.fromkeys(
-    _LAYER_FLAGS, False
-)
 
 
 def from_linen(
@@ -77,7 +71,7 @@ class Linen(_Scope):
         self._wrapped = _Wrapped(module, streams, {})
         self._rngs = nnx.Rngs(rngs.params())
         method = kwargs.pop("method", None) or "__call__"
-        kwargs = _with_mode(module, method, args, kwargs, training=False)
+        kwargs = linen_modes.with_mode(module, method, args, kwargs, training=False)
         init: Any = functools.partial(module.init, method=method, **kwargs)
         variables = self._run(lambda keys: init(keys, *args), self._rngs(), {})
         for path, value in traverse_util.flatten_dict(variables).items():
@@ -125,11 +119,11 @@ class Linen(_Scope):
         stateful = {path[0] for path in places} - {"params", OVERWRITE_WITH_GRADIENT}
         is_training = not all(scope.deterministic for _, scope in self._scopes())
         apply = functools.partial(
-            (_in_eval_mode(module) if self.deterministic else module).apply,
+            (linen_modes.in_eval_mode(module) if self.deterministic else module).apply,
             traverse_util.unflatten_dict(given),
             *args,
             method=method,
-            **_with_mode(module, method, args, kwargs, not self.deterministic),
+            **linen_modes.with_mode(module, method, args, kwargs, not self.deterministic),
         )
         own = dict(rngs) if isinstance(rngs, Mapping) else {}
         key = self._key(rngs, (args, kwargs))
@@ -186,11 +180,13 @@ class Linen(_Scope):
         self, streams: set[str], roots: list[Any], method: Any, args: Any, kwargs: Any, context: Any
     ) -> Any:
         module, name = context.module, context.method_name
-        if name == "setup" or name.startswith("_") != (name == "__call__") or module.scope is None:
+        if name in ("setup", "_rematerialised") or module.scope is None:
             return method(*args, **kwargs)
         if not roots:
             roots.append(module.scope.root)
-        policy = policies.active.get()
+        # A lifted function may be private, and draw or sow. But it is no call of a layer.
+        is_public = name == "__call__" or not name.startswith("_")
+        policy = policies.active.get() if is_public else None
 
         def is_outermost(target: Any) -> bool:
             return any(target.scope.root is root for root in roots)
@@ -200,7 +196,9 @@ class Linen(_Scope):
             attributes = self._watchers(target, streams if is_lifted else None)
             given, named = args, kwargs
             if name == "__call__":
-                given, named, modes = self._set_layer_mode(target, args, kwargs)
+                given, named, modes = linen_modes.for_layer(
+                    target, args, kwargs, self._is_in_eval_mode(target)
+                )
                 attributes |= modes
             with policies.overridden(target, attributes):
                 return (
@@ -238,45 +236,14 @@ class Linen(_Scope):
 
         return {"sow": sow, "perturb": perturb, "make_rng": make_rng}
 
-    def _set_layer_mode(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """Fills in a layer's mode where the model gave none, and enforces eval mode."""
+    def _is_in_eval_mode(self, module: nn.Module) -> bool:
+        """A submodule with no variables goes by the nearest above it that has some."""
         scope: Any = self
         for name in module.path:
             if not isinstance(vars(scope).get(name), _Scope):
                 break
             scope = vars(scope)[name]
-        for flag in _LAYER_FLAGS:
-            if flag in vars(module) and type(module).__module__.startswith("flax."):
-                call = inspect.signature(type(module).__call__).bind(module, *args, **kwargs)
-                unset = call.arguments.get(flag) is None and getattr(module, flag) is None
-                if isinstance(module, nn.Dropout) and module.rate and not scope.deterministic:
-                    _note_dropout(not (call.arguments.get(flag) or getattr(module, flag)))
-                if unset or scope.deterministic:
-                    call.arguments.pop(flag, None)
-                    return call.args[1:], call.kwargs, {flag: scope.deterministic}
-        return args, kwargs, {}
-
-
-def _with_mode(
-    module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any], training: bool
-) -> dict[str, Any]:
-    function = getattr(type(module), method) if isinstance(method, str) else method
-    names = list(inspect.signature(getattr(function, "__func__", function)).parameters)
-    left_out = [
-        n for n in names[1 + len(args) :] if n in _MODE_FLAGS and vars(module).get(n) is None
-    ]
-    return {name: _MODE_FLAGS[name] == training for name in left_out} | kwargs
-
-
-def _in_eval_mode(module: nn.Module) -> nn.Module:
-    """For a module whose mode is a field, which its own random layers go by."""
-    fields = [name for name in _MODE_FLAGS if vars(module).get(name) is _MODE_FLAGS[name]]
-    return module.clone(**{name: not _MODE_FLAGS[name] for name in fields}) if fields else module
-
-
-def _note_dropout(is_on: bool) -> None:
-    if policy := policies.active.get():
-        policy.dropouts.append(is_on)
+        return scope.deterministic
 
 
 def _store(variable: nnx.Variable, path: tuple[str, ...], value: Any) -> None:

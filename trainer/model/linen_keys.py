@@ -13,10 +13,13 @@ FIXED, REPEATED = "meshfit: fixed key", "meshfit: repeated key"
 
 
 def fixed_key(base: jax.Array, call: int, arguments: Any) -> jax.Array:
-    key = jax.random.fold_in(base, call) if call else base
+    # Twice, since folding once gives the keys of the counter itself.
+    key = jax.random.fold_in(jax.random.fold_in(base, 2**31 - 1), call) if call else base
     arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
     data = _mark_if_mapped(jax.random.key_data(key), jax.lax.stop_gradient(arrays))
-    return jax.random.wrap_key_data(checkpoint_name(data, FIXED), impl=jax.random.key_impl(key))
+    return jax.random.wrap_key_data(
+        checkpoint_name(data, f"{FIXED} {call}"), impl=jax.random.key_impl(key)
+    )
 
 
 @jax.custom_batching.custom_vmap

@@ -19,6 +19,13 @@ def uses(jaxpr: Any, primitive: str) -> bool:
     )
 
 
+def dtypes(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield from (v.aval.dtype for v in equation.outvars if hasattr(v.aval, "dtype"))
+        for body in _inner(equation):
+            yield from dtypes(body)
+
+
 def without_dead_code(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 

@@ -30,6 +30,9 @@ class Methods(Protocol):
     def outputs(self, model: Any, batch: Any, ctx: Context) -> Any: ...
     def after_update(self, model: Any, ctx: Context) -> None: ...
 
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls anything else that may reach the user's code."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:

@@ -109,6 +109,9 @@ def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
 
         The span is data, so hooks can cut a block anywhere without a new compile.
         """
+        return step.objective.methods.run(lambda: take(state, block, span))
+
+    def take(state: State, block: Any, span: jax.Array | None) -> tuple[State, Totals]:
         length = jax.tree.leaves(block)[0].shape[1]
         first = jax.tree.map(lambda x: x[:, 0], block)
         if span is None:

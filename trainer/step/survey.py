@@ -105,12 +105,14 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
 
 
 def _refuse_repeated_draws(jaxpr: Any) -> None:
-    marks = set(jaxprs.marks(jaxprs.without_dead_code(jaxpr)))
-    if marks & {(linen_keys.FIXED, True), (linen_keys.REPEATED, False)}:
+    marks = list(jaxprs.marks(jaxprs.without_dead_code(jaxpr)))
+    fixed = [(name, in_loop) for name, in_loop in marks if name.startswith(linen_keys.FIXED)]
+    is_reused = len(set(fixed)) < len(fixed) or any(in_loop for _, in_loop in fixed)
+    if is_reused or linen_keys.REPEATED in dict(marks):
         raise UsageError(
-            "A Linen module draws random numbers inside a JAX loop or vmap, where it would draw "
-            "the same ones each time. Give each call a key, as in model(x, rngs=key), or use "
-            "Linen's own nn.scan or nn.vmap inside the module."
+            "A Linen module draws random numbers inside a JAX loop, a vmap, or a jitted function "
+            "that is called twice, where it would draw the same ones each time. Give each call a "
+            "key, as in model(x, rngs=key), or use Linen's own transforms inside the module."
         )
 
 

@@ -28,7 +28,7 @@ def update(
     downhill = jax.tree.map(jnp.conj, blueprint.nest(grads, blueprint.trainable))
     updates, opt_state = optimizer.update(downhill, state.opt_state, params, loss)
     arrays |= trees.named(optax.apply_updates(params, updates))
-    is_update = has_updated(state.opt_state, opt_state)
+    is_update = has_updated(state.opt_state, opt_state, params)
 
     def if_update(new: jax.Array, old: jax.Array) -> jax.Array:
         return new if is_update is None else jax.lax.select(is_update, new, old)

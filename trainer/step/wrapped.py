@@ -90,18 +90,23 @@ def _parts(opt_state: Any, *kinds: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kinds)]
 
 
-def has_updated(old: Any, new: Any) -> jax.Array | None:
-    """Whether a step was an update, for an optimizer that takes several steps for each."""
+def has_updated(old: Any, new: Any, params: Any) -> jax.Array | None:
+    """Whether a step was an update. None if every step is one, for some of `params` at least."""
     kinds = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.SAMState)
 
     def answer(before: Any, after: Any) -> jax.Array:
         if isinstance(after, optax.MultiStepsState):
-            inner = has_updated(before.inner_opt_state, after.inner_opt_state)
+            inner = has_updated(before.inner_opt_state, after.inner_opt_state, after.acc_grads)
             return (after.gradient_step != before.gradient_step) & (inner is None or inner)
         return (after.count if isinstance(after, optax.ApplyEvery) else after.steps_since_sync) == 0
 
-    answers = list(map(answer, _parts(old, *kinds), _parts(new, *kinds)))
-    return jnp.stack(answers).any() if answers else None
+    parts = _parts(new, *kinds)
+    held = [
+        getattr(part, name, None) for part in parts for name in ("acc_grads", "grad_acc", "cache")
+    ]
+    if len(jax.tree.leaves(held)) < len(jax.tree.leaves(params)):
+        return None
+    return jnp.stack(list(map(answer, _parts(old, *kinds), parts))).any()
 
 
 def is_schedule_free(opt_state: Any) -> bool:

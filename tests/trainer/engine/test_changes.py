@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import gc
 import sys
+import weakref
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import MLP, Weight, configure, regression, saved_steps, squared_error, w
 
@@ -154,15 +156,15 @@ def test_a_change_during_fit_is_warned_of_and_taken_in_afterwards():
 def test_a_sweep_over_one_config_leaves_the_earlier_trainers_their_runs(tmp_path):
     first = Counted(workdir=tmp_path / "a")
     first.fit()
-    first.config.update(workdir=tmp_path / "b", steps=3)
+    first.config.update(workdir=tmp_path / "b", steps=3, model={"factor": 2.0})
     second = Counted.__new__(Counted)
     vars(second).update(vars(first))
     meshfit.Trainer.__init__(second, first.config)
     second.fit()
-    assert w(second) == -3
+    assert w(second) == -6
     del second
     gc.collect()
-    assert w(first) == -1
+    assert w(first) == -1 and first.predict("train").tolist() == [-1, -1]
 
 
 def test_the_state_in_hand_outlasts_its_workdir_until_training_starts_elsewhere(tmp_path):
@@ -216,3 +218,61 @@ def test_loading_a_run_with_a_schedule_over_epochs_reads_no_data(tmp_path):
     trainer.fit()
     with pytest.warns(UserWarning, match="saved as the text"):
         assert Once.load(tmp_path).step == 1
+
+
+def test_a_schedule_that_reads_the_length_lazily_sees_it_raised():
+    class Lazy(Counted):
+        def make_optimizer(self):
+            return optax.sgd(lambda count: 1 - count / self.config.steps)
+
+    trainer = Lazy()
+    trainer.fit()
+    trainer.config.steps = 4
+    trainer.fit()
+    assert w(trainer) == -(1 + 0.75 + 0.5 + 0.25)
+
+
+def test_slots_and_values_read_through_the_class_are_seen():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        factor: float
+
+    class Reading(Counted):
+        scale, slotted = 1.0, Slotted(1.0)
+
+        def loss(self, model, batch, ctx):
+            return batch["x"] * type(self).scale * self.slotted.factor + model.w
+
+    trainer = Reading()
+    assert trainer.evaluate("train")["loss"] == 1
+    Reading.scale = 2.0
+    assert trainer.evaluate("train")["loss"] == 2
+    trainer.slotted.factor = 3.0
+    assert trainer.evaluate("train")["loss"] == 6
+
+
+NOTEBOOK = """
+import numpy as np, meshfit
+raw, cache, made = np.ones(3_000_000), {}, []
+
+class Rows:
+    def __len__(self): return 8
+    def __getitem__(self, i): return cache.setdefault(i, 1.0)
+
+class Notebook(meshfit.Trainer):
+    def make_model(self, rngs): return Weight()
+    def loss(self, model, batch, ctx): return model.w * batch
+    def make_data(self):
+        made.append(self.config.data.get("n"))
+        return {"train": Rows(), "test": raw[:4].copy()}
+"""
+
+
+def test_ordinary_notebook_life_does_not_make_the_data_again():
+    cells = {"Weight": Weight, "__name__": "notebook"}
+    exec(NOTEBOOK, cells)
+    trainer = cells["Notebook"](configure(devices=1, batch_size=4))
+    trainer.fit()
+    cells["data"], freed = trainer.data, weakref.ref(cells.pop("raw"))
+    assert trainer.evaluate("train")["loss"] == trainer.evaluate("test")["loss"] == -1
+    assert len(cells["made"]) == 1 and freed() is None

@@ -64,7 +64,11 @@ def reference():
     [
         ("pmap", 4, {}),
         ("zero1", 3, {"microbatches": 2}),
-        ("fsdp", 4, {"strategy__tensor": 2, "remat": "Decoder", "remat_policy": "matmuls"}),
+        (
+            "fsdp",
+            4,
+            {"strategy__tensor": 2, "remat": ("Decoder", "Linear"), "remat_policy": "matmuls"},
+        ),
         ("jit", 8, {"strategy__tensor": 4}),  # Wider than the key heads.
         ("fsdp", 8, {"strategy__tensor": 8}),  # Wider than the query heads.
     ],

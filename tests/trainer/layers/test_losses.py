@@ -81,3 +81,16 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(meshfit.UsageError, match=message):
             cross_entropy(*arguments)
+
+
+def test_an_fp8_head_gets_the_scales_of_the_plain_form():
+    hidden, labels = inputs(2, 60)
+    head = nn.Dense(CLASSES, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    variables = head.init(jax.random.key(0), hidden)
+    got, expected = (
+        jax.jit(jax.grad(lambda v, f=f: f(lambda h: head.apply(v, h), hidden, labels).mean()))(
+            variables
+        )
+        for f in (cross_entropy, plain)
+    )
+    assert_close(got["_overwrite_with_gradient"], expected["_overwrite_with_gradient"])

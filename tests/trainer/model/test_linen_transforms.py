@@ -48,8 +48,9 @@ class Dropping(nn.Module):
     [
         lambda m, x: jax.lax.scan(lambda c, _: (c, m(x)), 0, length=2)[1][0],
         lambda m, x: jax.vmap(m)(x),
+        lambda m, x: (again := jax.checkpoint(lambda x: m(x)))(x) + again(x),
     ],
-    ids=["scan", "vmap"],
+    ids=["scan", "vmap", "twice"],
 )
 def test_draws_that_would_repeat_are_refused(twice):
     with pytest.raises(meshfit.UsageError, match="same ones each time.*rngs=key"):
@@ -62,7 +63,9 @@ def test_calls_inside_a_transform_draw_independently():
         return a == b
 
     def checkpointed(model, x, ctx):
-        return jax.checkpoint(lambda x: model(x) == model(x))(x)
+        outside = [model(x), model(x)]
+        inside = jax.checkpoint(lambda x: [model(x), model(x)])(x)
+        return jnp.stack([inside[1] == other for other in (inside[0], *outside)], 1)
 
     assert in_both_modes(Dropping(), with_keys) == (0.5, 1)
     assert in_both_modes(Dropping(), checkpointed) == (0.5, 1)
@@ -153,3 +156,20 @@ def test_what_a_module_writes_in_evaluation_is_not_kept():
             return nn.Dense(1)(x) * 0 + calls.value
 
     assert in_both_modes(Counter(), lambda m, x, ctx: (m(x), m(x))[1]) == ((2 + 4) / 2, 5)
+
+
+def test_a_private_function_under_a_scan_draws_anew_at_each_turn():
+    def _body(module, carry, _):
+        return carry, jax.random.bernoulli(module.make_rng("noise"), 0.5, carry.shape)
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.param("unused", nn.initializers.ones, ())
+            split = {"params": False, "noise": True}
+            a, b = nn.scan(_body, variable_broadcast="params", split_rngs=split, length=2)(
+                self, x, None
+            )[1]
+            return a == b
+
+    assert in_both_modes(Net(), lambda m, x, ctx: m(x)) == (0.5, 0.5)

@@ -89,3 +89,15 @@ def test_averaged_weights_meet_averaged_statistics(tmp_path):
 def test_a_schedule_free_optimizer_with_batch_statistics_gets_a_warning():
     with pytest.warns(UserWarning, match="schedule-free.*batch statistics"):
         fit(configure(devices=1, optimizer__name="schedule_free_sgd"), Drifting, SIGNS, drift)
+
+
+def test_every_step_is_an_update_if_some_weight_takes_it():
+    parts = {"each": optax.sgd(1.0), "rare": optax.MultiSteps(optax.sgd(1.0), 4)}
+    trainer = fit(
+        configure(devices=1, steps=2, ema_decay=0.5),
+        lambda _: nnx.Dict(each=Weight(), rare=Weight()),
+        ZEROS,
+        lambda m, b, c: b - m.each.w[...],
+        make_optimizer=lambda: optax.partition(parts, {name: name for name in parts}),
+    )
+    assert trainer.model.each.w[...] == 1.25

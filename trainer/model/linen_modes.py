@@ -1,0 +1,50 @@
+"""The ways in which a Linen module is told whether it is training."""
+
+import inspect
+from typing import Any
+
+from flax import linen as nn
+
+from meshfit.model import policy as policies
+
+# Arguments that tell a Linen module its mode, and the value that means "training".
+_LAYER_FLAGS = ("deterministic", "use_running_average")
+_MODE_FLAGS = dict.fromkeys(("train", "training", "is_training"), True) | dict.fromkeys(
+    _LAYER_FLAGS, False
+)
+
+
+def with_mode(
+    module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any], training: bool
+) -> dict[str, Any]:
+    function = getattr(type(module), method) if isinstance(method, str) else method
+    names = list(inspect.signature(getattr(function, "__func__", function)).parameters)
+    left_out = [
+        n for n in names[1 + len(args) :] if n in _MODE_FLAGS and vars(module).get(n) is None
+    ]
+    return {name: _MODE_FLAGS[name] == training for name in left_out} | kwargs
+
+
+def in_eval_mode(module: nn.Module) -> nn.Module:
+    """For a module whose mode is a field, which its own random layers go by."""
+    fields = [name for name in _MODE_FLAGS if vars(module).get(name) is _MODE_FLAGS[name]]
+    return module.clone(**{name: not _MODE_FLAGS[name] for name in fields}) if fields else module
+
+
+def _note_dropout(is_on: bool) -> None:
+    if policy := policies.active.get():
+        policy.dropouts.append(is_on)
+
+
+def for_layer(module: nn.Module, args: Any, kwargs: Any, is_eval: bool) -> tuple[Any, Any, Any]:
+    """The arguments and attributes that fill in a Flax layer's mode, and enforce eval mode."""
+    for flag in _LAYER_FLAGS:
+        if flag in vars(module) and type(module).__module__.startswith("flax."):
+            call = inspect.signature(type(module).__call__).bind(module, *args, **kwargs)
+            unset = call.arguments.get(flag) is None and getattr(module, flag) is None
+            if isinstance(module, nn.Dropout) and module.rate and not is_eval:
+                _note_dropout(not (call.arguments.get(flag) or getattr(module, flag)))
+            if unset or is_eval:
+                call.arguments.pop(flag, None)
+                return call.args[1:], call.kwargs, {flag: is_eval}
+    return args, kwargs, {}

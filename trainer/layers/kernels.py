@@ -14,6 +14,7 @@ from meshfit.layers import blockwise
 from meshfit.layers.pattern import Pattern
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, Pattern], jax.Array]
+TRITON_KERNEL = "jax.experimental.pallas.ops.gpu.attention"  # jax 0.12 has dropped it.
 _HALVES = (jnp.bfloat16, jnp.float16)
 # Padding to a kernel's smallest block would cost more than fusing saves.
 _SHORTEST = 128
@@ -36,7 +37,7 @@ def choose(device: Any, q: Any, k: Any, segments: Any, pattern: Pattern) -> Kern
 
 def for_cuda(q: Any, k: Any, pattern: Pattern) -> Kernel:
     fits = q.dtype in (*_HALVES, jnp.float32) and 16 <= q.shape[3] <= 128 and not pattern.window
-    is_there = fits and importlib.util.find_spec("jax.experimental.pallas.triton")  # Not in 0.12.
+    is_there = fits and importlib.util.find_spec(TRITON_KERNEL)
     return triton if is_there and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
 
 

@@ -88,6 +88,7 @@ def test_plan_prints_json(meshfit):
     )
 
 
+@pytest.mark.slow
 def test_a_real_process_prints_no_library_noise(tmp_path):
     # JAX warns if it reads a cached program that another test is still writing.
     alone = {"JAX_ENABLE_COMPILATION_CACHE": "false"}

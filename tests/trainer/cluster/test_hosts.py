@@ -1,7 +1,10 @@
 import socket
 import sys
 
+import pytest
 from support import run
+
+pytestmark = pytest.mark.slow
 
 PROVOKE = """
 import sys, jax

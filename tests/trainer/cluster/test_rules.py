@@ -154,6 +154,7 @@ meshfit.initialize()
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env, coordinator",
     [

@@ -6,6 +6,9 @@ from support import MLP, configure, make, mlp, regression, squared_error
 
 import meshfit
 
+# Each compiles the step in six ways.
+pytestmark = [pytest.mark.slow, pytest.mark.newer_jax]
+
 
 def verdicts(result):
     return {c.name: c.verdict for c in result.comparisons if c.verdict not in ("same", "rounding")}

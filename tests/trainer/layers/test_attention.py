@@ -78,7 +78,7 @@ FUSED = {
     + [
         ("triton", name)
         for name in FUSED
-        if name != "window" and importlib.util.find_spec("jax.experimental.pallas.triton")
+        if name != "window" and importlib.util.find_spec(kernels.TRITON_KERNEL)
     ],
 )
 def test_the_fused_kernels_agree_when_interpreted(kernel, name):

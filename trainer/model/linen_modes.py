@@ -27,8 +27,10 @@ def with_mode(
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
     """For a module whose mode is a field, which its own random layers go by."""
-    fields = [name for name in _MODE_FLAGS if vars(module).get(name) is _MODE_FLAGS[name]]
-    return module.clone(**{name: not _MODE_FLAGS[name] for name in fields}) if fields else module
+    fields: dict[str, Any] = {
+        name: not on for name, on in _MODE_FLAGS.items() if vars(module).get(name) is on
+    }
+    return module.clone(**fields) if fields else module
 
 
 def _note_dropout(is_on: bool) -> None:

@@ -20,7 +20,7 @@ def gradient_bytes(program: Program) -> int:
 
 
 def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * max(slot.dtype.itemsize, 4)
+    return math.prod(shape) * trees.wide(slot.dtype).itemsize
 
 
 def _splits(sharding: Any, batch_axes: tuple[str, ...]) -> tuple[int, int]:

@@ -62,9 +62,23 @@ KEYS = {
     "optimizer.schedule": Key(
         "constant",
         v.one_of("constant", "cosine", "linear"),
-        '`"constant"`, or `"cosine"` or `"linear"` decay to 0 at the end of the run.',
+        '`"constant"`, or `"cosine"` or `"linear"` decay that ends with the run.',
     ),
     "optimizer.warmup_steps": Key(0, v.whole(0), "Steps of linear warm-up from 0."),
+    "optimizer.decay_steps": Key(
+        None,
+        v.optional(v.whole(1)),
+        "Decay only over the last so many steps.",
+    ),
+    "optimizer.final_scale": Key(
+        0.0, v.number(zero=True), "The share of the peak rate that a decay ends at."
+    ),
+    "optimizer.groups": Key(
+        (),
+        v.groups,
+        "(path pattern, options) pairs; the first match applies. The options are "
+        "`learning_rate_scale`, `weight_decay`, and `start`, the steps done before they train.",
+    ),
     "optimizer.weight_decay": Key(
         0.0, v.number(zero=True), "Decoupled weight decay. It skips biases and norms."
     ),

@@ -40,6 +40,17 @@ def validate(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
             f"microbatches={result.microbatches} is more than batch_size={result.batch_size}. "
             "batch_size is the whole batch, which microbatches splits: lower microbatches."
         )
+    for name in ("optimizer.decay_steps", "optimizer.final_scale"):
+        if result[name] and result.optimizer.schedule == "constant":
+            raise UsageError(
+                f"{name}={result[name]} needs a decay. Set optimizer.schedule to 'cosine' or "
+                "'linear'."
+            )
+    if result.optimizer.final_scale > 1:
+        raise UsageError(
+            f"optimizer.final_scale={result.optimizer.final_scale} is a share of the peak rate. "
+            "Give a number from 0 to 1."
+        )
     devices = result.strategy.devices
     if len(set(devices)) < len(devices):
         raise UsageError(f"strategy.devices={devices} repeats a device. Name each one once.")

@@ -112,6 +112,30 @@ def size(value: Any) -> int:
     return int(value)
 
 
+def groups(value: Any) -> tuple[tuple[str, dict[str, Any]], ...]:
+    readers = {
+        "learning_rate_scale": number(zero=True),
+        "weight_decay": number(zero=True),
+        "start": whole(0, 2**31 - 1),
+    }
+
+    def option(name: str, given: Any) -> Any:
+        if name not in readers:
+            raise ValueError(f"with options from {', '.join(readers)}, not {name!r}")
+        try:
+            return readers[name](given)
+        except ValueError as error:
+            raise ValueError(f"with {name} {error}") from None
+
+    def group(item: Any) -> tuple[str, dict[str, Any]]:
+        match item:
+            case [str(pattern), options] if pattern and hasattr(options, "items"):
+                return pattern, {name: option(name, given) for name, given in options.items()}
+        raise ValueError("a pair such as ('encoder', {'learning_rate_scale': 0.1})")
+
+    return several(group)(value)
+
+
 def rules(value: Any) -> tuple[tuple[str, Any], ...]:
     def rule(item: Any) -> tuple[str, Any]:
         match item:

@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from meshfit.model.context import Context
     from meshfit.model.linen import from_linen
     from meshfit.reporting.writers import Writer
+    from meshfit.step.phases import Phase
     from meshfit.trainer import Trainer, plan, verify
 
 __all__ = [
     "Callback",
     "Context",
     "Mean",
+    "Phase",
     "Preempted",
     "Run",
     "RunError",
@@ -46,6 +48,7 @@ _MODULES = {
     "Callback": "loop.run",
     "Context": "model.context",
     "Mean": "metrics.mean",
+    "Phase": "step.phases",
     "Preempted": "loop.interrupts",
     "Run": "loop.run",
     "RunError": "configs.errors",

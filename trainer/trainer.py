@@ -24,7 +24,7 @@ from meshfit.diagnosis import placement, verification
 from meshfit.diagnosis.verdicts import Verification
 from meshfit.engine import inference
 from meshfit.engine.engine import Engine
-from meshfit.engine.watch import read_attribute
+from meshfit.engine.watch import default, read_attribute
 from meshfit.loop.fitting import fitting
 from meshfit.loop.run import Callback
 from meshfit.model.context import Context
@@ -32,6 +32,7 @@ from meshfit.model.state import State
 from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
 from meshfit.reporting.writers import Writer
+from meshfit.step.phases import Phase
 from meshfit.strategies.layouts import Widths
 
 T = TypeVar("T", bound="Trainer")
@@ -63,6 +64,7 @@ class Trainer:
         """A source for each split; "train" is required. Called again if what it read changes."""
         raise self._missing("make_data(self)")
 
+    @default
     def loss(self, model: Any, batch: Any, ctx: Context) -> Any:
         """One value per example, a `Mean`, or a dict of metrics with the key "loss".
 
@@ -70,6 +72,13 @@ class Trainer:
         """
         raise self._missing("loss(self, model, batch, ctx)")
 
+    def make_phases(self) -> Mapping[str, Phase] | None:
+        """Several losses, in place of `loss` and `make_optimizer`. Each step runs them in order.
+
+        It is called for each trace, so it should do nothing but make them.
+        """
+
+    @default
     def make_optimizer(self) -> optax.GradientTransformation:
         """Any Optax optimizer, used as given. The default is built from `config.optimizer`."""
         return self._engine.build.default_optimizer

@@ -17,6 +17,15 @@ from meshfit.data.table import is_table, to_host
 from meshfit.strategies import Strategy
 
 
+def example_of(
+    source: Source, fields: Fields, config: ConfigDict, devices: Sequence[Any], training: bool
+) -> Any:
+    """The shapes of one example."""
+    shards = Shards(Strategy(devices, default_config().strategy), config.batch_size)
+    config = with_changes(config, {"loader.workers": 0})
+    return Loader(source, fields, shards, config, training=training).example()
+
+
 class Splits:
     def __init__(self, data: Any, noticed: set[str]) -> None:
         if not isinstance(data, Mapping) or "train" not in data:
@@ -55,10 +64,7 @@ class Splits:
         return [raw for raw in raws if not is_table(raw)]
 
     def example(self, name: str, config: ConfigDict, devices: Sequence[Any]) -> Any:
-        """The shapes of one example."""
-        shards = Shards(Strategy(devices, default_config().strategy), config.batch_size)
-        config = with_changes(config, {"loader.workers": 0})
-        return Loader(*self[name], shards, config, training=name == "train").example()
+        return example_of(*self[name], config, devices, training=name == "train")
 
     def __getitem__(self, name: str) -> tuple[Source, Fields]:
         if name not in self.sources:

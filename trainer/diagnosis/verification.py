@@ -100,8 +100,12 @@ class _Trials:
                 else random_key(config.seed, Purpose.TRAIN, state.step)
             )
             shards = jax.tree.map(lambda x: x[:, 0], block)
-            grads, written, _ = program.step.gradients(state, shards, key)
-            variables = trees.named(state.variables) | written
+            grads, variables = {}, trees.named(state.variables)
+            for part in self.recipe.parts:  # Each on the same weights, and whether due or not.
+                arrays = state.model_arrays() | variables
+                own, written, _ = program.step.gradients(part, arrays, state.step, shards, key)
+                grads |= {f"{part.name} {name}".strip(): x for name, x in own.items()}
+                variables |= written
             return None, (grads, {n: x for n, x in variables.items() if not trees.is_key(x)})
 
         shardings = dataclasses.replace(program.shardings, **_UNUSED)

@@ -9,11 +9,13 @@ from typing import Any
 from meshfit import trees
 from meshfit.cluster import hosts
 from meshfit.configs import reads
+from meshfit.configs.errors import UsageError
+from meshfit.configs.patterns import select
 from meshfit.configs.validation import with_changes
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch
 from meshfit.model.blueprint import Blueprint
-from meshfit.step import optimizers
+from meshfit.step import optimizers, phases
 from meshfit.step.coupling import COUPLING, couples_examples
 from meshfit.step.layout import warn_of_whole_arrays
 from meshfit.step.program import Program
@@ -51,10 +53,28 @@ class Build:
     def recipe(self) -> Recipe:
         config = self._config
         blueprint = Blueprint(self.methods.make_model, config.seed, config.freeze, config.eval_mode)
-        optimizer = self.methods.make_optimizer()
-        is_default = optimizer is vars(self).get("default_optimizer")
-        schedule = self._schedule if is_default else None
-        return Recipe(self.methods, blueprint, optimizer, schedule, config)
+        return Recipe(self.methods, blueprint, self._parts(blueprint), config)
+
+    def _parts(self, blueprint: Blueprint) -> list[phases.Part]:
+        options, methods = self._config.optimizer, self.methods
+        for pattern, _ in options.groups:
+            select([pattern], blueprint.parameters, "optimizer.groups")
+        if (given := methods.make_phases()) is not None:
+            if both := [name for name in ("loss", "make_optimizer") if methods.overrides(name)]:
+                raise UsageError(
+                    f"The trainer defines both make_phases and {both[0]}. Phases take the place of "
+                    f"{both[0]}: rename or delete it, and give each Phase its own."
+                )
+            return phases.parts_of(given, blueprint, options, self._schedule)
+        optimizer, rates = methods.make_optimizer(), None
+        if optimizer is vars(self).get("default_optimizer"):
+            rates = optimizers.rates(options, self._schedule, blueprint.trainable)
+        elif options.groups and "default_optimizer" not in vars(self):
+            raise UsageError(
+                "optimizer.groups has no effect, since make_optimizer is overridden. Leave it "
+                "empty, or build on super().make_optimizer()."
+            )
+        return [phases.only_part(blueprint, optimizer, rates)]
 
     @functools.cached_property
     def choice(self) -> dict[str, Any] | None:

@@ -23,10 +23,10 @@ from meshfit.engine.explaining import explained
 from meshfit.engine.progress import Progress
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch, is_inside_a_method
-from meshfit.metrics.totals import Totals
 from meshfit.planning import auto
 from meshfit.planning.planner import Subject
 from meshfit.step.program import Program
+from meshfit.step.reports import Report
 
 # The engine that was last made from each config, or trained on it, by the config's id.
 _owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
@@ -260,7 +260,7 @@ class Engine:
             self._progress = held or progresses.create(program, weights(), workdir)
         return self._progress
 
-    def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Totals:
+    def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Report:
         """Sends the `count` steps between `ends` of a block to the devices, and does not wait."""
         assert self._progress
         state, report = self.build.program.train(self._progress.state, block, ends)

@@ -15,17 +15,19 @@ from meshfit.data.loader import Loader
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
+from meshfit.data.splits import example_of
 from meshfit.engine.stepper import MOST_IN_FLIGHT
 from meshfit.metrics import totals
 from meshfit.model.state import State
 from meshfit.step.program import Program
+from meshfit.step.survey import gathers
 
 Split = tuple[Source, Fields]
 
 
 def evaluate(program: Program, state: State, split: Split, config: ConfigDict) -> dict[str, Any]:
     examples, sums = 0, np.float64(0)
-    for result, count in _results(program.evaluate, program, state, split, config):
+    for result, count in _results("loss", program, state, split, config):
         examples += count
         sums = sums + result.values.astype(np.float64)
     return {"examples": examples, **totals.finish(result.entries, np.asarray(sums))}
@@ -34,7 +36,7 @@ def evaluate(program: Program, state: State, split: Split, config: ConfigDict) -
 def predict(program: Program, state: State, split: Split, config: ConfigDict) -> Any:
     parts = [
         jax.tree.map(lambda x, mask=mask: x[mask], outputs)
-        for (outputs, mask), _ in _results(program.predict, program, state, split, config)
+        for (outputs, mask), _ in _results("outputs", program, state, split, config)
     ]
     return jax.tree.map(_join, *parts)
 
@@ -47,10 +49,15 @@ def _join(*parts: np.ndarray) -> np.ndarray:
 
 
 def _results(
-    function: Any, program: Program, state: State, split: Split, config: ConfigDict
+    method: str, program: Program, state: State, split: Split, config: ConfigDict
 ) -> Iterator[tuple[Any, int]]:
     # A microbatch's worth, which is what is known to fit.
     shards = Shards(program.strategy, -(-config.batch_size // config.microbatches))
+    if config.microbatches > 1:
+        example = example_of(*split, config, program.strategy.devices, training=False)
+        if gathers(program.recipe, program.config, example, method):
+            shards = Shards(program.strategy, config.batch_size, config.microbatches)
+    function = program.evaluate if method == "loss" else program.predict
     in_flight: collections.deque[tuple[Any, int]] = collections.deque()
     loader = Loader(*split, shards, config, training=False)
     with (

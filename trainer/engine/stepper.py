@@ -13,22 +13,13 @@ import numpy as np
 
 from meshfit.configs.errors import RunError
 from meshfit.engine.engine import Engine
+from meshfit.engine.window import Window
 from meshfit.metrics import totals
-from meshfit.step.step import Status
+from meshfit.step.reports import Columns, Report, Status
 from meshfit.step.survey import Survey
 
 # Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
 MOST_IN_FLIGHT = 4
-
-
-@dataclasses.dataclass
-class Window:
-    """The steps since the last log line."""
-
-    totals: Any = 0.0
-    steps: int = 0
-    grad_norms: float = 0.0
-    learning_rate: float = np.nan
 
 
 @dataclasses.dataclass
@@ -46,14 +37,14 @@ class Stepper:
     ) -> None:
         self.program, self.facts, self.per_call = engine.program, facts, per_call
         self.window, self.clock = Window(), Clock()
-        self.entries = facts.entries
+        self.columns = Columns((), (), ())  # Known from the first report.
         # The last step whose report has been read, and the mean loss of its call.
         self.reported_step, self.reported_loss = engine.progress.step, np.nan
         self._engine = engine
         self._blocks = blocks
         self._block: Any = None
         self._used = self._length = 0
-        self._in_flight: collections.deque[tuple[totals.Totals, slice]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Report, slice]] = collections.deque()
         self._span = functools.cache(
             lambda *ends: engine.program.replicate(np.array(ends, np.int32))
         )
@@ -107,24 +98,19 @@ class Stepper:
     def _read(self, calls: int) -> None:
         for _ in range(calls):
             report, span = self._in_flight.popleft()
-            self.entries = report.entries
+            self.columns = columns = report.columns
             rows = jax.device_get(report.values)[span].astype(np.float64)
-            sums, status = rows[:, : -len(Status._fields)], Status(*rows.T[-len(Status._fields) :])
-            good = (status.bad_loss == 0) & (status.bad_array < 0)
-            for row in (~good).nonzero()[0]:
+            call, bad = Window.of(columns, rows)
+            for row in bad.nonzero()[0]:
+                status = columns.split(rows)[-1]
                 self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
-            window, total = self.window, sums[good].sum(0)
-            window.totals = window.totals + total
-            window.steps += int(good.sum())
-            window.grad_norms += status.grad_norm[good].sum()
-            window.learning_rate = status.learning_rate[-1]
+            self.window = self.window + call
             self.reported_step += len(rows)
-            self.reported_loss = totals.finish(self.entries[:1], total)["loss"]
+            if call.steps[0]:
+                (self.reported_loss,) = totals.finish(columns.entries[0][:1], call.totals).values()
 
     def _refuse(self, step: int, status: Status) -> None:
-        faults = ["the loss"] if status.bad_loss else []
-        if status.bad_array >= 0:
-            faults.append(self.program.step.guarded[int(status.bad_array)])
+        faults = self.program.step.describe_faults(status)
         what = f"Step {step}: {' and '.join(faults)} became NaN or infinite"
         if not status.halted:
             if jax.process_index() == 0:

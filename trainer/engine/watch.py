@@ -4,14 +4,16 @@ import contextvars
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import ANY
 
 from meshfit.configs import reads
 from meshfit.configs.defaults import Section, dotted
 from meshfit.engine import fingerprints
 
+F = TypeVar("F", bound=Callable[..., Any])
 _ABSENT = object()
+_defaults: set[Callable[..., Any]] = set()
 # The watch whose trainer's code is running.
 _reading: contextvars.ContextVar["Watch | None"] = contextvars.ContextVar("reading", default=None)
 
@@ -26,6 +28,12 @@ def read_attribute(owner: Any, name: str) -> Any:
 
 def is_inside_a_method(owner: Any) -> bool:
     return (watch := _reading.get()) is not None and watch._owner() is owner
+
+
+def default(method: F) -> F:
+    """Marks a method as meshfit's own, for `Watch.overrides`."""
+    _defaults.add(method)
+    return method
 
 
 class Watch:
@@ -48,6 +56,9 @@ class Watch:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *args: self.run(lambda: getattr(self._owner(), name)(*args))
+
+    def overrides(self, name: str) -> bool:
+        return inspect.getattr_static(self._owner(), name) not in _defaults
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Also for code that calls what the methods left behind, such as a schedule."""

@@ -9,6 +9,7 @@ from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
 from meshfit.loop.decision import Decision
 from meshfit.reporting.writers import Writer, loggable
+from meshfit.step.phases import prefixed
 
 
 class Run:
@@ -35,7 +36,8 @@ class Run:
         self.metrics: dict[str, dict[str, Any]] = {}
         self.is_lead = hosts.is_lead()
         self.held_out = engine.splits.held_out
-        self._train_names = [entry.name for entry in stepper.entries]
+        self._train_names = [entry.name for entry in stepper.facts.entries]
+        self._train_names += [prefixed(p.name, "grad_norm") for p in stepper.program.recipe.parts]
         self._engine, self._decision, self._writers = engine, decision, writers
 
     @property
@@ -47,7 +49,7 @@ class Run:
         """What meshfit will log for a split. Nothing, for one that this run does not evaluate."""
         engine = self._engine
         if split == "train":
-            return [*self._train_names, "grad_norm"]
+            return list(self._train_names)
         if not engine.config.eval_every:
             return []
         return engine.build.evaluation_names(engine.example(split))

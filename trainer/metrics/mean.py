@@ -25,6 +25,8 @@ class Rows:
     mask: jax.Array  # False on padding.
     # Where they start in the gathered batch, and its length; None if nothing was gathered.
     gathered: tuple[Any, int] | None = None
+    # They are every `count`-th row of it, from the `index`-th: (index, count).
+    stride: tuple[Any, int] = (0, 1)
 
     def own(self, values: Any) -> jax.Array:
         """`values`, checked to have one row for each of these."""
@@ -32,6 +34,8 @@ class Rows:
         if values.ndim and len(values) == count:
             return values
         if values.ndim and self.gathered and len(values) == self.gathered[1]:
+            index, parts = self.stride
+            values = values.reshape(len(values) // parts, parts, *values.shape[1:])[:, index]
             return jax.lax.dynamic_slice_in_dim(values, self.gathered[0], count)
         raise UsageError(
             f"has shape {values.shape}, but the batch has {count} rows here. Return one leading "

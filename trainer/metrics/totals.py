@@ -46,8 +46,8 @@ class Tally(NamedTuple):
     scalars: tuple[Any, ...]  # What the loss adds to its rows, or scales them by.
 
 
-def total_up(result: Any, rows: Rows) -> Tally:
-    """The totals of whatever `Trainer.loss` returned."""
+def total_up(result: Any, rows: Rows, rename: Callable[[str], str] = str) -> Tally:
+    """The totals of whatever a loss returned."""
     metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in metrics:
         raise UsageError(f"loss() returned the keys {list(metrics)}. One must be 'loss'.")
@@ -62,7 +62,7 @@ def total_up(result: Any, rows: Rows) -> Tally:
                 totals = metric.totals(rows)
         except UsageError as error:
             raise UsageError(f"{name!r} from loss() {error}") from None
-        entries.append(Entry(name, totals.shape, metric.finish))
+        entries.append(Entry(rename(name), totals.shape, metric.finish))
         parts.append(totals.ravel())
     return Tally(Totals(jnp.concatenate(parts), tuple(entries)), *terms, scalars)
 

@@ -1,15 +1,28 @@
 """What traced user code is told about the step that it is in."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.extend import core
 
 from meshfit.configs.errors import UsageError
 from meshfit.metrics.mean import Rows
 from meshfit.model.view import view_of
 from meshfit.strategies import Strategy
+
+
+class Microbatch(NamedTuple):
+    """One part of a batch, in one pass over the parts."""
+
+    number: Any
+    parts: int
+    # What each call of `gather` returns. None in the pass that finds that out.
+    wholes: Sequence[jax.Array] | None
+    given: list[jax.Array]  # Gains the rows that each call is given.
 
 
 class Context:
@@ -27,13 +40,14 @@ class Context:
         key: jax.Array,
         mask: jax.Array | None = None,
         strategy: Strategy | None = None,
-        microbatches: int = 1,
+        microbatch: Microbatch | None = None,
     ) -> None:
         self.training = training
         self.step = step
         self._mask = mask
         self._view = view_of(strategy)
-        self._microbatches = microbatches
+        self._microbatch = microbatch
+        self._trace = core.get_opaque_trace_state()
         self._gathered: tuple[Any, int] | None = None
         self._mask_read = False
         self.rngs = nnx.Rngs(key)
@@ -49,10 +63,10 @@ class Context:
 
         Padding rows are among them; `ctx.gather(ctx.mask)` says which.
         """
-        if self._microbatches > 1:
+        if self._microbatch and core.get_opaque_trace_state() != self._trace:
             raise UsageError(
-                f"ctx.gather needs the whole batch at once, but microbatches={self._microbatches}. "
-                "Set microbatches=1; remat and more devices also save memory."
+                "With microbatches, ctx.gather cannot be called inside a JAX transform, such as "
+                "grad, scan or remat. Call it from the loss itself, or set microbatches=1."
             )
         return jax.tree.map(functools.partial(self._gather, len(rows_of(self).mask)), rows)
 
@@ -62,7 +76,14 @@ class Context:
                 f"ctx.gather got shape {rows.shape}, but the batch has {count} rows here. "
                 "Give it one leading row per example."
             )
-        whole = self._view.gather(rows)
+        if (part := self._microbatch) is None:
+            whole = self._view.gather(rows)
+        else:
+            part.given.append(jnp.asarray(rows))
+            if part.wholes is None:  # Only its shape matters.
+                whole = jnp.repeat(self._view.gather(rows), part.parts, 0)
+            else:
+                whole = part.wholes[len(part.given) - 1]
         self._gathered = (self._view.first_shard() * count, len(whole))
         return whole
 
@@ -70,7 +91,8 @@ class Context:
 def rows_of(ctx: Context) -> Rows:
     if ctx._mask is None:
         raise UsageError("after_update has no batch, so ctx.mask and ctx.gather do not apply.")
-    return Rows(ctx._mask, ctx._gathered)
+    part = ctx._microbatch
+    return Rows(ctx._mask, ctx._gathered, (part.number, part.parts) if part else (0, 1))
 
 
 def gathered_blindly(ctx: Context) -> bool:

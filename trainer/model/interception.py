@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import errors, nnx
 
 from meshfit.model import policy as policies
 from meshfit.model.patches import patched
@@ -73,6 +74,19 @@ def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Call
             )
             return method(*args, **kwargs)
 
+        if _is_closed_over(args[0]):  # Flax would write its variables back, and may not.
+            return jax.checkpoint(lambda: method(*args, **kwargs), policy=policy.remat_policy)()
         return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
     return call
+
+
+def _is_closed_over(module: nnx.Module) -> bool:
+    """Whether it is called from inside one of JAX's own transforms, as in a gradient penalty."""
+    variables = (x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Variable))
+    try:
+        for variable in itertools.islice(variables, 1):
+            variable.set_raw_value(variable.get_raw_value())
+    except errors.TraceContextError:
+        return True
+    return False

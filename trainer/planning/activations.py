@@ -1,6 +1,7 @@
 """Estimates the activations of a step from its trace, without compiling."""
 
 import collections
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from meshfit.planning import liveness
 from meshfit.planning.liveness import Kind
 from meshfit.step import jaxprs
 from meshfit.step.objective import Objective
+from meshfit.step.phases import Part
 from meshfit.step.recipe import Recipe
 from meshfit.step.survey import PRIME, TRIAL_ROWS, trial_inputs
 
@@ -41,21 +43,22 @@ class Activations:
             list_calls=True,
         )
 
-        def backward(arrays: Any) -> Any:
+        def backward(part: Part, arrays: Any) -> Any:
             def loss(trained: Any) -> jax.Array:
-                tally, _ = objective.loss(arrays | trained, trial_inputs(example, TRIAL_ROWS))
-                return tally.sums.sum()
+                own = dataclasses.replace(objective, phase=part.name)
+                return own.loss(arrays | trained, trial_inputs(example, TRIAL_ROWS))[0].sums.sum()
 
-            return jax.grad(loss)({name: arrays[name] for name in recipe.blueprint.trainable})
+            return jax.grad(loss)({name: arrays[name] for name in part.trained})
 
-        jaxpr = jax.make_jaxpr(backward)(recipe.shapes.model_arrays()).jaxpr
+        step = jax.make_jaxpr(lambda arrays: [backward(part, arrays) for part in recipe.parts])
+        jaxpr = step(recipe.shapes.model_arrays()).jaxpr
         buffers = liveness.buffers(jaxprs.without_dead_code(jaxpr))
         self._kinds = np.array([buffer.kind for buffer in buffers])
         self._born, self._last_read = np.array([(b.born, b.last_read) for b in buffers]).T
         self._bytes, self._powers = np.array([_bytes_and_power(b.aval) for b in buffers]).T
 
     def _watch(self, policy: Policy, _: object) -> None:
-        self._calls = policy.calls
+        self._calls |= policy.calls
 
     def block_class(self) -> str | None:
         """The class most worth rematerialising: the outermost of the user's own that repeats.

@@ -33,9 +33,7 @@ def _splits(sharding: Any, batch_axes: tuple[str, ...]) -> tuple[int, int]:
 
 def shares(program: Program) -> Shares:
     slots, strategy = program.blueprint.slots, program.strategy
-    whole = sum(
-        _gradient_bytes(slots[name], slots[name].shape) for name in program.blueprint.trainable
-    )
+    whole = sum(_gradient_bytes(slots[name], slots[name].shape) for name in program.recipe.trained)
     params = jax.tree.leaves(program.layout.params)
     return Shares(
         tensor=strategy.mesh.shape.get("tensor", 1),

@@ -103,10 +103,9 @@ class Planner:
         size, own = self.config.batch_size, self.config.microbatches
         blueprint = self.recipe.blueprint
         must_divide = any(map(blueprint.is_live_statistic, blueprint.variables))
+        must_divide |= self.facts.gathers
         rows = -(-size // shards)
         more = [n for n in (*(2**i for i in range(rows.bit_length())), rows) if n != own]
-        if self.facts.gathers:
-            more = []
         return sorted({own, *(n for n in more if not must_divide or size % (shards * n) == 0)})
 
     def candidates(self) -> list[Candidate]:
@@ -219,7 +218,7 @@ class Planner:
         params = trees.named(shapes.params)
         arrays = [
             *jax.tree.leaves(shapes),
-            *(params[n] for n in self.recipe.blueprint.trainable),
+            *(params[n] for n in self.recipe.trained),
         ]
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):
             held = sum(

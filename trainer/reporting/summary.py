@@ -57,7 +57,7 @@ def describe_start(
 
     total, trained = (
         sum(math.prod(blueprint.slots[name].shape) for name in names)
-        for names in (blueprint.parameters, blueprint.trainable)
+        for names in (blueprint.parameters, program.recipe.trained)
     )
     model = plural(total, "parameter")
     if trained < total:

@@ -14,7 +14,7 @@ from meshfit.step.survey import PRIME, TRIAL_ROWS, trial_inputs
 
 COUPLING = (
     "The loss couples examples, so it sees only one device's rows under pmap and one microbatch "
-    "under accumulation, and takes padding rows for examples. Use ctx.gather, with microbatches=1."
+    "under accumulation, and takes padding rows for examples. Use ctx.gather."
 )
 
 

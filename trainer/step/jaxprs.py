@@ -1,7 +1,7 @@
 """Facts read from traced programs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from jax.extend import core
@@ -73,10 +73,9 @@ def _repeats(kind: str, params: dict[str, Any]) -> int:
     return 1
 
 
-def inputs_behind_last(jaxpr: Any, count: int) -> list[bool]:
-    """For each input, whether the last `count` outputs depend on it."""
-    wanted = [False] * (len(jaxpr.outvars) - count) + [True] * count
-    return partial_eval.dce_jaxpr(jaxpr, wanted)[1]
+def inputs_behind(jaxpr: Any, outputs: Collection[int]) -> list[bool]:
+    """For each input, whether the outputs with these indices depend on it."""
+    return partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])[1]
 
 
 def copied_input(jaxpr: Any, output: int) -> int | None:

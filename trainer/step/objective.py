@@ -1,32 +1,37 @@
 """Runs the user's traced methods on the model, as pure functions of its arrays."""
 
 import dataclasses
+import functools
 import re
 import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError, some_of, suggest
-from meshfit.metrics.totals import Tally, total_up
+from meshfit.metrics.totals import RESERVED, Tally, Totals, total_up
 from meshfit.model import constraints
 from meshfit.model import site as sites
 from meshfit.model.blueprint import Arrays, Blueprint
-from meshfit.model.context import Context, gathered_blindly, rows_of
+from meshfit.model.context import Context, Microbatch, gathered_blindly, rows_of
 from meshfit.model.interception import intercepted
 from meshfit.model.policy import REMAT_POLICIES, WHOLE_BATCH, Policy
 from meshfit.model.view import View
 from meshfit.step import jaxprs
 from meshfit.step.keys import Purpose, random_key
+from meshfit.step.phases import ONLY, prefixed
 
 
 class Methods(Protocol):
     """The traced methods of a `Trainer`."""
 
     def loss(self, model: Any, batch: Any, ctx: Context) -> Any: ...
+    def make_phases(self) -> Any: ...
     def outputs(self, model: Any, batch: Any, ctx: Context) -> Any: ...
     def after_update(self, model: Any, ctx: Context) -> None: ...
 
@@ -43,6 +48,7 @@ class Inputs:
     step: jax.Array
     key: jax.Array
     training: bool
+    microbatch: Microbatch | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,18 +63,33 @@ class Objective:
     watcher: Callable[[Policy, Context], None] | None = None
     # Intercept every module, even with nothing to do, so that the policy lists all calls.
     list_calls: bool = False
+    # The phase whose loss it runs. With None it runs every one's, on the same weights.
+    phase: str | None = None
 
     def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
         """The totals of the rows in sight, and the variables that the call wrote."""
-        result, changes, ctx = self._call(self.methods.loss, arrays, inputs)
+        if self.phase is None:
+            names = self.methods.make_phases() or [ONLY]
+            each = [dataclasses.replace(self, phase=name).loss(arrays, inputs) for name in names]
+            return _side_by_side([tally for tally, _ in each]), each[-1][1]
+        if self.phase != ONLY:
+            own = jax.random.fold_in(inputs.key, zlib.crc32(self.phase.encode()) >> 1)
+            inputs = dataclasses.replace(inputs, key=own)
+        result, changes, ctx = self._call(self._users_loss, arrays, inputs)
         with jax.named_scope(WHOLE_BATCH):
-            tally = total_up(result, rows_of(ctx))
+            tally = total_up(result, rows_of(ctx), functools.partial(prefixed, self.phase))
         parameters = [name for name in self.blueprint.parameters if name in changes]
         if parameters:
             self._refuse_writes(parameters, arrays, inputs)
         written = {name: value for name, value in changes.items() if name not in parameters}
         self._check_padding(inputs.training, ctx, written)
         return tally, self.view.agree(written)
+
+    def _users_loss(self, *args: Any) -> Any:
+        methods = self.methods
+        if self.phase == ONLY:
+            return methods.loss(*args)
+        return methods.run(lambda: methods.make_phases()[self.phase].loss(*args))
 
     def outputs(self, arrays: Arrays, inputs: Inputs) -> Any:
         result, _, ctx = self._call(self.methods.outputs, arrays, inputs)
@@ -94,7 +115,7 @@ class Objective:
         view = self.view
         model, before, key = self._build(arrays, view.key(inputs.key), inputs.training)
         ctx = Context(
-            inputs.training, inputs.step, key, inputs.mask, view.strategy, self.config.microbatches
+            inputs.training, inputs.step, key, inputs.mask, view.strategy, inputs.microbatch
         )
         policy = Policy(
             axis_name=view.axis_name,
@@ -118,9 +139,8 @@ class Objective:
             if widen or not (policy.bfloat16 and is_dtype_clash(error)):
                 raise
             return self._call(method, arrays, inputs, widen=True)
-        if unused := sorted(policy.remat - policy.rematerialised):
-            hint = suggest(unused[0], {name for name, _ in policy.calls})
-            raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+        if not self.phase:  # One phase need not call every block: the survey checks them together.
+            refuse_unused_remat([policy])
         if self.watcher:
             self.watcher(policy, ctx)
         return result, self.blueprint.changes(model, before), ctx
@@ -133,7 +153,7 @@ class Objective:
 
         def assigned(*values: jax.Array) -> list[jax.Array]:
             given = arrays | dict(zip(names, values, strict=True))
-            after = given | self._call(self.methods.loss, given, inputs)[1]
+            after = given | self._call(self._users_loss, given, inputs)[1]
             return [after[name] for name in names]
 
         jaxpr = jax.make_jaxpr(assigned)(*(arrays[name] for name in names)).jaxpr
@@ -168,6 +188,24 @@ class Objective:
         raise UsageError(
             f"batch_size={size} cannot be split over {over} for {reason}; use {options}"
         )
+
+
+def refuse_unused_remat(policies: list[Policy]) -> None:
+    if unused := sorted(policies[0].remat.difference(*(p.rematerialised for p in policies))):
+        hint = suggest(unused[0], {name for policy in policies for name, _ in policy.calls})
+        raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+
+
+def _side_by_side(tallies: list[Tally]) -> Tally:
+    totals, sums, weights, scalars = zip(*tallies, strict=True)
+    entries = sum((each.entries for each in totals), ())
+    names = [*RESERVED, *(entry.name for entry in entries)]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"Two values would be logged as {taken[0]!r}. Rename a phase or a metric.")
+    values = jnp.concatenate([each.values for each in totals])
+    return Tally(
+        Totals(values, entries), jnp.concatenate(sums), jnp.concatenate(weights), sum(scalars, ())
+    )
 
 
 def is_dtype_clash(error: TypeError) -> bool:

@@ -20,8 +20,10 @@ from meshfit.step import wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.layout import describe, lay_out
+from meshfit.step.microbatches import Microbatches, interleave
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.recipe import Recipe
+from meshfit.step.reports import Report
 from meshfit.step.step import Step
 from meshfit.strategies import Strategy
 
@@ -39,24 +41,28 @@ class Program:
         self.shardings = jax.tree.map(lambda x: x.sharding, self.layout)
         gradients = {
             name: strategy.sharding(describe(blueprint, name, "gradient"))
-            for name in blueprint.trainable
+            for name in recipe.trained
         }
         sharded = any(not s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
         self.objective = Objective(recipe.methods, blueprint, config, view_of(strategy), sharded)
         form = form_for(strategy.devices[0].platform)
-        self.step = Step(self.objective, recipe.optimizer, recipe.schedule, gradients, form)
+        self.step = Step(self.objective, recipe.parts, gradients, form)
         self.train = strategy.compile(_trainer(self.step), self.shardings, donate=True)
         self.evaluate = self._reader(_evaluate)
         self.predict = self._reader(_predict)
 
     def _reader(self, function: Callable[..., Any]) -> Any:
-        objective = self.objective
+        """Takes a microbatch's worth of rows, or a whole batch if the user's code gathers."""
+        objective, config = self.objective, self.config
+        shards = self.strategy.shards
+        one_part = -(-config.batch_size // (shards * config.microbatches))
 
         def read(state: State, block: Any, index: jax.Array) -> tuple[None, Any]:
             batch, mask = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), block)
-            key = random_key(objective.config.seed, Purpose.EVALUATE, index)
+            key = random_key(config.seed, Purpose.EVALUATE, index)
             arrays = state.model_arrays() | _stand_ins(state)
-            return None, function(objective, arrays, Inputs(batch, mask, state.step, key, False))
+            inputs = Inputs(batch, mask, state.step, key, training=False)
+            return None, function(objective, arrays, inputs, block[1].shape[2] > one_part)
 
         read.__name__ = function.__name__.lstrip("_")
         return self.strategy.compile(read, self.shardings, donate=False)
@@ -103,20 +109,20 @@ def _stand_ins(state: State) -> Arrays:
     return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 
 
-def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
-    def train_step(state: State, block: Any, span: jax.Array | None) -> tuple[State, Totals]:
+def _trainer(step: Step) -> Callable[..., tuple[State, Report]]:
+    def train_step(state: State, block: Any, span: jax.Array | None) -> tuple[State, Report]:
         """Takes the steps `span[0]` to `span[1]` of a block with axes (shard, step, row, ...).
 
         The span is data, so hooks can cut a block anywhere without a new compile.
         """
         return step.objective.methods.run(lambda: take(state, block, span))
 
-    def take(state: State, block: Any, span: jax.Array | None) -> tuple[State, Totals]:
+    def take(state: State, block: Any, span: jax.Array | None) -> tuple[State, Report]:
         length = jax.tree.leaves(block)[0].shape[1]
         first = jax.tree.map(lambda x: x[:, 0], block)
         if span is None:
             state, report = step(state, first)
-            return state, Totals(report.values[None], report.entries)
+            return state, Report(report.values[None], report.columns)
         traced_once = jax.jit(step.__call__)
         report = traced_once.eval_shape(state, first)[1]
 
@@ -137,14 +143,22 @@ def _trainer(step: Step) -> Callable[..., tuple[State, Totals]]:
             state, reports = jax.lax.fori_loop(span[0], span[1], body, start)
         else:
             state, reports = jax.lax.fori_loop(0, length, masked, start)
-        return state, Totals(reports, report.entries)
+        return state, Report(reports, report.columns)
 
     return train_step
 
 
-def _evaluate(objective: Objective, arrays: Arrays, inputs: Inputs) -> Totals:
-    return objective.view.sum(objective.loss(arrays, inputs)[0].totals)
+def _evaluate(objective: Objective, arrays: Arrays, inputs: Inputs, in_parts: bool) -> Totals:
+    if not in_parts:
+        return objective.view.sum(objective.loss(arrays, inputs)[0].totals)
+    each = Microbatches(objective, objective.loss, inputs).results(arrays).totals
+    return objective.view.sum(jax.tree.map(lambda x: x.sum(0), each))
 
 
-def _predict(objective: Objective, arrays: Arrays, inputs: Inputs) -> Any:
-    return jax.tree.map(objective.view.gather, (objective.outputs(arrays, inputs), inputs.mask))
+def _predict(objective: Objective, arrays: Arrays, inputs: Inputs, in_parts: bool) -> Any:
+    if in_parts:
+        parts = Microbatches(objective, lambda *given: (objective.outputs(*given), {}), inputs)
+        outputs = jax.tree.map(interleave, parts.results(arrays))
+    else:
+        outputs = objective.outputs(arrays, inputs)
+    return jax.tree.map(objective.view.gather, (outputs, inputs.mask))

@@ -1,6 +1,5 @@
 """A model, a loss and an optimizer, before any device is in mind."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,33 +9,28 @@ from ml_collections import ConfigDict
 from meshfit import trees
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.state import State
+from meshfit.step import phases
 from meshfit.step.objective import Methods
-from meshfit.step.wrapped import Optimizer
 
 
 class Recipe:
     """What is learned: all that does not depend on the strategy. It holds no arrays."""
 
     def __init__(
-        self,
-        methods: Methods,
-        blueprint: Blueprint,
-        optimizer: Any,
-        schedule: Callable[[Any], Any] | None,
-        config: ConfigDict,
+        self, methods: Methods, blueprint: Blueprint, parts: list[phases.Part], config: ConfigDict
     ) -> None:
         self.methods = methods
         self.blueprint = blueprint
-        shapes = {n: jax.ShapeDtypeStruct(s.shape, s.dtype) for n, s in blueprint.slots.items()}
-        self.optimizer = Optimizer(optimizer, blueprint.nest(shapes, blueprint.trainable))
-        self.schedule = schedule
+        self.parts = parts
+        # The parameters that some phase trains.
+        self.trained = list(dict.fromkeys(name for part in parts for name in part.trained))
         self.config = config
         self.shapes: State = jax.eval_shape(self.initial_state, {})
 
     def initial_state(self, weights: Arrays) -> State:
         blueprint = self.blueprint
         arrays = blueprint.initial_arrays() | weights
-        trained = blueprint.nest(arrays, blueprint.trainable)
+        states = {p.name: p.optimizer.init(blueprint.nest(arrays, p.trained)) for p in self.parts}
 
         def average(names: list[str]) -> Any:
             if not (self.config.ema_decay and names):
@@ -49,7 +43,7 @@ class Recipe:
             step=jnp.zeros((), jnp.int32),
             params=blueprint.nest(arrays, blueprint.parameters),
             variables=blueprint.nest(arrays, blueprint.variables),
-            opt_state=self.optimizer.init(trained),
+            opt_state=phases.joined(states),
             ema=average(blueprint.trainable),
             ema_variables=average(blueprint.statistics),
             skipped=jnp.zeros((), jnp.int32),

@@ -3,74 +3,105 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
-from meshfit.step import norms, wrapped
+from meshfit.step import norms, reports, wrapped
 from meshfit.step.forms import Form
-from meshfit.step.gradients import gradients, normalise
+from meshfit.step.gradients import Gradients, gradients, normalise
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Objective
-from meshfit.step.update import update
+from meshfit.step.phases import ONLY, Part
+from meshfit.step.reports import Outcome, Report, Status
+from meshfit.step.update import Changes, commit, optimize
 
-
-class Status(NamedTuple):
-    """What a step reports after its metrics' totals."""
-
-    grad_norm: Any
-    learning_rate: Any  # NaN if the optimizer does not tell.
-    bad_loss: Any
-    bad_array: Any  # An index into `Step.guarded`, or -1.
-    halted: Any
+# A phase's update, still to be made. It takes the state at the start of the step.
+Pending = Callable[[State], Changes]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     objective: Objective
-    optimizer: wrapped.Optimizer
-    # The learning rate by update count, if the optimizer is meshfit's own.
-    schedule: Callable[[Any], Any] | None
+    parts: list[Part]
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
     form: Form
 
-    def __call__(self, state: State, shards: Any) -> tuple[State, Totals]:
+    def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
-        key = random_key(self.objective.config.seed, Purpose.TRAIN, state.step)
-        grads, written, totals = self.gradients(state, shards, key)
-        loss = normalise(totals.terms[:, 0], totals.terms[:, 1])
-        slots = self.objective.blueprint.slots
-        grads = {name: grad.astype(slots[name].dtype) for name, grad in grads.items()}
-        norm, is_finite = self._measure(list(grads.values()))
-        nans = [_has_nan(written.get(name)) for name in self.objective.blueprint.variables]
-        faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
-        bad = ~jnp.isfinite(loss) | faults.any()
+        config = self.objective.config
+        key = random_key(config.seed, Purpose.TRAIN, state.step)
+        done, outcomes = Changes({}, {}, {}), {}
+        for part in self.parts:
+            attempt = self._attempt if part.every == 1 else self._attempt_if_due
+            pending, outcomes[part.name] = attempt(part, state, done, shards, key)
+            # The last update is left for the guard, so that it can be made in place.
+            if part is not self.parts[-1]:
+                done = done.then(pending(state))
+        bad_losses = jnp.stack([~jnp.isfinite(_loss(x.totals)) for x in outcomes.values()])
+        faults = jnp.concatenate([outcome.faults for outcome in outcomes.values()])
+        bad = bad_losses.any() | faults.any()
 
         def updated(old: State) -> State:
-            return update(self.objective, self.optimizer, old, grads, written, loss)
+            return commit(self.objective, old, done.then(pending(old)))
 
         new = self._only_if(~(bad | state.halted), updated, state)
 
-        halted = state.halted | (bad & (state.skipped >= self.objective.config.skip_nonfinite))
-        status = Status(
-            grad_norm=norm,
-            learning_rate=self._learning_rate(state, new),
-            bad_loss=~jnp.isfinite(loss),
-            bad_array=jnp.where(faults.any(), faults.argmax(), -1),
-            halted=halted,
-        )
+        halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
+        rates = [_rates(part, state, new) for part in self.parts]
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
-        report = jnp.concatenate([totals.values, jnp.array(status, totals.values.dtype)])
-        return new, Totals(report, totals.entries)
+        status = Status(_first(faults), _first(bad_losses), halted)
+        return new, reports.pack(outcomes, rates, status)
 
-    def gradients(self, state: State, shards: Any, key: jax.Array) -> tuple[Arrays, Arrays, Totals]:
-        return gradients(self.objective, self.gradient_shardings, self.form, state, shards, key)
+    def gradients(
+        self, part: Part, arrays: Arrays, step: jax.Array, shards: Any, key: jax.Array
+    ) -> Gradients:
+        objective = dataclasses.replace(self.objective, phase=part.name)
+        shardings = {name: self.gradient_shardings[name] for name in part.trained}
+        return gradients(objective, shardings, self.form, arrays, step, shards, key)
+
+    def _attempt(
+        self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
+    ) -> tuple[Pending, Outcome]:
+        blueprint = self.objective.blueprint
+        arrays = state.model_arrays() | done.arrays
+        grads, written, totals = self.gradients(part, arrays, state.step, shards, key)
+        grads = {n: grads[n].astype(blueprint.slots[n].dtype) for n in sorted(grads)}
+        norm, is_finite = self._measure(list(grads.values()))
+        nans = [_has_nan(written.get(name)) for name in blueprint.variables]
+        faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
+
+        def pending(old: State) -> Changes:
+            arrays = old.model_arrays() | done.arrays
+            moved = optimize(blueprint, part, old, arrays, grads, _loss(totals))
+            return Changes(written, {}, {}).then(moved)
+
+        return pending, Outcome(totals, jnp.ones((), bool), norm, faults)
+
+    def _attempt_if_due(
+        self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
+    ) -> tuple[Pending, Outcome]:
+        @jax.jit  # So that it is traced once.
+        def take() -> tuple[Changes, Outcome]:
+            pending, outcome = self._attempt(part, state, done, shards, key)
+            changes = pending(state)
+            updated = changes.updated[part.name]
+            flag = outcome.ran if updated is None else updated
+            return changes._replace(updated={part.name: flag}), outcome
+
+        def leave() -> tuple[Changes, Outcome]:
+            like, outcome = jax.tree.map(jnp.zeros_like, take.eval_shape())
+            arrays = state.model_arrays() | done.arrays
+            same = {name: arrays[name] for name in like.arrays}
+            return Changes(same, {part.name: part.state_in(state.opt_state)}, like.updated), outcome
+
+        changes, outcome = jax.lax.cond((state.step + 1) % part.every == 0, take, leave)
+        return lambda _: changes, outcome
 
     def _measure(self, grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Their global norm, and whether each is finite. The squares of a finite one may not be."""
@@ -88,16 +119,36 @@ class Step:
             return jax.lax.cond(sound, change, lambda unchanged: unchanged, state)
         return jax.tree.map(functools.partial(jax.lax.select, sound), change(state), state)
 
-    @property
-    def guarded(self) -> list[str]:
-        blueprint = self.objective.blueprint
-        return [f"the gradient of {n}" for n in sorted(blueprint.trainable)] + blueprint.variables
+    def describe_faults(self, status: Status) -> list[str]:
+        """What was not finite in a step."""
 
-    def _learning_rate(self, old: State, new: State) -> Any:
-        if self.schedule:
-            return self.schedule(old.step - old.skipped)
-        rate = wrapped.injected_rate(new.opt_state)
-        return jnp.nan if rate is None else rate
+        def within(part: Part) -> str:
+            return "" if part.name == ONLY else f" in phase {part.name!r}"
+
+        variables = self.objective.blueprint.variables
+        guarded = [
+            what + within(part)
+            for part in self.parts
+            for what in (*(f"the gradient of {name}" for name in sorted(part.trained)), *variables)
+        ]
+        losses = [f"the loss{within(part)}" for part in self.parts]
+        found = ((losses, status.bad_loss), (guarded, status.fault))
+        return [names[int(index)] for names, index in found if index >= 0]
+
+
+def _loss(totals: Any) -> jax.Array:
+    return normalise(totals.terms[:, 0], totals.terms[:, 1])
+
+
+def _first(flags: jax.Array) -> jax.Array:
+    return jnp.where(flags.any(), flags.argmax(), -1)
+
+
+def _rates(part: Part, old: State, new: State) -> dict[str, Any]:
+    if part.rates:
+        return part.rates(old.step - old.skipped)
+    rate = wrapped.injected_rate(part.state_in(new.opt_state))
+    return {} if rate is None else {"learning_rate": rate}
 
 
 def _has_nan(array: jax.Array | None) -> Any:

@@ -18,7 +18,7 @@ from meshfit.model.context import Context, rows_of
 from meshfit.model.policy import Policy
 from meshfit.step import jaxprs, wrapped
 from meshfit.step.forms import form_for
-from meshfit.step.objective import Inputs, Objective
+from meshfit.step.objective import Inputs, Objective, refuse_unused_remat
 from meshfit.step.recipe import Recipe
 from meshfit.units import format_bytes
 
@@ -90,14 +90,16 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         return objective.loss(arrays, inputs)[0]
 
     traced, tally = jax.make_jaxpr(loss, return_shape=True)(batch, recipe.shapes.model_arrays())
-    gathers = any(rows_of(ctx).gathered for _, ctx in traces)
+    has_gathered = any(rows_of(ctx).gathered for _, ctx in traces)
     _refuse_repeated_draws(traced.jaxpr)
-    behind_scalars = jaxprs.inputs_behind_last(traced.jaxpr, len(tally.scalars))
+    refuse_unused_remat([policy for policy, _ in traces])
+    end = len(traced.jaxpr.outvars)
+    behind_scalars = jaxprs.inputs_behind(traced.jaxpr, range(end - len(tally.scalars), end))
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
-        gathers=gathers,
-        reduces_rows=not gathers and any(behind_scalars[: len(jax.tree.leaves(batch))]),
+        gathers=has_gathered,
+        reduces_rows=not has_gathered and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
         constants=[*traced.consts, *recipe.blueprint.constants],
         surprises=list(_surprises(recipe, config, traces[0][0], traced.jaxpr)),
@@ -147,6 +149,20 @@ def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[s
         recipe.shapes.model_arrays(),
     )
     return [entry.name for entry in tally.totals.entries]
+
+
+def gathers(recipe: Recipe, config: ConfigDict, example: Any, method: str) -> bool:
+    """Whether `loss` or `outputs` calls `ctx.gather` outside training."""
+    seen: list[Context] = []
+    objective = Objective(
+        recipe.methods, recipe.blueprint, config, watcher=lambda _, ctx: seen.append(ctx)
+    )
+    rows = -(-config.batch_size // config.microbatches)
+    jax.eval_shape(
+        lambda arrays: getattr(objective, method)(arrays, trial_inputs(example, rows, False)),
+        recipe.shapes.model_arrays(),
+    )
+    return any(rows_of(ctx).gathered for ctx in seen)
 
 
 def choose_steps_per_call(

@@ -1,34 +1,54 @@
-"""What a sound step does to the state: the optimizer, `after_update`, then the average."""
+"""What a sound step does to the state: each phase's optimizer, `after_update`, then the average."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from meshfit import trees
-from meshfit.model.blueprint import Arrays, strong
+from meshfit.model.blueprint import Arrays, Blueprint, strong
 from meshfit.model.state import State
+from meshfit.step import phases
 from meshfit.step.objective import Objective
-from meshfit.step.wrapped import Optimizer, has_updated
+from meshfit.step.phases import Part
+from meshfit.step.wrapped import has_updated
 
 
-def update(
-    objective: Objective,
-    optimizer: Optimizer,
-    state: State,
-    grads: Arrays,
-    written: Arrays,
-    loss: jax.Array,
-) -> State:
-    blueprint, decay = objective.blueprint, objective.config.ema_decay
-    arrays = state.model_arrays() | written
-    params = blueprint.nest(arrays, blueprint.trainable)
+class Changes(NamedTuple):
+    """What phases have done, which is no part of the state until the guard has let it through."""
+
+    arrays: Arrays
+    opt_states: dict[str, Any]
+    # By phase, whether it moved the weights. None if it always does.
+    updated: dict[str, jax.Array | None]
+
+    def then(self, later: "Changes") -> "Changes":
+        return Changes(*(old | new for old, new in zip(self, later, strict=True)))
+
+
+def optimize(
+    blueprint: Blueprint, part: Part, state: State, arrays: Arrays, grads: Arrays, loss: jax.Array
+) -> Changes:
+    params, before = blueprint.nest(arrays, part.trained), part.state_in(state.opt_state)
     # For a complex weight, the way down is against the conjugate of what JAX gives.
-    downhill = jax.tree.map(jnp.conj, blueprint.nest(grads, blueprint.trainable))
-    updates, opt_state = optimizer.update(downhill, state.opt_state, params, loss)
-    arrays |= trees.named(optax.apply_updates(params, updates))
-    is_update = has_updated(state.opt_state, opt_state, params)
+    downhill = jax.tree.map(jnp.conj, blueprint.nest(grads, part.trained))
+    updates, after = part.optimizer.update(
+        downhill, before, params, loss, clock=state.step - state.skipped
+    )
+    return Changes(
+        trees.named(optax.apply_updates(params, updates)),
+        {part.name: after},
+        {part.name: has_updated(before, after, params)},
+    )
+
+
+def commit(objective: Objective, state: State, changes: Changes) -> State:
+    blueprint, decay = objective.blueprint, objective.config.ema_decay
+    arrays = state.model_arrays() | changes.arrays
+    flags = [flag for flag in changes.updated.values() if flag is not None]
+    is_update = jnp.stack(flags).any() if len(flags) == len(changes.updated) else None
 
     def if_update(new: jax.Array, old: jax.Array) -> jax.Array:
         return new if is_update is None else jax.lax.select(is_update, new, old)
@@ -38,13 +58,13 @@ def update(
         # A running minimum may start at infinity, from where no average comes back.
         return if_update(jnp.where(jnp.isfinite(old), old + (1 - decay) * (new - old), new), old)
 
-    changes = objective.after_update(arrays, state.step)
-    arrays |= {name: if_update(new, arrays[name]) for name, new in changes.items()}
+    written = objective.after_update(arrays, state.step)
+    arrays |= {name: if_update(new, arrays[name]) for name, new in written.items()}
     new = dataclasses.replace(
         state,
         params=blueprint.nest(arrays, blueprint.parameters),
         variables=blueprint.nest(arrays, blueprint.variables),
-        opt_state=opt_state,
+        opt_state=phases.joined(changes.opt_states),
         ema=trees.map_named(averaged, state.ema),
         ema_variables=trees.map_named(averaged, state.ema_variables),
     )

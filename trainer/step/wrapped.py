@@ -28,16 +28,17 @@ _REFUSED = {
 class Optimizer:
     """The user's optimizer, tried on shapes first, so that what cannot work is refused in words."""
 
-    def __init__(self, given: Any, params: Any) -> None:
+    def __init__(self, given: Any, params: Any, takes_clock: bool = False) -> None:
+        """With `takes_clock` it is meshfit's own, and is told how many steps the run has done."""
         if isinstance(given, optax.MultiSteps):
             given = optax.GradientTransformationExtraArgs(given.init, given.update)
         if not isinstance(given, optax.GradientTransformation):
             raise UsageError(
-                f"make_optimizer returned a {type(given).__name__}. Return an Optax "
-                "transformation, such as optax.adam(1e-3)."
+                f"The optimizer is a {type(given).__name__}. In make_optimizer or a Phase, give an "
+                "Optax transformation, such as optax.adam(1e-3)."
             )
         self._given = optax.with_extra_args_support(given)
-        self._takes_value = True
+        self._takes_value, self._takes_clock = True, takes_clock
         state = jax.eval_shape(lambda p: jax.tree.map(strong, given.init(p)), params)
         for kinds, reason in _REFUSED.items():
             if _parts(state, *kinds):
@@ -63,9 +64,11 @@ class Optimizer:
         self._takes_value = False
         return self._try_update(state, params)
 
-    def _update(self, grads: Any, state: Any, params: Any, loss: jax.Array) -> tuple[Any, Any]:
+    def _update(self, grads: Any, state: Any, params: Any, loss: Any, clock: Any = None) -> Any:
         dtype = jnp.finfo(trees.wide(jnp.result_type(*jax.tree.leaves(params)))).dtype
         extra = {"value": loss.astype(dtype)} if self._takes_value else {}
+        if self._takes_clock:
+            extra["clock"] = clock
         return self._given.update(grads, state, params, **extra)
 
     def _settled(self, state: Any) -> Any:
@@ -75,8 +78,8 @@ class Optimizer:
     def init(self, params: Any) -> Any:
         return self._settled(self._given.init(params))
 
-    def update(self, grads: Any, state: Any, params: Any, loss: jax.Array) -> tuple[Any, Any]:
-        updates, state = self._update(grads, state, params, loss)
+    def update(self, grads: Any, state: Any, params: Any, loss: Any, clock: Any) -> tuple[Any, Any]:
+        updates, state = self._update(grads, state, params, loss, clock)
         return updates, self._settled(state)
 
 

@@ -1,6 +1,5 @@
 """Logs the mean of each training metric since the last line, and the speed."""
 
-import math
 import statistics
 import warnings
 from typing import Any
@@ -9,10 +8,10 @@ import numpy as np
 
 from meshfit.cluster import hosts
 from meshfit.cluster.hardware import peak_flops
-from meshfit.engine.stepper import Clock, Stepper, Window
+from meshfit.engine.stepper import Clock, Stepper
+from meshfit.engine.window import Window
 from meshfit.loop.decision import Decision
 from meshfit.loop.run import Callback, Run
-from meshfit.metrics import totals
 
 
 class Logging(Callback):
@@ -20,7 +19,7 @@ class Logging(Callback):
         """`flops` is None if they vary from step to step."""
         self.every = every
         self._stepper, self._decision = stepper, decision
-        self._signature = [[entry.name, *entry.shape] for entry in stepper.entries]
+        self._signature = [[entry.name, *entry.shape] for entry in stepper.facts.entries]
         devices = stepper.program.strategy.devices
         peak = peak_flops(devices[0].device_kind)
         self._seconds_at_peak = peak and flops and flops / (peak * len(devices))
@@ -32,13 +31,8 @@ class Logging(Callback):
     def on_step(self, run: Run) -> None:
         stepper = self._stepper
         window, stepper.window = stepper.window, Window()
-        if not window.steps:
-            return
-        values = totals.finish(stepper.entries, window.totals)
-        values["grad_norm"] = float(window.grad_norms / window.steps)
-        if not math.isnan(window.learning_rate):
-            values.setdefault("learning_rate", float(window.learning_rate))
-        run.log(values | self._speed(run), "train")
+        if not window.is_empty:
+            run.log(window.values(stepper.columns) | self._speed(run), "train")
 
     def on_end(self, run: Run) -> None:
         # After a signal the window goes into the checkpoint, and the log reads as if unbroken.
@@ -71,14 +65,14 @@ class Logging(Callback):
 
     def get_state(self) -> Any:
         window = self._stepper.window
-        if not window.steps:
+        if window.is_empty:
             return None
-        return [self._signature, window.totals.tolist(), window.steps, float(window.grad_norms)]
+        return [self._signature, window.totals, window.steps, window.grad_norms]
 
     def set_state(self, state: Any) -> None:
-        signature, sums, steps, grad_norms = state
+        signature, *sums = state
         if signature == self._signature:
-            self._stepper.window = Window(np.array(sums), steps, grad_norms)
+            self._stepper.window = Window(*map(np.atleast_1d, sums))
 
 
 def find_straggler(waits: list[float]) -> int | None:

@@ -1,0 +1,68 @@
+"""`optimizer.groups`, and where a decay begins and ends."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support import assert_close, logged, mlp, plain_mlp, trained
+
+from meshfit import UsageError
+
+ADAM = {"optimizer__name": "adam", "optimizer__options": {}, "optimizer__learning_rate": 0.01}
+
+
+def test_each_group_trains_as_under_an_optimizer_of_its_own(strategy, tmp_path):
+    groups = (
+        ("up/bias", {"learning_rate_scale": 3}),
+        ("up", {"start": 2, "learning_rate_scale": 0.5, "weight_decay": 1.0}),
+    )
+    options = {"optimizer__groups": groups, "optimizer__weight_decay": 0.1, **ADAM}
+    trainer = trained(strategy, 4, steps=5, log_every=1, workdir=tmp_path, **options)
+
+    def label(path, _):
+        return "/".join(key.key for key in path[:2])
+
+    late = optax.conditionally_mask(optax.adamw(0.005, weight_decay=1.0), lambda step: step >= 2)
+    own = {"up/bias": optax.adam(0.03), "up/kernel": late, "down/bias": optax.adam(0.01)}
+    own["down/kernel"] = optax.adamw(0.01, weight_decay=0.1)
+    reference = optax.partition(own, lambda params: jax.tree.map_with_path(label, params))
+    assert_close(jax.device_get(trainer.state.params), plain_mlp(5, optimizer=reference))
+    lines = logged(tmp_path)
+    assert [x["learning_rate/up"] for x in lines] == pytest.approx([0, 0, 0.005, 0.005, 0.005])
+    assert lines[0]["learning_rate/up/bias"] == pytest.approx(0.03)
+
+
+def test_groups_can_change_on_a_resume(tmp_path):
+    before = jax.device_get(trained("jit", 1, steps=2, workdir=tmp_path, **ADAM).state.params)
+    groups = (("up", {"learning_rate_scale": 0}),)
+    after = trained("jit", 1, steps=4, workdir=tmp_path, optimizer__groups=groups, **ADAM).state
+    assert_close(after.params["up"], before["up"], 0)
+    assert np.abs(after.params["down"]["kernel"] - before["down"]["kernel"]).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [("linear", [1, 0.8, 0.6, 0.4]), ("cosine", 0.6 + 0.4 * np.cos(np.arange(4) * np.pi / 4))],
+)
+def test_warm_up_then_the_peak_then_a_decay(schedule, decay, tmp_path):
+    keys = {"schedule": schedule, "warmup_steps": 2, "decay_steps": 4, "final_scale": 0.2}
+    options = {f"optimizer__{key}": value for key, value in keys.items()}
+    trained("jit", 1, steps=8, log_every=1, workdir=tmp_path, **options)
+    rates = [10 * line["learning_rate"] for line in logged(tmp_path)]
+    assert rates == pytest.approx([0, 0.5, 1, 1, *decay])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": (("upp", {}),)}, "optimizer.groups: 'upp' matches no parameter"),
+        ({"groups": (("up", {"lr": 1}),)}, "options from learning_rate_scale"),
+        ({"groups": ("up", {})}, "a pair such as"),
+        ({"groups": (("up", {}),), "name": "prodigy", "options": {}}, "cannot scale the rate"),
+        ({"decay_steps": 3}, "needs a decay"),
+        ({"final_scale": 2, "schedule": "linear"}, "from 0 to 1"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        mlp(**{f"optimizer__{key}": value for key, value in options.items()}).fit()

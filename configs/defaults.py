@@ -114,6 +114,10 @@ class _Optimizer(_Closed):
     _prefix = "optimizer."
 
 
+class _Lora(_Closed):
+    _prefix = "lora."
+
+
 class _Checkpoint(_Closed):
     _prefix = "checkpoint."
 

@@ -101,10 +101,26 @@ KEYS = {
         v.several(v.text),
         "Path patterns of modules that stay in eval mode while their parameters train.",
     ),
+    "lora.rank": Key(
+        None, v.optional(v.whole(1)), "The rank of adapters that train in the weights' place."
+    ),
+    "lora.alpha": Key(
+        None, v.optional(v.number()), "Adapters are scaled by `alpha / rank`. `None` makes that 1."
+    ),
+    "lora.targets": Key(
+        (),
+        v.several(v.text),
+        "Path patterns of the linear layers to adapt. Empty means all but a decoder's output head "
+        "and what `freeze` matches.",
+    ),
+    "lora.train": Key(
+        (), v.several(v.text), "Path patterns of parameters that train beside the adapters."
+    ),
     "init_from": Key(
         None,
         v.optional(v.path),
-        "Starting weights: a run directory, one of its checkpoints, safetensors or `.npz`.",
+        "Starting weights: a run directory, one of its checkpoints, safetensors, `.npz` or "
+        "`hf://org/name`.",
     ),
     "skip_nonfinite": Key(
         0, v.whole(0), "Steps with a non-finite loss or gradient to skip before the run stops."

@@ -1,25 +1,19 @@
-"""Starting weights from files, of which each device reads only its own slice."""
+"""Finds starting weights, in a run, a checkpoint, an archive or safetensors."""
 
-import dataclasses
 import functools
 import os
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from flax import traverse_util
 
-from meshfit import trees
 from meshfit.checkpoints import record as records
-from meshfit.checkpoints import steps
-from meshfit.checkpoints.checksums import checksums
-from meshfit.configs import stored
-from meshfit.configs.errors import UsageError, some_of
-from meshfit.console import notice
+from meshfit.checkpoints import steps, tensor_files
+from meshfit.checkpoints.lazy import Lazy
+from meshfit.configs.errors import UsageError
 from meshfit.store import absolute, store_of
 
 
@@ -29,73 +23,50 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     safetensors may be a file, an index of shards, or a folder of them. Each value has a `shape`
     and can be sliced; nothing is read until then.
     """
-    found = absolute(path)
+    found, given = absolute(path), epath.Path(path)
     if (found.parent.name, found.name) == ("checkpoints", "best") and not found.exists():
         found = found.parent / str(steps.find_step(found.parent, "best"))
-    if not found.exists():
-        raise UsageError(f"The weights {found} do not exist. Check init_from, or the path given.")
     if found.is_dir():
-        if (found / "checkpoints").exists():
-            listed = steps.list_steps(found / "checkpoints")
-            if not listed:
-                raise UsageError(f"{found} has no checkpoint to start from. Train it first.")
-            return _read_checkpoint(found / "checkpoints" / str(listed[-1]))
-        if (found / records.RECORD).exists():
-            return _read_checkpoint(found)
-        files = sorted(file for file in found.iterdir() if file.suffix == ".safetensors")
-    elif found.suffix == ".json":
-        shards = stored.parse_json(found.read_bytes(), found).get("weight_map", {})
-        files = [found.parent / name for name in sorted(set(shards.values()))]
-    elif zipfile.is_zipfile(found):
-        return _read_npz(Path(found))
-    else:
-        files = [found]
-    if not files:
-        raise UsageError(f"{found} is neither a run, a checkpoint nor a set of safetensors files.")
-    return {name: array for file in files for name, array in _read_safetensors(file).items()}
+        return _read_folder(found)
+    # The Hub's cache links each file to a blob, which has neither its suffix nor its siblings.
+    file = absolute(given.parent) / given.name
+    if not (file.exists() or os.path.islink(file)):
+        raise UsageError(f"The weights {found} do not exist. Check init_from, or the path given.")
+    if file.suffix == ".json":
+        return tensor_files.read_shards(file)
+    if zipfile.is_zipfile(file) and file.suffix != ".safetensors":
+        return _read_npz(Path(file))
+    return tensor_files.read_file(file)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lazy:
-    shape: tuple[int, ...]
-    read: Any
-    # Set for an array from a checkpoint, with the dtype that it was computed in.
-    checksum: tuple[int, str] | None = None
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.read(index)
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self.read(tuple(slice(0, n) for n in self.shape)), dtype)
-
-
-def _read_safetensors(file: epath.Path) -> dict[str, _Lazy]:
-    import safetensors
-
-    try:
-        opened = safetensors.safe_open(os.fspath(file), "numpy")
-    except (safetensors.SafetensorError, OSError) as error:
+def _read_folder(folder: epath.Path) -> dict[str, Lazy]:
+    if (folder / "checkpoints").exists():
+        listed = steps.list_steps(folder / "checkpoints")
+        if not listed:
+            raise UsageError(f"{folder} has no checkpoint to start from. Train it first.")
+        return _read_checkpoint(folder / "checkpoints" / str(listed[-1]))
+    if (folder / records.RECORD).exists():
+        return _read_checkpoint(folder)
+    if (folder / "snapshots").exists():
         raise UsageError(
-            f"{file} cannot be read as safetensors ({error}). It is another format, a Git LFS "
-            "pointer or a download that was cut short. Use a local safetensors or .npz file."
-        ) from None
-
-    def read(name: str, index: Any) -> np.ndarray:
-        part = opened.get_slice(name)
-        return (
-            part[index] if part.get_shape() and all(part.get_shape()) else opened.get_tensor(name)
+            f"{folder} is the Hub's cache of every revision of a model. Give one of the folders "
+            f"in {folder / 'snapshots'}."
         )
-
-    return {
-        name: _Lazy(tuple(opened.get_slice(name).get_shape()), functools.partial(read, name))
-        for name in opened.keys()  # noqa: SIM118
-    }
+    return tensor_files.read_folder(folder)
 
 
-def _read_npz(file: Path) -> dict[str, _Lazy]:
+def _read_npz(file: Path) -> dict[str, Lazy]:
     """An archive cannot be sliced, so this holds one whole array at a time."""
     archive = np.load(file)
-    whole = functools.lru_cache(maxsize=1)(archive.__getitem__)
+    if any(name.endswith(".pkl") for name in archive.files):
+        raise UsageError(f"{file} is a pickle from PyTorch. {tensor_files.PICKLE_ADVICE}")
+
+    @functools.lru_cache(maxsize=1)
+    def whole(name: str) -> np.ndarray:
+        array = archive[name]
+        # NumPy saves bfloat16 as two bytes of no type.
+        return array.view(jnp.bfloat16) if array.dtype == np.dtype("V2") else array
+
     try:
         shapes = {name: whole(name).shape for name in archive.files}
     except (ValueError, AttributeError, zipfile.BadZipFile) as error:
@@ -103,10 +74,14 @@ def _read_npz(file: Path) -> dict[str, _Lazy]:
             f"{file} is not an archive of plain NumPy arrays ({error}). Save it with "
             "numpy.savez(file, **arrays), or as safetensors."
         ) from None
-    return {n: _Lazy(s, lambda index, name=n: whole(name)[index]) for n, s in shapes.items()}
+
+    def read(name: str, index: Any) -> np.ndarray:
+        return whole(name)[index]
+
+    return {name: Lazy(shape, functools.partial(read, name)) for name, shape in shapes.items()}
 
 
-def _read_checkpoint(folder: epath.Path) -> dict[str, _Lazy]:
+def _read_checkpoint(folder: epath.Path) -> dict[str, Lazy]:
     import tensorstore
 
     try:
@@ -126,7 +101,7 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, _Lazy]:
 
     # The average comes last: where there is one, it is the model that the run produced.
     return {
-        name.removeprefix(field): _Lazy(
+        name.removeprefix(field): Lazy(
             tuple(about["shape"]),
             functools.partial(read, name),
             (about["checksum"], about["dtype"]),
@@ -135,67 +110,3 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, _Lazy]:
         for name, about in record.arrays.items()
         if name.startswith(field) and all(about["shape"])
     }
-
-
-def place_weights(weights: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-    """Reads `weights` into the layouts of `wanted`, and reports what does not correspond."""
-    if not isinstance(weights, Mapping):
-        raise UsageError(
-            f"make_weights returned a {type(weights).__name__}. Return a dict from path to array."
-        )
-    flat = traverse_util.flatten_dict(dict(weights))
-    given = {"/".join(map(str, keys)): array for keys, array in flat.items()}
-    given = {n if n in wanted else n.replace(".", "/"): array for n, array in given.items()}
-    found = {name: array for name, array in given.items() if name in wanted}
-    missing, unused = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
-    if not found:
-        raise UsageError(
-            f"None of the starting weights ({some_of(given, 4)}) has a path of this model "
-            f"({some_of(wanted, 4)}). Rename them in make_weights."
-        )
-    if mismatched := [
-        f"{name} is {_shape(array)} but the model has {wanted[name].shape}"
-        for name, array in found.items()
-        if _shape(array) != wanted[name].shape
-    ]:
-        raise UsageError(
-            f"Starting weights of the wrong shape: {some_of(mismatched)}. In make_weights, "
-            "transpose them, or leave them out to have them initialised afresh."
-        )
-    notice(f"Starting from {len(found)} of the model's {len(wanted)} arrays.")
-    if missing:
-        notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
-    if unused:
-        notice(f"Unused in the starting weights: {some_of(unused)}.")
-    placed = {name: _place(array, wanted[name]) for name, array in found.items()}
-    _verify(found, placed)
-    return placed
-
-
-def _shape(array: Any) -> tuple[int, ...]:
-    return tuple(array.get_shape() if hasattr(array, "get_shape") else np.shape(array))
-
-
-def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if isinstance(array, jax.Array) or not hasattr(array, "__getitem__") or isinstance(array, list):
-        array = np.asarray(array)
-    slices: dict[tuple[slice, ...] | str, np.ndarray] = {}
-
-    def read(index: Any) -> np.ndarray:
-        index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True))
-        if (key := repr(index)) not in slices:  # Replicas share one read.
-            slices[key] = np.array(array[index], like.dtype)
-        return slices[key]
-
-    return trees.from_host(like.shape, like.sharding, read)
-
-
-def _verify(found: Mapping[str, Any], placed: Mapping[str, jax.Array]) -> None:
-    known = {n: x.checksum for n, x in found.items() if isinstance(x, _Lazy) and x.checksum}
-    known = {n: checksum for n, checksum in known.items() if checksum[1] == str(placed[n].dtype)}
-    sums = checksums({name: placed[name] for name in known})[0] if known else {}
-    if wrong := [name for name, total in sums.items() if total != known[name][0]]:
-        raise UsageError(
-            f"The checkpoint to start from is damaged: the checksum of {some_of(wrong, 3)} is "
-            "wrong. Set init_from to another step's folder."
-        )

@@ -1,6 +1,7 @@
 """Token files, memory-mapped and cut into windows."""
 
 import os
+import tokenize
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,23 @@ from meshfit.configs.errors import UsageError
 
 File = str | os.PathLike[str]
 
+# llm.c's header is 256 of int32: a magic number, a version, the number of tokens, and zeros.
+_HEADER_BYTES = 1024
+_TOKEN_MAGIC: dict[int, np.dtype] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+_NOT_TOKENS = {
+    b"PK\x03\x04": "a zip archive, as numpy.savez and torch.save write",
+    b"\x1f\x8b\x08": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"version https://git-lfs": "a Git LFS pointer",
+    (20240522).to_bytes(4, "little"): "one of llm.c's multiple-choice evaluations",
+}
+
 
 def from_tokens(files: File | Sequence[File], length: int, *, dtype: Any = None) -> "Windows":
     """Examples `{"inputs": ..., "targets": ...}` of `length` tokens, the targets one token later.
 
-    A file is a 1-D `.npy`, or raw tokens of `dtype`. Windows do not overlap or cross files, and a
-    file's last few tokens are left out if they do not fill one.
+    A file is a 1-D `.npy`, one with llm.c's header, or raw tokens of `dtype`. Windows do not
+    overlap or cross files, and a file's last few tokens are left out if they do not fill one.
     """
     if not isinstance(length, int | np.integer) or length < 1:
         raise UsageError(f"from_tokens: length={length!r} must be a whole number of at least 1.")
@@ -55,28 +67,74 @@ def _map(file: Path, dtype: Any) -> np.ndarray:
     if not file.is_file() or not (size := file.stat().st_size):
         raise UsageError(f"from_tokens: {file} is missing or empty. Check the path.")
     with file.open("rb") as opened:
-        is_npy = opened.read(6) == b"\x93NUMPY"
-    if is_npy:
-        try:
-            tokens = np.load(file, mmap_mode="r")
-        except ValueError as error:
-            raise UsageError(
-                f"from_tokens: {file} cannot be mapped ({error}). Save it again."
-            ) from None
-    elif dtype is None:
+        start = opened.read(_HEADER_BYTES)
+    if what := next((what for sign, what in _NOT_TOKENS.items() if start.startswith(sign)), None):
         raise UsageError(
-            f"from_tokens: {file} has no header, so give its dtype, as in dtype='uint16'."
+            f"from_tokens: {file} is {what}. Give the tokens themselves, as numpy.save writes them."
         )
-    elif size % np.dtype(dtype).itemsize:
-        raise UsageError(
-            f"from_tokens: the {size} bytes of {file} are not a whole number of {np.dtype(dtype)} "
-            "tokens. The dtype is wrong, or the file was cut short."
-        )
+    if start.startswith(b"\x93NUMPY"):
+        tokens = _map_npy(file)
+    elif (stated := _dtype_in_header(file, start, size)) is not None:
+        tokens = np.memmap(file, stated, "r", _HEADER_BYTES)
     else:
-        tokens = np.memmap(file, dtype, "r")
+        tokens = _map_raw(file, dtype, size)
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
         raise UsageError(
             f"from_tokens: {file} holds {tokens.dtype} {tokens.shape}. "
             "Save one flat run of integers."
         )
     return np.asarray(tokens)
+
+
+def _map_npy(file: Path) -> np.ndarray:
+    try:
+        return np.load(file, mmap_mode="r")
+    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+        raise UsageError(
+            f"from_tokens: {file} cannot be mapped ({error!s:.200}). Save it again."
+        ) from None
+
+
+def _dtype_in_header(file: Path, start: bytes, size: int) -> np.dtype | None:
+    """None if the file has no header of llm.c's kind."""
+    header = np.frombuffer(start.ljust(_HEADER_BYTES, b"\0"), "<i4")
+    magic, count = int(header[0]), int(header[2])
+    # Forks of llm.c have magic numbers of their own, but keep the rest.
+    dtypes = [_TOKEN_MAGIC[magic]] if magic in _TOKEN_MAGIC else _TOKEN_MAGIC.values()
+    fitting = [d for d in dtypes if count > 0 and _HEADER_BYTES + count * d.itemsize == size]
+    if magic not in _TOKEN_MAGIC:
+        return fitting[0] if fitting and not header[3:].any() else None
+    if not fitting:
+        raise UsageError(
+            f"from_tokens: the llm.c header of {file} promises {count} tokens of "
+            f"{_TOKEN_MAGIC[magic]}, but {max(size - _HEADER_BYTES, 0)} bytes follow it. The file "
+            "is empty, was cut short, or was joined to another. Write it again."
+        )
+    return fitting[0]
+
+
+def _map_raw(file: Path, dtype: Any, size: int) -> np.ndarray:
+    if dtype is None:
+        raise UsageError(
+            f"from_tokens: {file} has no header, so give its dtype. nanoGPT's is dtype='uint16'."
+        )
+    dtype = np.dtype(dtype)
+    if size % dtype.itemsize:
+        raise UsageError(
+            f"from_tokens: the {size} bytes of {file} are not a whole number of {dtype} "
+            "tokens. The dtype is wrong, or the file was cut short."
+        )
+    tokens = np.memmap(file, dtype, "r")
+    first = tokens[:4096]
+    # Bytes are left alone: UTF-16 text looks just like this.
+    if dtype.itemsize > 1 and len(np.unique(first[::2])) > 8 and _are_high_halves(first[1::2]):
+        raise UsageError(
+            f"from_tokens: read as {dtype}, every second token of {file} is 0 or nearly, so it was "
+            "written in a wider dtype. Give that one; or if this is right, save the tokens as .npy."
+        )
+    return tokens
+
+
+def _are_high_halves(halves: np.ndarray) -> bool:
+    """Of tokens from a vocabulary of up to 2**18, most of which are low."""
+    return bool(halves.max() < 4 and np.mean(halves == 0) > 0.75)

@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import assert_close, assert_same, mlp, plain_mlp, trained
+from support import (
+    Weight,
+    assert_close,
+    assert_same,
+    configure,
+    fit,
+    make,
+    mlp,
+    plain_mlp,
+    trained,
+    w,
+)
 
 import meshfit
 
@@ -91,3 +102,22 @@ def test_bad_files_are_named(tmp_path):
         mlp(init_from=tmp_path / "pointer.safetensors").fit()
     with pytest.raises(meshfit.UsageError, match="absent.npz do not exist"):
         mlp(init_from=tmp_path / "absent.npz").fit()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_checkpoint_is_checked_whether_or_not_it_is_cast(dtype, tmp_path):
+    values = np.random.default_rng(0).normal(size=20000).astype("f")
+    rest = {"x": np.zeros(32, "f")}, lambda model, batch, ctx: batch["x"] * model.w[...].sum()
+    fit(configure(devices=1, workdir=tmp_path), lambda _: Weight(values), *rest)
+
+    def start():
+        config = configure("fsdp", 2, init_from=tmp_path)
+        return w(make(config, lambda _: Weight(jnp.zeros(20000, dtype)), *rest))
+
+    assert_same(start(), values.astype(dtype))
+    file = max(tmp_path.glob("checkpoints/1/state/**/d/*"), key=lambda path: path.stat().st_size)
+    clean = file.read_bytes()
+    for spot in range(len(clean) // 2, len(clean) // 2 + 4):
+        file.write_bytes(clean[:spot] + bytes([clean[spot] ^ 0x10]) + clean[spot + 1 :])
+        with pytest.raises(meshfit.UsageError, match="checksum of w|w cannot be read"):
+            start()

@@ -1,0 +1,91 @@
+"""Puts starting weights on the devices, each of which reads only its own slice."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from meshfit import trees
+from meshfit.checkpoints.checksums import checksums
+from meshfit.checkpoints.lazy import Lazy
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.console import notice
+
+
+def place_weights(weights: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """Reads `weights` into the layouts of `wanted`, and reports what does not correspond."""
+    if not isinstance(weights, Mapping):
+        raise UsageError(
+            f"make_weights returned a {type(weights).__name__}. Return a dict from path to array."
+        )
+    flat = traverse_util.flatten_dict(dict(weights))
+    given = {"/".join(map(str, keys)): array for keys, array in flat.items()}
+    given = {n if n in wanted else n.replace(".", "/"): array for n, array in given.items()}
+    found = {name: array for name, array in given.items() if name in wanted}
+    missing, unused = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
+    if not found:
+        raise UsageError(
+            f"None of the starting weights ({some_of(given, 4)}) has a path of this model "
+            f"({some_of(wanted, 4)}). Rename them in make_weights."
+        )
+    if mismatched := [
+        f"{name} is {_shape(array)} but the model has {wanted[name].shape}"
+        for name, array in found.items()
+        if _shape(array) != wanted[name].shape
+    ]:
+        raise UsageError(
+            f"Starting weights of the wrong shape: {some_of(mismatched)}. In make_weights, "
+            "transpose them, or leave them out to have them initialised afresh."
+        )
+    notice(f"Starting from {len(found)} of the model's {len(wanted)} arrays.")
+    if missing:
+        notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
+    if unused:
+        notice(f"Unused in the starting weights: {some_of(unused)}.")
+    return _place_checked(found, wanted)
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    return tuple(array.get_shape() if hasattr(array, "get_shape") else np.shape(array))
+
+
+def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(array, jax.Array) or not hasattr(array, "__getitem__") or isinstance(array, list):
+        array = np.asarray(array)
+    slices: dict[tuple[slice, ...] | str, np.ndarray] = {}
+
+    def read(index: Any) -> np.ndarray:
+        index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True))
+        if (key := repr(index)) not in slices:  # Replicas share one read.
+            slices[key] = np.array(array[index], like.dtype)
+        return slices[key]
+
+    return trees.from_host(like.shape, like.sharding, read)
+
+
+def _place_checked(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+    known = {n: x.checksum for n, x in found.items() if isinstance(x, Lazy) and x.checksum}
+    placed: dict[str, jax.Array] = {}
+    sums: dict[str, int] = {}
+    for name, array in found.items():
+        like = wanted[name]
+        if name not in known or known[name][1] == str(like.dtype):
+            placed[name] = _place(array, like)
+            continue
+        # A checksum is of the stored bits. One array at a time, since those may be wider.
+        dtype = jnp.dtype(known[name][1])
+        with jax.enable_x64(jax.dtypes.canonicalize_dtype(dtype) != dtype or jax.enable_x64.value):
+            as_stored = _place(array, like.update(dtype=dtype))
+            sums |= checksums({name: as_stored})[0]
+            placed[name] = as_stored.astype(like.dtype)
+    if uncast := {name: placed[name] for name in known if name not in sums}:
+        sums |= checksums(uncast)[0]
+    if wrong := [name for name, total in sums.items() if total != known[name][0]]:
+        raise UsageError(
+            f"The checkpoint to start from is damaged: the checksum of {some_of(wrong, 3)} is "
+            "wrong. Set init_from to another step's folder."
+        )
+    return placed

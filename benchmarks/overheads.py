@@ -94,7 +94,7 @@ def saving(folder, rounds=5):
             with contextlib.redirect_stdout(io.StringIO()):
                 trainer.fit()
             began = time.perf_counter()
-            saver.save(trainer.state, Record(step, 0, {}, {}), None)
+            saver.save(trainer.state, Record(step, 0, {}, {}), ())
             stall = time.perf_counter() - began
             saver.wait()
             times.append((stall, time.perf_counter() - began))

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A correct program could not go on: the loss diverged, a save failed, memory ran out."""
 
 
+class NonFiniteError(RunError):
+    """Training came to a NaN or an infinity, and would again."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that offers the option nearest to `word`, or else lists them."""
     options = sorted(options)

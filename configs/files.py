@@ -6,12 +6,16 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.validation import complete
+
+_SAVED = "config.json"
 
 
 def load_config(path: str | os.PathLike[str]) -> ConfigDict:
@@ -20,17 +24,17 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     `file.py:text` calls `get_config("text")`, as ml_collections does.
     """
     name, has_argument, argument = os.fspath(path).partition(".py:")
+    if name.startswith("gs://") and not has_argument:
+        return _load_saved(epath.Path(name) if name.endswith(".json") else epath.Path(name, _SAVED))
     file = Path(name + ".py" if has_argument else name).expanduser()
     if file.is_dir():
-        file /= "config.json"
+        file /= _SAVED
     if not file.is_file():
         near = [str(p) for p in file.parent.glob("*") if p.suffix in (".py", ".json")]
         hint = suggest(str(file), near) if near else "Check the path."
         raise UsageError(f"The config file {file} does not exist. {hint}")
     if file.suffix.lower() == ".json":
-        saved = stored.parse_json(file.read_bytes(), file)
-        stored.expose_trainer(saved)
-        return stored.from_json(saved)
+        return _load_saved(file.absolute())
     if file.suffix != ".py":
         raise UsageError(f"{file} is not a config: give a .py file or a saved config.json.")
     module = _import_file(file.resolve())
@@ -46,6 +50,20 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     if config is None:
         raise UsageError(f"get_config() in {file} returned None. End it with `return config`.")
     return complete(config)
+
+
+def _load_saved(file: Any) -> ConfigDict:
+    try:
+        saved = stored.read_config(file)
+    except FileNotFoundError:
+        raise UsageError(f"The config file {file} does not exist. Check the path.") from None
+    stored.expose_trainer(saved)
+    config = stored.from_json(saved)
+    # A run that was copied or moved goes on where it is, not where it was.
+    is_a_run = any((file.parent / name).exists() for name in ("starts.jsonl", "checkpoints"))
+    if file.name == _SAVED and is_a_run and not stored.has_own_workdir(saved):
+        config.workdir = str(file.parent)
+    return config
 
 
 def _import_file(file: Path) -> ModuleType:

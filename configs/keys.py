@@ -136,6 +136,17 @@ KEYS = {
         "Starting weights: a run directory, one of its checkpoints, safetensors, `.npz` or "
         "`hf://org/name`.",
     ),
+    "resume_from": Key(
+        None,
+        v.optional(v.path),
+        "A run, or one of its checkpoints, that a new workdir goes on from. Ignored once the "
+        "workdir has a checkpoint.",
+    ),
+    "stall_seconds": Key(
+        None,
+        v.optional(v.number()),
+        "End the run if one step's data or devices take this long. `None` warns after a minute.",
+    ),
     "skip_nonfinite": Key(
         0, v.whole(0), "Steps with a non-finite loss or gradient to skip before the run stops."
     ),

@@ -1,11 +1,13 @@
 """Applies `--config.key=value` overrides, reading values the way people type them."""
 
 import ast
+import itertools
 import re
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from meshfit.configs import limits
 from meshfit.configs.defaults import UnknownKeyError, flatten
 from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
@@ -13,19 +15,24 @@ from meshfit.configs.validation import read_key
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # A comma is part of these values, and "2024" is a name, not a number.
-_TEXT_KEYS = ("workdir", "init_from", "checkpoint.best")
+_TEXT_KEYS = ("workdir", "init_from", "resume_from", "checkpoint.best")
 
 
 def parse_value(text: str) -> Any:
     """A Python literal, a comma-separated tuple, or else the text itself."""
     bare = text.strip()
+    what = f"The value {bare[:20]!r}..."
+    limits.require_size(len(bare), limits.OVERRIDE_BYTES, what, "Set it in the config file.")
+    opened = itertools.accumulate((c in "([{") - (c in ")]}") for c in bare)
+    if max(opened, default=0) > limits.DEEPEST:
+        raise limits.too_deep(what)
     if bare.lower() in _WORDS:
         return _WORDS[bare.lower()]
     try:
         return ast.literal_eval(bare)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         pass
-    if re.fullmatch(r"\d+", bare):
+    if re.fullmatch(r"\d{1,400}", bare):
         return int(bare)
     if "," in bare or bare[:1] + bare[-1:] in ("()", "[]"):
         items = [item.strip() for item in bare.strip("()[]").split(",")]

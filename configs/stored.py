@@ -4,6 +4,7 @@ Values are plain JSON. What JSON cannot tell (that a string names a function, sa
 under one extra key, so the file is easy to read with any tool and still reloads.
 """
 
+import collections
 import functools
 import inspect
 import json
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from meshfit.configs import limits
 from meshfit.configs.defaults import flatten
 from meshfit.configs.errors import UsageError
 from meshfit.configs.keys import KEYS
@@ -32,12 +34,21 @@ def to_json(config: ConfigDict) -> dict[str, Any]:
     saved = _encode(config, "", types)
     ours = {key for key in types if key in KEYS or key.rpartition(".")[0] in KEYS}
     saved[_NOTES] = {"types": {key: kind for key, kind in types.items() if key not in ours}}
+    saved[_NOTES]["workdir"] = saved["workdir"]  # To tell later whether it was edited by hand.
     if file := getattr(inspect.getmodule(config.trainer), "__file__", None):
         saved[_NOTES]["trainer_folder"] = str(Path(file).resolve().parent)
     return saved
 
 
-def _encode(value: Any, key: str, types: dict[str, str]) -> Any:
+def dump(saved: Mapping[str, Any]) -> bytes:
+    fix = "Keep data in files, and only their paths in the config."
+    return limits.dump_json(saved, limits.CONFIG_BYTES, "The config, as JSON,", fix, indent=2)
+
+
+def _encode(value: Any, key: str, types: dict[str, str], depth: int = 0) -> Any:
+    if depth > limits.DEEPEST:
+        raise limits.too_deep(f"The config's {key:.60}")
+
     def inner(name: Any) -> str:
         return f"{key}.{name}".lstrip(".")
 
@@ -45,11 +56,13 @@ def _encode(value: Any, key: str, types: dict[str, str]) -> Any:
         for name in value:
             if isinstance(name, int):
                 types[inner(name) + "#key"] = "int"
-        return {str(name): _encode(item, inner(name), types) for name, item in value.items()}
+        return {
+            str(name): _encode(item, inner(name), types, depth + 1) for name, item in value.items()
+        }
     if isinstance(value, tuple | list):
         if isinstance(value, list):
             types[key] = "list"
-        return [_encode(item, inner(i), types) for i, item in enumerate(value)]
+        return [_encode(item, inner(i), types, depth + 1) for i, item in enumerate(value)]
     if name := name_of(value):
         types[key] = "name"
         return name
@@ -71,7 +84,24 @@ def _encode(value: Any, key: str, types: dict[str, str]) -> Any:
 
 def from_json(saved: Mapping[str, Any]) -> ConfigDict:
     types = saved.get(_NOTES, {}).get("types", {})
-    return complete({k: _decode(v, k, types) for k, v in saved.items() if k != _NOTES})
+
+    def decode(key: str) -> Any:
+        try:
+            return _decode(saved[key], key, types)
+        except UsageError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(
+                f"The saved config's {key!r} is not of the type that {_NOTES} notes for it "
+                f"({error!s:.200}). Undo the edit, or remove that note."
+            ) from None
+
+    return complete({key: decode(key) for key in saved if key != _NOTES})
+
+
+def has_own_workdir(saved: Mapping[str, Any]) -> bool:
+    """Whether somebody has edited `workdir` since meshfit saved the config."""
+    return saved.get(_NOTES, {}).get("workdir", saved.get("workdir")) != saved.get("workdir")
 
 
 def _decode(value: Any, key: str, types: Mapping[str, str]) -> Any:
@@ -101,7 +131,9 @@ def _decode(value: Any, key: str, types: Mapping[str, str]) -> Any:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The dotted keys on which two saved configs differ, with both values."""
-    a, b = flat_values(old), flat_values(new)
+    # A key that an older release lacked had, in effect, its default.
+    defaults = {name: key.default for name, key in KEYS.items()}
+    a, b = defaults | flat_values(old), defaults | flat_values(new)
     text = functools.partial(json.dumps, sort_keys=True)
     return {k: (a.get(k), b.get(k)) for k in sorted(a | b) if text(a.get(k)) != text(b.get(k))}
 
@@ -114,17 +146,33 @@ def flat_values(saved: Mapping[str, Any]) -> dict[str, Any]:
     return dict(flatten({key: value for key, value in saved.items() if key != _NOTES}))
 
 
+def read_config(file: Any) -> dict[str, Any]:
+    saved = parse_json(limits.read_bytes(file, limits.CONFIG_BYTES, "Is it a config?"), file)
+    notes = saved.get(_NOTES, {})
+    types = notes.get("types", {}) if isinstance(notes, dict) else None
+    if not isinstance(types, dict) or not all(
+        isinstance(x, str) for x in (*types.values(), notes.get("trainer_folder", ""))
+    ):
+        raise UsageError(f"{file}: {_NOTES} is not as meshfit wrote it. Undo the edit.")
+    return saved
+
+
 def parse_json(content: bytes, where: object) -> dict[str, Any]:
     """A JSON object from a user's file, in UTF-8, -16 or -32, with or without a BOM."""
 
     def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise UsageError(f"{where} sets {max(keys, key=keys.count)!r} twice. Keep one.")
-        return dict(pairs)
+        if len(found := dict(pairs)) < len(pairs):
+            ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise UsageError(f"{where} sets {key!r:.200} twice. Keep one.")
+        return found
+
+    def number(text: str) -> int:
+        if len(text) > 400:
+            raise UsageError(f"{where} has a number of {len(text)} digits. The limit is 400.")
+        return int(text)
 
     try:
-        saved = json.loads(content, object_pairs_hook=no_repeats)
+        saved = limits.load_json(content, where, object_pairs_hook=no_repeats, parse_int=number)
     except UnicodeDecodeError:
         raise UsageError(f"{where} is not in a Unicode encoding. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:

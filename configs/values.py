@@ -18,7 +18,8 @@ _UNITS = {"b": 1} | {
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and -math.inf < value < math.inf and abs(int(value)) < 2**1023
 
 
 def whole(least: int, most: float = math.inf) -> Reader:

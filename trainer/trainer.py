@@ -1,7 +1,8 @@
 """The class that users subclass."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,6 +15,8 @@ from meshfit import trees
 from meshfit.checkpoints.export import export
 from meshfit.checkpoints.weights import read_weights
 from meshfit.checkpoints.workdir import Workdir
+from meshfit.cluster import hosts
+from meshfit.cluster.failures import failing_together
 from meshfit.cluster.joining import initialize
 from meshfit.configs import stored
 from meshfit.configs.defaults import is_complete
@@ -26,16 +29,27 @@ from meshfit.engine import inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.watch import default, read_attribute
 from meshfit.loop.fitting import fitting
-from meshfit.loop.run import Callback
+from meshfit.loop.run import Callback, Run
 from meshfit.model.context import Context
 from meshfit.model.state import State
 from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
+from meshfit.reporting.parquet import write_parquet
 from meshfit.reporting.writers import Writer
 from meshfit.step.phases import Phase
 from meshfit.strategies.layouts import Widths
 
 T = TypeVar("T", bound="Trainer")
+
+
+class _Replaceable:
+    """A property that a subclass may assign its own value to, as to any attribute."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self._getter(instance)
 
 
 class Trainer:
@@ -60,6 +74,7 @@ class Trainer:
         """The model. This is traced, so that each device creates only its own share."""
         raise self._missing("make_model(self, rngs)")
 
+    @default
     def make_data(self) -> Mapping[str, Any]:
         """A source for each split; "train" is required. Called again if what it read changes."""
         raise self._missing("make_data(self)")
@@ -113,11 +128,18 @@ class Trainer:
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
         """Trains until `config.steps` in total, resuming from `config.workdir`."""
         with fitting(self, self._engine, [*self.make_callbacks(), *callbacks]) as loop:
-            if loop:
-                loop.start()
-                while not loop.is_ending and loop.take_call():
-                    pass
-                loop.end()
+            while loop and not loop.run.finished and loop.take_call():
+                pass
+
+    @contextlib.contextmanager
+    def training(self, callbacks: Sequence[Callback] = ()) -> Iterator[Run]:
+        """`fit`, for a loop of your own that calls `run.train_on(batch)` until `run.finished`.
+
+        Leaving the block saves, and then raises `Preempted` if there was a SIGTERM.
+        """
+        with fitting(self, self._engine, [*self.make_callbacks(), *callbacks], True) as loop:
+            assert loop
+            yield loop.run
 
     def evaluate(self, split: Any) -> dict[str, Any]:
         """The metrics of `loss` over a split, given by name or as a source, and "examples"."""
@@ -131,7 +153,7 @@ class Trainer:
         engine = engine_of(self)
         source = engine.open_split(split)
         with engine.working(), engine.reading_data():
-            return function(engine.program, engine.progress.state, source, engine.config)
+            return function(engine, source)
 
     @property
     def data(self) -> Mapping[str, Any]:
@@ -153,6 +175,11 @@ class Trainer:
     def step(self) -> int:
         """The number of batches done."""
         return engine_of(self, together=False).progress.step
+
+    @_Replaceable
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of the log."""
+        return engine_of(self, together=False).history()
 
     def placement(self) -> placement.Placement:
         """The bytes on each of this host's devices, and the arrays behind any imbalance."""
@@ -221,6 +248,16 @@ def at_step(trainer: T, step: int | str) -> T:
     engine.loaded_step = step
     engine.open(tidy=False)
     return trainer
+
+
+def write_predictions(trainer: Trainer, split: str, out: str) -> int:
+    """Returns the number of rows written."""
+
+    def write(engine: Engine, source: Any) -> int:
+        with failing_together(), contextlib.closing(inference.predictions(engine, source)) as parts:
+            return write_parquet(parts, out) if hosts.is_lead() else sum(0 for _ in parts)
+
+    return trainer._pass_over(split, write)
 
 
 def export_model(trainer: Trainer, out: Path) -> int:

@@ -1,45 +1,62 @@
 """The JSON Lines files of a run, which a kill may tear and a user may edit."""
 
-import json
+import io
 import re
 from typing import Any
 
 from etils import epath
 
+from meshfit.configs import limits
 from meshfit.configs.errors import UsageError
 from meshfit.store import store_of
 
 
-def append_line(path: epath.Path, record: dict[str, Any]) -> None:
-    store_of(path).append_line(path, json.dumps(record).encode() + b"\n")
+def encode(record: dict[str, Any]) -> bytes:
+    what = f"The log line of step {record['step']}"
+    return limits.dump_json(record, limits.LINE_BYTES, what, "Log less in one call.")
+
+
+def add_lines(path: epath.Path, records: list[dict[str, Any]]) -> None:
+    """For a file that is seldom added to. It is replaced, since a copy may share it by a link."""
+    old = path.read_bytes() if path.exists() else b""
+    gap = b"\n" if old[-1:] not in (b"", b"\n") else b""
+    store_of(path).write_whole(path, b"".join([old, gap, *map(encode, records)]))
 
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file. A line torn by a kill is passed over."""
-    return parse_lines(path.read_bytes(), path)[0] if path.exists() else []
+    return parse_lines(path)[0]
 
 
-def parse_lines(content: bytes, where: object) -> tuple[list[dict[str, Any]], list[str]]:
+def parse_lines(path: epath.Path) -> tuple[list[dict[str, Any]], list[str]]:
     """The records, and the other lines, apart from a last record that a kill cut short."""
-    lines = re.split(r"[\r\n]", content.decode("utf-8-sig", "replace"))
-    records, foreign = [], []
-    for number, line in enumerate(lines, 1):
-        is_torn = number == len(lines) and '{"step": '.startswith(line[:9])
-        if record := _record(line):
-            records.append(record)
-        elif line.strip() and not is_torn:
-            foreign.append(line)
+    records: list[dict[str, Any]] = []
+    foreign: list[str] = []
+    if not path.exists():
+        return records, foreign
+    opened: Any = path.open("rb")
+    with io.TextIOWrapper(opened, "utf-8-sig", "replace") as file:
+        for number, line in enumerate(iter(lambda: file.readline(limits.LINE_BYTES + 1), ""), 1):
+            where = f"Line {number} of {path}"
+            limits.require_size(len(line), limits.LINE_BYTES, where, "Remove it.")
+            is_torn = line[-1] != "\n" and '{"step": '.startswith(line[:9])
+            if record := _record(line, where):
+                records.append(record)
+            elif line.strip() and not is_torn:
+                foreign.append(line.rstrip("\n"))
     if any(re.search("s\0+t\0+e\0+p", line) for line in foreign):
         raise UsageError(
-            f"{where} has been saved as UTF-16 or UTF-32. Save it as UTF-8. It was not changed."
+            f"{path} has been saved as UTF-16 or UTF-32. Save it as UTF-8. It was not changed."
         )
     return records, foreign
 
 
-def _record(line: str) -> dict[str, Any] | None:
+def _record(line: str, where: str) -> dict[str, Any] | None:
     try:
-        record = json.loads(line.lstrip("\ufeff"))  # Files that were joined have several.
-    except json.JSONDecodeError:
+        record = limits.load_json(line.lstrip("\ufeff"), where)  # Joined files have several marks.
+    except UsageError:
+        raise
+    except ValueError:
         return None
     # A trip through a data frame can turn step 100 into 100.0.
     step = record.get("step") if isinstance(record, dict) else None

@@ -13,7 +13,7 @@ from etils import epath
 from flax import traverse_util
 
 from meshfit import trees
-from meshfit.configs import stored
+from meshfit.configs import limits, stored
 from meshfit.configs.errors import UsageError
 from meshfit.model.state import State
 
@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 STATE, RECORD = "state", "meshfit"
 # Where the best step is noted among the hooks' states.
 BEST_KEY = "Saving"
+# Beside them: the steps that are never pruned, and what is known of the data.
+KEPT_KEY, DATA_KEY = "Kept", "Data"
 
 
 class DamageError(Exception):
@@ -39,7 +41,9 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         # A deep copy too, which Orbax does not make before it writes in the background.
-        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}))
+        fields = {"format_version": FORMAT_VERSION, **vars(self)}
+        what, fix = f"The record of step {self.step}", "Keep less in callbacks' states."
+        content = json.loads(limits.dump_json(fields, limits.RECORD_BYTES - 32, what, fix))
         return {**content, "crc32": _crc(content)}
 
 
@@ -48,12 +52,15 @@ def _crc(content: Mapping[str, Any]) -> int:
 
 
 def read_record(folder: epath.Path) -> Record:
+    file = folder / RECORD / "metadata"
     try:
-        content = json.loads((folder / RECORD / "metadata").read_bytes())
-        version, crc = content["format_version"], content.pop("crc32", None)
-        is_newer = version > FORMAT_VERSION
+        text = limits.read_bytes(file, limits.RECORD_BYTES, "Move that step out of the run.")
     except (FileNotFoundError, NotADirectoryError):
         raise DamageError("its record is missing") from None
+    try:
+        content = limits.load_json(text, file)
+        version, crc = content["format_version"], content.pop("crc32", None)
+        is_newer = version > FORMAT_VERSION
     except (ValueError, KeyError, TypeError):
         raise DamageError("its record cannot be read") from None
     if is_newer:
@@ -71,6 +78,18 @@ def stored_arrays(state: State) -> dict[str, Any]:
     """The arrays of a state, real or abstract, as they are stored, by path."""
     arrays = trees.named(dataclasses.replace(state, halted=None))  # type: ignore[arg-type]
     return {name: _raw(x) if trees.is_key(x) else x for name, x in arrays.items()}
+
+
+def refuse_colliding_names(state: State) -> None:
+    """Orbax joins an array's keys with dots, and two arrays under one name would mix."""
+    owners: dict[str, Any] = {}
+    for path, _ in jax.tree.flatten_with_path(state)[0]:
+        keys = trees.keys_of(path)
+        if (other := owners.setdefault(trees.name_of(path).replace("/", "."), keys)) != keys:
+            raise UsageError(
+                f"The arrays at {other} and {keys} would have the same name in a checkpoint. "
+                "Rename one, with no dot or slash in its keys."
+            )
 
 
 def _raw(key: Any) -> Any:

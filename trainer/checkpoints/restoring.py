@@ -18,6 +18,7 @@ from meshfit.cluster import hosts
 from meshfit.configs.errors import RunError, UsageError, some_of
 from meshfit.console import quiet_abandoned_transfers, quiet_libraries
 from meshfit.model.state import State
+from meshfit.store.errors import is_outage
 
 # How TensorStore and XLA name the failures that say nothing about a file's content.
 _NOT_DAMAGE = (
@@ -116,6 +117,8 @@ def _read_arrays(folder: epath.Path, wanted: dict[str, Any]) -> dict[str, jax.Ar
 def _is_damage(error: BaseException | None) -> bool:
     while error:
         if isinstance(error, MemoryError | jax.errors.JaxRuntimeError | ImportError):
+            return False
+        if is_outage(error):
             return False
         if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
             return False

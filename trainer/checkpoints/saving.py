@@ -15,8 +15,9 @@ from meshfit.checkpoints import record as records
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import Record
-from meshfit.cluster import hosts
-from meshfit.configs.errors import RunError, some_of
+from meshfit.cluster import attempts, hosts
+from meshfit.cluster.activity import Doing, doing
+from meshfit.configs.errors import NonFiniteError, RunError, some_of
 from meshfit.console import quiet_abandoned_transfers
 from meshfit.model.state import State
 
@@ -25,7 +26,7 @@ _PATIENCE_SECONDS = 30
 
 class Saver:
     def __init__(self, root: epath.Path, keep: int | None, trained: Collection[str]) -> None:
-        self._root, self._keep = root, keep
+        self.root, self._keep = root, keep
         self._trained = {f"params/{name}" for name in trained}
         self._step = 0
         self._finishing: threading.Thread | None = None
@@ -33,8 +34,9 @@ class Saver:
         # Made by the first save, so that importing Orbax does not delay the first step.
         self._checkpointer: Any = None
 
-    def save(self, state: State, record: Record, best: int | None) -> None:
-        """Returns once `state` has been copied, and may be donated."""
+    def save(self, state: State, record: Record, spare: Collection[int | None] | None) -> None:
+        """Returns once `state` has been copied, and may be donated. `spare` are the steps not to
+        prune afterwards, or None for all."""
         import orbax.checkpoint as ocp
 
         self.wait()
@@ -45,7 +47,7 @@ class Saver:
         arrays = records.stored_arrays(state)
         sums, not_finite = checksums(arrays)
         if broken := sorted(not_finite & self._trained):
-            raise RunError(
+            raise NonFiniteError(
                 f"At step {record.step} the optimizer had made {some_of(broken)} non-finite, from "
                 "finite gradients. It was not saved. Lower optimizer.learning_rate."
             )
@@ -58,15 +60,16 @@ class Saver:
         }
         self._step = record.step
         with self._explained():
-            self._checkpointer.save(self._root / str(record.step), args=ocp.args.Composite(**items))
-        self._finishing = threading.Thread(target=self._finish, args=(best,), daemon=True)
+            self._checkpointer.save(self.root / str(record.step), args=ocp.args.Composite(**items))
+        self._finishing = threading.Thread(target=self._finish, args=(spare,), daemon=True)
         self._finishing.start()
 
-    def _finish(self, best: int | None) -> None:
+    def _finish(self, spare: Collection[int | None] | None) -> None:
         try:
             self._checkpointer.wait_until_finished()
-            if hosts.is_lead():
-                steps.prune(self._root, self._keep, spare=[best])
+            attempts.tell(attempts.News.SAVED)
+            if hosts.is_lead() and spare is not None:
+                steps.prune(self.root, self._keep, spare)
         except Exception as error:
             self._failure = error
 
@@ -78,7 +81,8 @@ class Saver:
 
     def wait(self) -> None:
         if self._finishing:
-            self._finishing.join()
+            with doing(Doing.SAVING):
+                self._finishing.join()
         self.check()
 
     def __enter__(self) -> "Saver":
@@ -101,11 +105,11 @@ class Saver:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except jax.errors.JaxRuntimeError:
+        except (jax.errors.JaxRuntimeError, RunError):
             raise
         except Exception as error:
             raise RunError(
-                f"Saving step {self._step} to {self._root} failed: {_cause(error)}. The older "
+                f"Saving step {self._step} to {self.root} failed: {_cause(error)}. The older "
                 "checkpoints are intact. Fix the cause and run the same command again."
             ) from error
 

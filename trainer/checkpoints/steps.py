@@ -10,23 +10,20 @@ from etils import epath
 
 from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, read_record
 from meshfit.configs.errors import UsageError, some_of
-from meshfit.store import store_of
+from meshfit.store import absolute, store_of
 
 _OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}
 _LEFTOVER = re.compile(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+")
 
 
 def _names(folder: epath.Path) -> set[str]:
-    try:
-        return {entry.name for entry in folder.iterdir()}
-    except FileNotFoundError:
-        return set()
+    return store_of(folder).names(folder)
 
 
 def _numbered(root: epath.Path) -> list[int]:
     """Our step folders, sound or not. One with only somebody else's files in it is not ours."""
-    numbers = (int(name) for name in _names(root) if re.fullmatch(r"0|[1-9][0-9]*", name))
-    folders = {n: _names(root / str(n)) for n in numbers if (root / str(n)).is_dir()}
+    numbers = (int(n) for n in store_of(root).folders(root) if re.fullmatch(r"0|[1-9][0-9]*", n))
+    folders = {n: _names(root / str(n)) for n in numbers}
     return sorted(n for n, inside in folders.items() if not inside or inside & _OURS)
 
 
@@ -40,8 +37,8 @@ def list_damaged(root: epath.Path) -> list[str]:
 
 def set_aside(root: epath.Path, step: int) -> str:
     names = (f"damaged-{step}-{n}" if n > 1 else f"damaged-{step}" for n in itertools.count(1))
-    name = next(name for name in names if not (root / name).exists())
-    (root / str(step)).rename(root / name)
+    name = next(name for name in names if name not in _names(root))
+    store_of(root).move_step(root / str(step), root / name)
     return name
 
 
@@ -51,7 +48,7 @@ def clear_leftovers(root: epath.Path) -> None:
         str(step) for step in _numbered(root) if store_of(root).is_unfinished(root / str(step))
     ]
     for name in [*filter(_LEFTOVER.fullmatch, _names(root)), *unfinished]:
-        (root / name).rmtree()
+        store_of(root).remove_folder(root / name)
 
 
 def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> None:
@@ -72,6 +69,14 @@ def read_best(root: epath.Path) -> dict[str, Any] | None:
 def describe_best(best: Mapping[str, Any]) -> str:
     split, name, _ = best["metric"]
     return f"{split}/{name} {best['value']:.4g} at step {best['step']}"
+
+
+def locate(path: str) -> tuple[epath.Path, str]:
+    """The run and the step that the path of a run, or of one of its steps, stands for."""
+    given = epath.Path(path)
+    if given.parent.name == "checkpoints" and re.fullmatch(r"\d+|best|latest", given.name):
+        return absolute(given.parent.parent), given.name
+    return absolute(path), "latest"
 
 
 def find_step(root: epath.Path, which: int | str) -> int:

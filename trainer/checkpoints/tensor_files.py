@@ -11,6 +11,7 @@ from etils import epath
 from meshfit.checkpoints.lazy import Lazy
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError, some_of
+from meshfit.store import store_of
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MOST_INDEX_BYTES = 32 * 2**20
@@ -116,11 +117,11 @@ def read_file(file: epath.Path) -> dict[str, Lazy]:
 
     _require(file)
     try:
-        opened = safetensors.safe_open(os.fspath(file), "numpy")
+        opened = safetensors.safe_open(store_of(file).fetch(file), "numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise UsageError(
             f"{file} cannot be read as safetensors ({error}). It is another format, a Git LFS "
-            "pointer or a download that was cut short. Use a local safetensors or .npz file."
+            "pointer or a download that was cut short. Use a safetensors or .npz file."
         ) from None
 
     def read(name: str, index: Any) -> np.ndarray:

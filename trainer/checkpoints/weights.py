@@ -34,8 +34,8 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UsageError(f"The weights {found} do not exist. Check init_from, or the path given.")
     if file.suffix == ".json":
         return tensor_files.read_shards(file)
-    if zipfile.is_zipfile(file) and file.suffix != ".safetensors":
-        return _read_npz(Path(file))
+    if file.suffix != ".safetensors" and zipfile.is_zipfile(local := store_of(file).fetch(file)):
+        return _read_npz(Path(local))
     return tensor_files.read_file(file)
 
 

@@ -1,17 +1,19 @@
 """The files of a run directory, other than its checkpoints."""
 
 import contextlib
-import json
 import os
+import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.cluster import hosts
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError, some_of
-from meshfit.store import InUseError, absolute, store_of
+from meshfit.store import absolute, store_of
+from meshfit.store.errors import InUseError, is_outage
 
 
 class Workdir:
@@ -41,10 +43,10 @@ class Workdir:
             runs = [path for path in near if path.is_dir() and (path / "starts.jsonl").exists()]
             hint = f"Did you mean {some_of(runs, 4)}?" if runs else "Give a run's workdir."
             raise UsageError(f"{self.path} is not a run directory: it has no config.json. {hint}")
-        return stored.parse_json(self.config.read_bytes(), self.config)
+        return stored.read_config(self.config)
 
     def write_config(self, saved: dict[str, Any]) -> None:
-        self.store.write_whole(self.config, json.dumps(saved, indent=2).encode() + b"\n")
+        self.store.write_whole(self.config, stored.dump(saved))
 
     def refuse_foreign_files(self) -> None:
         """Another tool's config.json or metrics.jsonl must not be overwritten."""
@@ -64,22 +66,39 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system drops the lock however its process ends."""
+        """Keeps other runs out, and clears what a killed one left."""
         with contextlib.ExitStack() as held:
             hosts.from_lead(lambda: self._lock(held))
-            if False in (seen := hosts.exchange(self.store.has_folder(self.checkpoints))):
-                raise UsageError(
-                    f"Host {seen.index(False)} cannot see workdir={str(self.path)!r}. Every host "
-                    "writes part of a checkpoint, so use a file system that all of them share."
-                )
+            if hosts.count() > 1:
+                self._require_shared()
             yield
+
+    def _require_shared(self) -> None:
+        """By a new file, since a host may have a folder of its own at the same path."""
+
+        def mark() -> str:
+            self.store.write_whole(self.path / (name := f".roll-call-{uuid.uuid4().hex}"), b"")
+            return name
+
+        file = self.path / hosts.from_lead(mark)
+        seen = hosts.exchange(self.store.sees(file))
+        hosts.from_lead(file.unlink)
+        if False in seen:
+            raise UsageError(
+                f"Host {seen.index(False)} cannot see workdir={str(self.path)!r}. Every host "
+                "writes part of a checkpoint, so use a file system that all of them share."
+            )
 
     def _lock(self, held: contextlib.ExitStack) -> None:
         try:
             self.refuse_foreign_files()
             self.store.make_folder(self.checkpoints)
             is_locked = self.store.lock(self.path, held)
+            steps.clear_leftovers(self.checkpoints)
+            self.store.require_saving(self.checkpoints)
         except OSError as error:
+            if is_outage(error):
+                raise
             raise UsageError(
                 f"workdir={str(self.path)!r} cannot be written: {error.strerror or error}. "
                 "Choose another, or fix its permissions."

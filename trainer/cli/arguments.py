@@ -11,14 +11,19 @@ _CONFIG_COMMANDS = {
     "evaluate": "Print the metrics of a checkpoint, one JSON line per split.",
     "verify": "Check that every strategy computes the same step. Exits 1 if not.",
     "plan": "Show what fits on a device, without allocating anything.",
+    "predict": "Write a checkpoint's outputs for a split, as Parquet.",
     "export": "Write a checkpoint's model as safetensors.",
 }
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdigit() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least {least}")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    return _whole(text, 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,12 +50,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--cpu-devices", type=_positive, metavar="N", help="run on N virtual CPU devices"
         )
-    for name in ("evaluate", "export"):
+    for name in ("evaluate", "export", "predict"):
         made[name].add_argument(
             "--step", default="latest", help="latest (default), best or a number"
         )
     made["evaluate"].add_argument("--split", action="append", help="default: every split but train")
     made["export"].add_argument("--out", required=True, metavar="FILE.safetensors")
+    made["predict"].add_argument("--split", required=True, metavar="NAME")
+    made["predict"].add_argument("--out", required=True, metavar="FILE.parquet")
     made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
     made["plan"].add_argument(
         "--topology", help="plan for devices that are not there, as in h100:2x8 or v5e:4x4"
@@ -61,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--processes", type=_positive, required=True, metavar="N")
     launch.add_argument(
         "--cpu-devices", type=_positive, metavar="M", help="virtual CPU devices for each"
+    )
+    launch.add_argument(
+        "--restarts", type=_whole, default=0, metavar="N", help="after a crash or a stall"
     )
     launch.add_argument("program", nargs="+", metavar="COMMAND", help="after --")
 

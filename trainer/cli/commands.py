@@ -54,6 +54,18 @@ def evaluate(arguments: Namespace) -> int:
     return 0
 
 
+def predict(arguments: Namespace) -> int:
+    if not arguments.out.endswith(".parquet"):
+        raise UsageError(f"--out {arguments.out} must end in .parquet, the format that it writes.")
+    trainer = _load_trainer(arguments)
+    from meshfit.console import say
+    from meshfit.trainer import write_predictions
+
+    count = write_predictions(trainer, arguments.split, arguments.out)
+    say(f"Wrote {count:,} rows from step {trainer.step} to {arguments.out}.")
+    return 0
+
+
 def verify(arguments: Namespace) -> int:
     # On a laptop there would be nothing to compare. Accelerators are not affected.
     if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
@@ -92,9 +104,9 @@ def export(arguments: Namespace) -> int:
 
 
 def launch(arguments: Namespace) -> int:
-    from meshfit.cluster.launch import launch
+    from meshfit.cluster.restarts import launch
 
-    return launch(arguments.program, arguments.processes, arguments.cpu_devices)
+    return launch(arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts)
 
 
 def report(arguments: Namespace) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from meshfit.cli import arguments, commands
+from meshfit.cluster import attempts
 from meshfit.configs.errors import RunError, UsageError
 
 
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(getattr(commands, parsed.command)(parsed))
     except (UsageError, RunError) as error:
         print(f"meshfit: error: {error}{_origin(error)}", file=sys.stderr)
+        attempts.tell_of(error)
         status = 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         status = 130

@@ -1,10 +1,8 @@
 """Ends every host when one fails, instead of leaving them waiting for it."""
 
 import contextlib
-import itertools
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -12,19 +10,17 @@ from typing import Any, NoReturn
 import jax
 
 from meshfit.cluster import hosts
-from meshfit.configs.errors import RunError
+from meshfit.cluster.heartbeat import Heartbeat
+from meshfit.configs.errors import RunError, some_of
 
-_OWN_ERROR_SECONDS = 2  # A host about to meet the same error has this long to raise it itself.
 _LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
 _LAST_OUT_SECONDS = 1
-_SILENT_SECONDS = 12
-_watches = itertools.count()
 # Process 0 runs the coordinator. Asking JAX for the id would start its backends, which needs
 # every host, so it is noted whenever it is known.
 _process_id: int | None = None
 
 
-def leave(status: int) -> NoReturn:
+def leave(status: int, patience: float = _LEAVING_SECONDS) -> NoReturn:
     """Exits after a failure. A normal exit would wait for hosts that may never come."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -33,7 +29,7 @@ def leave(status: int) -> NoReturn:
         sys.exit(status)
     with contextlib.suppress(Exception):
         # A launcher may kill the rest once one has gone, so let each print the cause first.
-        hosts.client().wait_at_barrier("meshfit/leaving", _LEAVING_SECONDS * 1000)
+        hosts.client().wait_at_barrier("meshfit/leaving", int(patience * 1000))
     if not _process_id:
         time.sleep(_LAST_OUT_SECONDS)  # JAX aborts any host that outlives the coordinator.
     os._exit(status)
@@ -51,67 +47,45 @@ def leave_on_uncaught_errors(process_id: int | None) -> None:
 
 
 @contextlib.contextmanager
-def failing_together() -> Iterator[None]:
+def failing_together() -> Iterator[Heartbeat | None]:
     """If the block fails on one host, the others, which would hang in it, exit with its reason."""
     global _process_id
     if hosts.count() == 1:
-        yield
+        yield None
         return
     if _process_id is None:
         _process_id = jax.process_index()
-    watch = _Watch()
-    watch.start()
+    heartbeat = Heartbeat(_leave_for)
+    heartbeat.start()
     try:
-        yield
+        yield heartbeat
     except BaseException as error:
-        if _is_lost_contact(error):
-            cause = watch.read("failure") or "Lost contact with another host, which has died."
+        if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
+            raise  # The hosts have agreed to stop.
+        # JAX raises a failed collective as one of these, but much else too.
+        is_jaxs = type(error) in (jax.errors.JaxRuntimeError, ValueError)
+        if is_jaxs and (cause := _cause_elsewhere(heartbeat, error)):
             raise RunError(f"{cause} Run the same command again to resume.") from error
-        watch.write("failure", f"Host {jax.process_index()} failed: {error!s:.2000}")
+        heartbeat.write("failure", f"Host {jax.process_index()} failed: {error!s:.2000}")
         raise
     finally:
-        watch.done.set()
-        watch.join()
+        heartbeat.done.set()
+        heartbeat.join()
 
 
-class _Watch(threading.Thread):
-    def __init__(self) -> None:
-        super().__init__(name="meshfit-watch", daemon=True)
-        self.done = threading.Event()
-        self._store, self._folder = hosts.client(), f"meshfit/watch/{next(_watches)}"
-        self._host, self._neighbour = jax.process_index(), (jax.process_index() + 1) % hosts.count()
+def _leave_for(failure: str) -> NoReturn:
+    print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
+    leave(1)
 
-    def read(self, key: str) -> str | None:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            return self._store.key_value_try_get(f"{self._folder}/{key}")
+
+def _cause_elsewhere(heartbeat: Heartbeat, error: BaseException) -> str | None:
+    """None if every host is alive, in which case the error is this one's own."""
+    if failure := heartbeat.read("failure"):
+        return None if str(error)[:2000] in failure else failure
+    silent = [host for host, heard in enumerate(heartbeat.listen()) if heard is None]
+    if not silent:
         return None
-
-    def write(self, key: str, value: str, again: bool = False) -> None:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            self._store.key_value_set(f"{self._folder}/{key}", value, allow_overwrite=again)
-
-    def run(self) -> None:
-        heard: str | None = None
-        silence = 0
-        for beat in itertools.count():
-            if self.done.wait(1):
-                return
-            if (failure := self.read("failure")) and not self.done.wait(_OWN_ERROR_SECONDS):
-                print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
-                leave(1)
-            self.write(f"beat/{self._host}", str(beat), again=True)
-            last, heard = heard, self.read(f"beat/{self._neighbour}")
-            silence = silence + 1 if heard == last else 0
-            # Only a word of warning: it may just be busy. JAX's heartbeat is the one that decides.
-            if silence == _SILENT_SECONDS:
-                print(
-                    f"meshfit: warning: Host {self._neighbour} has been silent for {silence} s. If "
-                    "it has died, JAX will now end this host; the same command then resumes.",
-                    file=sys.stderr,
-                    flush=True,
-                )
-
-
-def _is_lost_contact(error: BaseException) -> bool:
-    signs = ("Gloo", "NCCL", "Connection closed by peer", "Connection reset", "CoordinationService")
-    return any(sign in str(error) for sign in signs) and not isinstance(error, RunError)
+    # With host 0 gone, nobody can be heard.
+    which = 0 if jax.process_index() in silent else some_of(silent)
+    first_line = str(error).partition("\n")[0]
+    return f"Lost contact with another host: host {which} has died or hangs ({first_line:.300})."

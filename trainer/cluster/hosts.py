@@ -7,15 +7,16 @@ waiting for the steps in flight.
 import itertools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 
+from meshfit.cluster import activity
 from meshfit.configs.errors import RunError, UsageError
 
 T = TypeVar("T")
-_channel_numbers = itertools.count()
+_channel_numbers: Iterator[object] = itertools.count()
 
 
 def count() -> int:
@@ -65,12 +66,13 @@ class Channel:
 
     def _wait(self, store: Any, key: str) -> str:
         # Short waits, so that signals and cancellation are seen. A dead host is JAX's to notice.
-        while not (self._cancelled and self._cancelled.is_set()):
-            try:
-                return store.blocking_key_value_get(key, 1000)
-            except jax.errors.JaxRuntimeError as error:
-                if not is_timeout(error):
-                    raise
+        with activity.doing(activity.Doing.HOSTS):
+            while not (self._cancelled and self._cancelled.is_set()):
+                try:
+                    return store.blocking_key_value_get(key, 1000)
+                except jax.errors.JaxRuntimeError as error:
+                    if not is_timeout(error):
+                        raise
         raise RunError("The exchange with the other hosts was cancelled.")
 
 
@@ -93,6 +95,19 @@ def _main_channel() -> Channel:
     if not _main:
         _main.append(Channel())
     return _main[0]
+
+
+def meet(name: str, seconds: float) -> bool:
+    """For hosts that were stopped anywhere: whether all come here, by the same name, in time. If
+    so, their exchanges start afresh."""
+    global _channel_numbers
+    try:
+        client().wait_at_barrier(name, int(seconds * 1000))
+    except jax.errors.JaxRuntimeError:
+        return False
+    _channel_numbers = (f"{name}/{number}" for number in itertools.count())
+    _main.clear()
+    return True
 
 
 def from_lead(function: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """Reads the job that this process belongs to from what its launcher put in the environment."""
 
 import dataclasses
+import re
 import zlib
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ COORDINATOR, PROCESSES, PROCESS_ID = (
     "JAX_NUM_PROCESSES",
     "JAX_PROCESS_ID",
 )
+_LOOPBACK = "127.0.0.1"  # A job on one node stays there.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,23 +60,26 @@ def _number(env: Mapping[str, str], *names: str) -> int | None:
 def _explicit(env: Mapping[str, str]) -> Job | None:
     if PROCESSES not in env and PROCESS_ID not in env:
         return None
+    if _number(env, PROCESSES) == 1 and PROCESS_ID not in env:
+        return Job("explicit coordinates", 1)
     process_id = _number(env, PROCESS_ID, "JOB_COMPLETION_INDEX")
     return explicit(env.get(COORDINATOR), _number(env, PROCESSES), process_id)
 
 
-def _coordinator(env: Mapping[str, str], one_node: bool, *job_keys: str) -> str | None:
-    """A job on one node stays on loopback, on a port that other jobs are unlikely to pick."""
-    if COORDINATOR in env or not one_node:
+def _coordinator(env: Mapping[str, str], host: str | None, *job_keys: str) -> str | None:
+    """On a port that other jobs are unlikely to pick."""
+    if COORDINATOR in env or not host:
         return env.get(COORDINATOR)
     job = "/".join(env.get(key, "") for key in job_keys)
-    return f"127.0.0.1:{env.get('JAX_COORDINATOR_PORT', 61440 + zlib.crc32(job.encode()) % 4096)}"
+    return f"{host}:{env.get('JAX_COORDINATOR_PORT', 61440 + zlib.crc32(job.encode()) % 4096)}"
 
 
 def _open_mpi(env: Mapping[str, str]) -> Job | None:
     if (count := _number(env, "OMPI_COMM_WORLD_SIZE")) is None:
         return None
     one_node = _number(env, "OMPI_COMM_WORLD_LOCAL_SIZE") == count
-    coordinator = _coordinator(env, one_node, "PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")
+    host = _LOOPBACK if one_node else None
+    coordinator = _coordinator(env, host, "PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")
     if coordinator is None and count > 1 and "OMPI_MCA_orte_hnp_uri" not in env:
         raise UsageError(
             "This Open MPI does not say where rank 0 runs. Add "
@@ -89,10 +94,11 @@ def _slurm(env: Mapping[str, str]) -> Job | None:
     if "SLURM_STEP_NODELIST" not in env:
         return None
     count = _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
-    one_node = _number(env, "SLURM_STEP_NUM_NODES") == 1
-    coordinator = _coordinator(env, one_node, "SLURM_JOB_ID", "SLURM_STEP_ID")
-    rank = _number(env, "SLURM_PROCID")
-    return Job("Slurm", count, rank, coordinator, "deactivate" if coordinator else "slurm")
+    # JAX's own reading of the list drops what follows a range, as in "node[1-4]-ib".
+    first = re.sub(r"\[(\d+)[^][]*\]", r"\1", env["SLURM_STEP_NODELIST"]).partition(",")[0]
+    host = _LOOPBACK if _number(env, "SLURM_STEP_NUM_NODES") == 1 else first
+    coordinator = _coordinator(env, host, "SLURM_JOB_ID", "SLURM_STEP_ID")
+    return Job("Slurm", count, _number(env, "SLURM_PROCID"), coordinator)
 
 
 def forgot_srun(env: Mapping[str, str]) -> bool:
@@ -113,6 +119,5 @@ def _tpu(env: Mapping[str, str]) -> Job | None:
 
 def _kubernetes(env: Mapping[str, str]) -> Job | None:
     if "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:
-        # JAX's detector for it has no name to be asked for by.
         return Job("Kubernetes", coordinator=env.get(COORDINATOR), detection=None)
     return None

@@ -1,6 +1,5 @@
 """Joins this process to its job."""
 
-import importlib.util
 import os
 import socket
 import sys
@@ -10,7 +9,7 @@ import warnings
 import jax
 
 from meshfit import console
-from meshfit.cluster import failures, gpus, hosts, jobs
+from meshfit.cluster import attempts, failures, gpus, hosts, jobs, kubernetes
 from meshfit.configs.errors import UsageError
 
 # JAX's 100 seconds would keep a job's other hosts waiting that long for a dead one.
@@ -31,10 +30,14 @@ def initialize(
     processes: by default MESHFIT_JOIN_TIMEOUT, or 300.
     """
     console.speak_only_if(hosts.is_lead)
+    attempts.tell_of_uncaught_errors()
     if jax.distributed.is_initialized():
         return
     given = (coordinator, processes, process_id)
     job = jobs.detect(os.environ) if given == (None,) * 3 else jobs.explicit(*given)
+    timeout = timeout or float(os.environ.get("MESHFIT_JOIN_TIMEOUT", 300))
+    if job and job.launcher == "Kubernetes":
+        job = kubernetes.complete(job, timeout)
     if job is None or job.processes == 1:
         if jobs.forgot_srun(os.environ):
             warnings.warn(
@@ -43,12 +46,7 @@ def initialize(
                 stacklevel=2,
             )
         return
-    if job.launcher == "Kubernetes" and not importlib.util.find_spec("kubernetes"):
-        raise UsageError(
-            "This is an indexed Kubernetes job. Install meshfit's k8s extra so that it can find "
-            f"the other pods, or set {jobs.COORDINATOR} and {jobs.PROCESSES}."
-        )
-    if _connect(job, timeout or float(os.environ.get("MESHFIT_JOIN_TIMEOUT", 300))):
+    if _connect(job, timeout):
         failures.leave_on_uncaught_errors(job.process_id)
         if job.processes and job.process_id is not None:
             _take_gpus(job.process_id, job.processes)
@@ -84,6 +82,8 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
             coordinator_bind_address=job.coordinator if on_loopback else None,
         )
     except RuntimeError as error:
+        if job.launcher == "Kubernetes" and "headless service" in str(error):
+            raise UsageError(str(error)) from None  # JAX's message has the lines to add.
         if not _is_too_late(error):
             raise
         if job.launcher == "a TPU VM" and jax.process_count() == 1:

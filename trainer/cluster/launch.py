@@ -50,35 +50,51 @@ def environments(
     return result
 
 
-def launch(command: Sequence[str], processes: int, cpu_devices: int | None) -> int:
-    """Runs `command` in every process. Returns the status of the first to fail, or 0."""
-    children: list[subprocess.Popen[bytes]] = []
+class Launcher:
+    """From when it is made, it passes this process's signals on to the job."""
 
-    def pass_on(number: int, _: object) -> None:
-        for child in children:
-            with contextlib.suppress(ProcessLookupError):
-                child.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+    def __init__(self, command: Sequence[str], processes: int, cpu_devices: int | None) -> None:
+        self.signal = 0
+        self._command, self._processes, self._cpu_devices = command, processes, cpu_devices
+        self._installed = [] if cpu_devices else gpus.installed_gpus()
+        self._children: list[subprocess.Popen[bytes]] = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._pass_on)
 
-    installed = [] if cpu_devices else gpus.installed_gpus()
-    envs = environments(os.environ, processes, cpu_devices, installed, _free_port())
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, pass_on)
-    relays = []
-    try:
-        children.extend(_start(command, env) for env in envs)
-        for index, child in enumerate(children):
-            for pipe, out in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
-                relays.append(threading.Thread(target=_relay, args=(pipe, out.buffer, index)))
-                relays[-1].daemon = True
-                relays[-1].start()
-        return _wait(children)
-    finally:
-        for child in children:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)  # The group: whatever it started goes too.
-            child.wait()
-        for relay in relays:
-            relay.join(timeout=2)
+    def _pass_on(self, number: int, _: object) -> None:
+        self.signal = signal.SIGTERM if number == signal.SIGHUP else number
+        for child in self._children:
+            child.send_signal(self.signal)
+
+    def run(self, more: Mapping[str, str]) -> int:
+        """Runs the command in every process, with `more` in its environment. Returns the status
+        of the first to fail, or 0."""
+        envs = environments(
+            {**os.environ, **more},
+            self._processes,
+            self._cpu_devices,
+            self._installed,
+            _free_port(),
+        )
+        children = self._children = []
+        relays = []
+        try:
+            children.extend(_start(self._command, env) for env in envs)
+            if self.signal:  # It came while they were being started.
+                return 128 + self.signal
+            for index, child in enumerate(children):
+                for pipe, out in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
+                    relays.append(threading.Thread(target=_relay, args=(pipe, out.buffer, index)))
+                    relays[-1].daemon = True
+                    relays[-1].start()
+            return _wait(children)
+        finally:
+            for child in children:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)  # The group: what it started goes too.
+                child.wait()
+            for relay in relays:
+                relay.join(timeout=2)
 
 
 def _free_port() -> int:

@@ -49,6 +49,18 @@ def is_numeric(array: np.ndarray) -> bool:
     return array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating)
 
 
+def not_finite(example: Any) -> list[str]:
+    """The fields that hold a NaN or an infinity."""
+    found: list[str] = []
+
+    def look(name: str, value: Any) -> None:
+        if is_numeric(array := np.asarray(value)) and not np.isfinite(array).all():
+            found.append(name)
+
+    map_fields(look, example)
+    return found
+
+
 def where(split: str, field: str | None = None, index: Any = None) -> str:
     parts = [
         "The source" if split == UNNAMED else f"Split {split!r}",

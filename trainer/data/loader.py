@@ -7,7 +7,7 @@ block     the batches of one or more steps, as device arrays with axes (shard, s
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,8 +15,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from meshfit.cluster import hosts
+from meshfit.cluster.activity import Doing, doing
 from meshfit.configs.errors import UsageError
-from meshfit.data.fields import Fields, where
+from meshfit.data.fields import Fields, not_finite, where
+from meshfit.data.mixtures import MixedOrder
 from meshfit.data.order import Order
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
@@ -37,7 +39,14 @@ class Loader:
         *,
         position: int = 0,
         training: bool,
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
+        """`origin` is where a mixture's parts stood when its shares were set."""
+        if source.mixture and not training:
+            raise UsageError(
+                f"{where(fields.split)} is a mixture, which has no end. Evaluate each of its "
+                "parts, or meshfit.data.take(mixture, n)."
+            )
         self.source, self.fields, self.shards = source, fields, shards
         self.cancelled = threading.Event()
         self._position = position
@@ -53,12 +62,22 @@ class Loader:
         self._workers = Workers(source, fields.split, config.seed, count, config.loader.processes)
         if source.is_stream:
             self._cursor = Cursor(source.raw, fields.split, shards, position)
+        elif source.mixture:
+            self._order: Any = MixedOrder(source.mixture, config.seed, config.shuffle, origin)
         else:
             self._order = Order(len(source.raw), config.seed, training and config.shuffle)
         self._read_ahead: dict[int, Any] = {}
 
     def example(self) -> Any:
         """The shapes of one example, at the longest bucket. What it reads is not read again."""
+        with doing(Doing.DATA):
+            return self._example()
+
+    def _example(self) -> Any:
+        if mixture := self.source.mixture:  # Better to find now that its parts do not go together.
+            starts = np.array(list(mixture.starts.values()))
+            firsts = self._workers.prepare([(0, i, None) for i in starts.tolist()])
+            self._stack(firsts, starts, longest_bucket=True)
         position = self._position + int(self._own_rows[0] if len(self._own_rows) else 0)
         positions = np.array([position])
         if self._is_table:
@@ -80,7 +99,7 @@ class Loader:
         They end at the run's multiples of `per_block`, which is where hooks tend to fall.
         """
         size = self.shards.batch_size
-        rows = self._padded_rows(size)
+        rows = self.shards.padded_rows(size)
         for start in range(-(first_step % per_block), steps, per_block) if steps > 0 else ():
             done = max(start, 0)
             count = min(start + per_block, steps) - done
@@ -103,7 +122,7 @@ class Loader:
                 batch, mask, found = self._read_stream(start, need_all=False)
             elif (found := min(size, len(self.source.raw) - start)) > 0:
                 mask = self._rows < found
-                batch = self._read(start + self._padded_rows(found))
+                batch = self._read(start + self.shards.padded_rows(found))
             if found <= 0:
                 return
             yield self.shards.place((batch, mask)), found
@@ -111,10 +130,17 @@ class Loader:
     def close(self) -> None:
         self._workers.close()
 
-    def _padded_rows(self, real: int) -> np.ndarray:
-        """Padding repeats real rows, since made-up ones can give NaN gradients even when masked."""
-        own = self._rows[self._rows < real]
-        return np.resize(own, self._rows.shape)  # Zeros, the first row, if this host has none.
+    def name_next_batch(self) -> tuple[list[Any], list[str]]:
+        """All of its examples, and those of them that have a value which is not finite."""
+        positions = self._position + np.arange(self.shards.batch_size)
+        if self.source.is_stream:
+            return positions.tolist(), []
+        names = self._labels(self._order[positions]).tolist()
+        return names, [
+            f"{name} (field {fields[0]!r})" if fields[0] else str(name)
+            for name, example in zip(names, self._examples(positions), strict=True)
+            if (fields := not_finite(example))
+        ]
 
     def _read(self, positions: np.ndarray) -> Any:
         if self._is_table:
@@ -152,6 +178,16 @@ class Loader:
 
     def _collate(self, examples: list[Any], positions: Any, longest_bucket: bool = False) -> Any:
         indices = positions if self.source.is_stream else self._order[positions]
+        return self._stack(examples, indices, longest_bucket)
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        """What errors call the examples."""
+        if not self.source.mixture:
+            return indices
+        return np.array([self.source.label(index) for index in indices.tolist()], object)
+
+    def _stack(self, examples: list[Any], indices: np.ndarray, longest_bucket: bool) -> Any:
+        indices = self._labels(indices)
         if buckets := self.source.buckets:
             pairs = zip(examples, indices, strict=True)
             sequences = [buckets.sequences(example, i, self.fields) for example, i in pairs]

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from meshfit.cluster import activity
+
 _AHEAD = 2
 
 
@@ -26,7 +28,7 @@ def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Ite
 
     def consume() -> Iterator[Any]:
         while True:
-            item, error = ready.get()
+            item, error = _wait_for(ready)
             if error:
                 raise error
             if item is None:
@@ -45,3 +47,12 @@ def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Ite
                 ready.get_nowait()
             thread.join(timeout=2.5)
         ready.queue.clear()
+
+
+def _wait_for(ready: queue.Queue[Any]) -> Any:
+    with activity.doing(activity.Doing.DATA):
+        while True:
+            try:
+                return ready.get(timeout=0.5)
+            except queue.Empty:
+                activity.own().cut_if_wanted()

@@ -1,5 +1,6 @@
 """Which rows of a batch go to which device."""
 
+import functools
 from typing import Any
 
 import jax
@@ -21,12 +22,23 @@ class Shards:
 
     def local(self) -> list[int]:
         """The shards that this host's devices hold."""
+        return list(self._slots)
+
+    @functools.cached_property
+    def _slots(self) -> dict[int, slice]:
         indices = self.sharding.addressable_devices_indices_map((self.count,)).values()
-        return sorted({index[0].start or 0 for index in indices if index})
+        shards = sorted({index[0].start or 0 for index in indices if index})
+        return {shard: slice(i, i + 1) for i, shard in enumerate(shards)}
 
     def local_rows(self) -> np.ndarray:
         """This host's row numbers in the batch, with axes (shard, 1, row)."""
         return np.array(self.local())[:, None, None] * self.rows + np.arange(self.rows)
+
+    def padded_rows(self, real: int) -> np.ndarray:
+        """Those to read for a batch of `real` examples. Padding repeats real rows, since made-up
+        ones can give NaN gradients even when masked."""
+        rows = self.local_rows()
+        return np.resize(rows[rows < real], rows.shape)  # The first row, if this host has none.
 
     def abstract(self, example: Any, steps: int = 1) -> Any:
         """The shapes that a block of such examples has."""
@@ -39,7 +51,7 @@ class Shards:
 
     def place(self, block: Any) -> Any:
         """Hands each device its own shard of this host's arrays, which must not be reused."""
-        slots = {shard: slice(i, i + 1) for i, shard in enumerate(self.local())}
+        slots = self._slots
         return jax.tree.map(
             lambda x: trees.from_host(
                 (self.count, *x.shape[1:]), self.sharding, lambda at: x[slots[at[0].start or 0]]

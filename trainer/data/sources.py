@@ -12,6 +12,7 @@ from meshfit.configs import values
 from meshfit.configs.errors import UsageError
 from meshfit.data.buckets import Buckets
 from meshfit.data.fields import UNNAMED, refuse_dataclass, where
+from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
 from meshfit.data.table import Table, is_table
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -37,6 +38,10 @@ class Source:
     def is_stream(self) -> bool:
         return isinstance(self.raw, Stream)
 
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.raw if isinstance(self.raw, Mixture) else None
+
     def __bool__(self) -> bool:
         return True  # Or truth would ask a stream for its length.
 
@@ -46,14 +51,25 @@ class Source:
     def __getitem__(self, index: int) -> Any:
         """An example to look at, transformed but not padded."""
         raw = Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw
-        return self.transformed(raw[index], 0, abs(index))
+        own = int(MixedOrder(raw, 0, False)[np.array(index)]) if self.mixture else index
+        return self.transformed(raw[own], 0, abs(index))
+
+    def label(self, index: int) -> int | str:
+        """An index, as the user knows it."""
+        if self.mixture is None:
+            return index
+        name, own = self.mixture.locate(index)
+        return f"{own} of {name!r}"
 
     def transformed(self, example: Any, seed: int, position: int) -> Any:
-        if self.transforms:
+        transforms = self.transforms
+        while isinstance(example, Drawn):
+            transforms, example = (*example.source.transforms, *transforms), example.example
+        if transforms:
             rng = np.random.default_rng((seed, position))
             # A transform that works in place must not change the source.
             example = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, example)
-            for function in self.transforms:
+            for function in transforms:
                 example = function(example, rng)
         return example
 
@@ -66,6 +82,8 @@ def open_source(source: Any, split: str) -> Source:
     """Checks a source from the user, and makes its raw examples readable."""
     source = _wrap(source)
     raw = source.raw
+    if source.mixture:
+        return source
     if not (isinstance(raw, Stream | Iterable) or hasattr(raw, "__getitem__")):
         refuse_dataclass(raw, where(split))
     if is_table(raw):

@@ -11,6 +11,8 @@ from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.validation import with_changes
 from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
+from meshfit.data.mixtures import Mixture, origin_of
+from meshfit.data.selections import Subset
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.table import is_table, to_host
@@ -26,18 +28,28 @@ def example_of(
     return Loader(source, fields, shards, config, training=training).example()
 
 
+def _raws(source: Any) -> Iterator[Any]:
+    if isinstance(source, Source | Subset):
+        yield from _raws(source.raw)
+    elif isinstance(source, Mixture):
+        yield from (raw for part in source.sources.values() for raw in _raws(part))
+    else:
+        yield source
+
+
+def _no_training_split(got: str) -> UsageError:
+    return UsageError(
+        f"make_data returned {got}. Return a dict from split name to source that has 'train', as "
+        "in {'train': {'x': x, 'y': y}}."
+    )
+
+
 class Splits:
+    """A user's own loop needs no "train" among them, so that is missed only when asked for."""
+
     def __init__(self, data: Any, noticed: set[str]) -> None:
-        if not isinstance(data, Mapping) or "train" not in data:
-            got = (
-                f"the keys {list(data)}"
-                if isinstance(data, Mapping)
-                else f"a {type(data).__name__}"
-            )
-            raise UsageError(
-                f"make_data returned {got}. Return a dict from split name to source that has "
-                "'train', as in {'train': {'x': x, 'y': y}}."
-            )
+        if not isinstance(data, Mapping):
+            raise _no_training_split(f"a {type(data).__name__}")
         self.data = {name: to_host(source, name) for name, source in data.items()}
         self.sources = {name: open_source(source, name) for name, source in self.data.items()}
         self.fields = {name: Fields(name, noticed) for name in self.sources}
@@ -60,13 +72,14 @@ class Splits:
     @property
     def read_live(self) -> list[Any]:
         """The user's own objects that examples are taken from as they are needed."""
-        raws = (x.raw if isinstance(x, Source) else x for x in self.data.values())
-        return [raw for raw in raws if not is_table(raw)]
+        return [raw for x in self.data.values() for raw in _raws(x) if not is_table(raw)]
 
     def example(self, name: str, config: ConfigDict, devices: Sequence[Any]) -> Any:
         return example_of(*self[name], config, devices, training=name == "train")
 
     def __getitem__(self, name: str) -> tuple[Source, Fields]:
+        if name == "train" and name not in self.sources:
+            raise _no_training_split(f"the keys {list(self.sources)}")
         if name not in self.sources:
             raise UsageError(f"make_data has no split {name!r}. {suggest(name, self.sources)}")
         return self.sources[name], self.fields[name]
@@ -77,12 +90,27 @@ class Splits:
 
     @property
     def lengths(self) -> dict[str, int | None]:
-        return {name: None if s.is_stream else len(s.raw) for name, s in self.sources.items()}
+        """None for a stream. A mixture's parts are listed as "split/part"."""
+        lengths: dict[str, int | None] = {}
+        for name, source in self.sources.items():
+            if source.mixture:
+                lengths |= {f"{name}/{part}": n for part, n in source.mixture.lengths.items()}
+            else:
+                lengths[name] = None if source.is_stream else len(source.raw)
+        return lengths
+
+    def state(self, last: Mapping[str, Any], position: int) -> dict[str, Any]:
+        """What a checkpoint keeps of the data. `last` is the same, from the run so far."""
+        mixture = self.sources["train"].mixture if "train" in self.sources else None
+        origin = mixture and origin_of(mixture, last.get("mix"), position)
+        return {"lengths": self.lengths, "mix": origin}
 
     @contextlib.contextmanager
     def training_loader(
-        self, shards: Shards, config: ConfigDict, position: int
+        self, shards: Shards, config: ConfigDict, position: int, origin: Any = None
     ) -> Iterator[Loader]:
-        loader = Loader(*self["train"], shards, config, position=position, training=True)
+        loader = Loader(
+            *self["train"], shards, config, position=position, training=True, origin=origin
+        )
         with contextlib.closing(loader):
             yield loader

@@ -1,5 +1,6 @@
 """A source made of whole arrays, which NumPy can index a batch at a time."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,13 +24,13 @@ def to_host(source: Any, split: str) -> Any:
         return source
     held: list[jax.Array] = []
 
-    def copy(_: str, column: Any) -> Any:
+    def fetch(_: str, column: Any) -> Any:
         if isinstance(column, jax.Array):
             held.append(column)
             return np.array(column)
         return column
 
-    copied = map_fields(copy, source)
+    copied = map_fields(fetch, source)
     if not held:
         return source
     notice(
@@ -65,6 +66,7 @@ class Table:
 
         self.columns = map_fields(read, to_host(source, split))
         self._length = min(lengths.values(), default=0)
+        self._rows: np.ndarray | None = None
         short, long = (f(lengths, key=lengths.__getitem__, default="") for f in (min, max))
         if lengths and lengths[short] != lengths[long]:
             raise UsageError(
@@ -82,10 +84,19 @@ class Table:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        return self._each(lambda column: column[index])
+        row = index if self._rows is None else self._rows[index]
+        return self._each(lambda column: column[row])
 
     def take(self, indices: np.ndarray) -> Any:
-        return self._each(lambda column: _take(column, indices))
+        rows = indices if self._rows is None else self._rows[indices]
+        return self._each(lambda column: _take(column, rows))
+
+    def select(self, indices: Any) -> "Table":
+        """Those rows, over the same columns."""
+        table = copy.copy(self)
+        table._rows = np.asarray(indices) if self._rows is None else self._rows[indices]
+        table._length = len(indices)
+        return table
 
     def _each(self, pick: Callable[[np.ndarray], Any]) -> Any:
         return map_fields(lambda _, x: None if x is None else pick(x), self.columns)

@@ -39,7 +39,7 @@ class Records:
         with epath.Path(name).open("rb") as file:
             file.seek(start + _HEAD)
             data, stored = file.read(end - start - _HEAD - _TAIL), file.read(_TAIL)
-        if _checksum(data) != stored:
+        if checksum(data) != stored:
             raise UsageError(
                 f"Record {record} of {name} does not match its checksum. The file is damaged: "
                 "copy or prepare the dataset again."
@@ -47,7 +47,7 @@ class Records:
         return self._features.deserialize_example_np(data)
 
 
-def _checksum(data: bytes) -> bytes:
+def checksum(data: bytes) -> bytes:
     """CRC-32C, rotated and offset as the format stores it."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)

@@ -1,12 +1,12 @@
 """Reads and transforms examples, in parallel if asked."""
 
-import concurrent.futures
 import functools
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from meshfit.configs.errors import UsageError
@@ -25,7 +25,7 @@ def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list
             examples.append(source.transformed(example, seed, position))
         except Exception as error:
             raise UsageError(
-                f"{where(split, None, index)}: reading or transforming the example raised "
+                f"{where(split, None, source.label(index))}: reading or transforming the example raised "
                 f"{type(error).__name__}: {error}"
             ) from error
     return examples
@@ -35,7 +35,7 @@ class Workers:
     def __init__(self, source: Source, split: str, seed: int, count: int, processes: bool) -> None:
         self._count = count
         self._prepare: Callable[..., list[Any]] = functools.partial(_prepare, source, split, seed)
-        self._pool: concurrent.futures.Executor | None = None
+        self._pool: Any = None
         if count and processes:
             import loky  # Unlike multiprocessing, it takes lambdas and needs no __main__ guard.
 
@@ -48,7 +48,7 @@ class Workers:
             )
             self._prepare = _prepare_in_process
         elif count:
-            self._pool = concurrent.futures.ThreadPoolExecutor(count, "meshfit-worker")
+            self._pool = ThreadPool(count)  # An executor's threads would be waited for at the exit.
 
     def prepare(self, jobs: Sequence[Job]) -> list[Any]:
         if not (self._pool and jobs):
@@ -60,8 +60,11 @@ class Workers:
         return [example for part in parts for example in part]
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown()
+        """Does not wait for a worker whose source hangs."""
+        if isinstance(self._pool, ThreadPool):
+            self._pool.terminate()
+        elif self._pool:
+            self._pool.shutdown(kill_workers=True)
 
 
 _in_this_process: list[Callable[..., list[Any]]] = []

@@ -1,17 +1,20 @@
 """Holds a trainer's state, and is alone in changing it."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from meshfit.checkpoints import steps
+from meshfit.checkpoints.lines import read_lines
+from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import compile_cache, hosts
 from meshfit.configs.errors import UsageError, some_of
@@ -40,6 +43,9 @@ class Engine:
         self._trainer = weakref.ref(trainer)
         # Set on a read-only trainer: "latest", "best" or a step.
         self.loaded_step: int | str | None = None
+        # Called before each batch of a pass over a split. It may raise, to give the pass up.
+        self.between_batches: Callable[[], None] | None = None
+        self.flush_log: Callable[[], None] | None = None
         self._is_fitting = False
         self._progress: Progress | None = None
         self._noticed: set[str] = set()
@@ -98,7 +104,7 @@ class Engine:
         )
         if is_stale or (is_data_stale and builds_on_data):
             self.build = self._new_build()
-            if self._progress and not self._progress.step:
+            if self._progress and (self._progress.parent or not self._progress.step):
                 self._progress = None  # Nothing is lost, and the seed or init_from may be new.
         if "workdir" in changed or for_training:
             self._follow_workdir(for_training)
@@ -181,6 +187,11 @@ class Engine:
             self._data_methods.pass_over(*self._splits.read_live)
         return self._splits
 
+    @property
+    def any_splits(self) -> Splits:
+        """There are none if the trainer, whose user feeds it, has no `make_data`."""
+        return self.splits if self._data_methods.overrides("make_data") else Splits({}, set())
+
     def open_split(self, split: Any) -> Any:
         """A split, given by name or as a source."""
         if isinstance(split, str):
@@ -199,18 +210,27 @@ class Engine:
         return Subject(recipe, self.config, self.devices, self.splits["train"][0], example, facts)
 
     def last_start(self) -> dict[str, Any]:
-        return self.workdir.last_start() if self.workdir else {}
+        workdir = (self._progress and self._progress.parent) or self.workdir
+        return workdir.last_start() if workdir else {}
+
+    def history(self) -> list[dict[str, Any]]:
+        if self.workdir is None:
+            return copy.deepcopy(self._progress.log) if self._progress else []
+        if self.flush_log:
+            self.flush_log()
+        return read_lines(self.workdir.metrics)
 
     def total_steps(self) -> int:
         if self.config.epochs is None:
             return self.config.steps
-        length = self.splits.lengths["train"]
-        if length is None:
-            raise UsageError("epochs needs a length, but the 'train' split is a stream. Set steps.")
+        source = self.splits["train"][0]
+        if source.is_stream or source.mixture:
+            kind = "a stream" if source.is_stream else "a mixture"
+            raise UsageError(f"epochs needs a length, but the 'train' split is {kind}. Set steps.")
         # From where the run stands, in case an earlier part had another batch size.
         held = self._progress
         step, position = (held.step, held.position) if held else (0, 0)
-        left = round(self.config.epochs * length) - position
+        left = round(self.config.epochs * len(source.raw)) - position
         return step + math.ceil(left / self.config.batch_size)
 
     def working(self) -> contextlib.AbstractContextManager[None]:
@@ -255,7 +275,9 @@ class Engine:
             if held:
                 held = progresses.moved(held, program)
             elif workdir:
-                held = progresses.restore(program, self.snapshot, self.loaded_step, tidy)
+                held = progresses.restore(program, self.snapshot, workdir, self.loaded_step, tidy)
+            if not held and self.config.resume_from:
+                held = progresses.fork(program, self.snapshot)
             weights = self.build.methods.make_weights
             self._progress = held or progresses.create(program, weights(), workdir)
         return self._progress
@@ -277,11 +299,16 @@ class Engine:
         assert held
         position = held.position + count * self.config.batch_size
         self._progress = dataclasses.replace(
-            held, state=state, step=held.step + count, position=position, is_saved=False
+            held,
+            state=state,
+            step=held.step + count,
+            position=position,
+            is_saved=False,
+            parent=None,
         )
 
-    def note_start(self) -> None:
-        self._note(config=self.snapshot.saved)
+    def note_start(self, data: dict[str, Any]) -> None:
+        self._note(config=self.snapshot.saved, hooks={**self.progress.hooks, DATA_KEY: data})
 
     def note_saved(self) -> None:
         self._note(is_saved=True)

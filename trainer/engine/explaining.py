@@ -8,12 +8,14 @@ from ml_collections import ConfigDict
 
 from meshfit.cluster import hardware
 from meshfit.configs.errors import RunError, UsageError
+from meshfit.store.errors import outages_explained
 
 
 @contextlib.contextmanager
 def explained(config: ConfigDict) -> Iterator[None]:
     try:
-        yield
+        with outages_explained("The object store"):
+            yield
     except jax.errors.UnexpectedTracerError as error:
         raise UsageError(
             "An array made in make_model or loss was kept outside the model's attributes, in "

@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
+from meshfit.cluster.activity import Doing, doing
 from meshfit.configs.errors import UsageError
 from meshfit.data.fields import Fields, where
 from meshfit.data.loader import Loader
@@ -16,29 +16,30 @@ from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
 from meshfit.data.splits import example_of
+from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import MOST_IN_FLIGHT
 from meshfit.metrics import totals
-from meshfit.model.state import State
-from meshfit.step.program import Program
 from meshfit.step.survey import gathers
 
 Split = tuple[Source, Fields]
 
 
-def evaluate(program: Program, state: State, split: Split, config: ConfigDict) -> dict[str, Any]:
+def evaluate(engine: Engine, split: Split) -> dict[str, Any]:
     examples, sums = 0, np.float64(0)
-    for result, count in _results("loss", program, state, split, config):
+    for result, count in _results("loss", engine, split):
         examples += count
         sums = sums + result.values.astype(np.float64)
     return {"examples": examples, **totals.finish(result.entries, np.asarray(sums))}
 
 
-def predict(program: Program, state: State, split: Split, config: ConfigDict) -> Any:
-    parts = [
-        jax.tree.map(lambda x, mask=mask: x[mask], outputs)
-        for (outputs, mask), _ in _results("outputs", program, state, split, config)
-    ]
-    return jax.tree.map(_join, *parts)
+def predict(engine: Engine, split: Split) -> Any:
+    return jax.tree.map(_join, *predictions(engine, split))
+
+
+def predictions(engine: Engine, split: Split) -> Generator[Any, None, None]:
+    """A batch at a time, without its padding rows."""
+    for (outputs, mask), _ in _results("outputs", engine, split):
+        yield jax.tree.map(lambda x, mask=mask: x[mask], outputs)
 
 
 def _join(*parts: np.ndarray) -> np.ndarray:
@@ -48,9 +49,8 @@ def _join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate([np.pad(part, pad) for part, pad in zip(parts, pads, strict=True)])
 
 
-def _results(
-    method: str, program: Program, state: State, split: Split, config: ConfigDict
-) -> Iterator[tuple[Any, int]]:
+def _results(method: str, engine: Engine, split: Split) -> Iterator[tuple[Any, int]]:
+    program, state, config = engine.program, engine.progress.state, engine.config
     # A microbatch's worth, which is what is known to fit.
     shards = Shards(program.strategy, -(-config.batch_size // config.microbatches))
     if config.microbatches > 1:
@@ -66,8 +66,15 @@ def _results(
     ):
         for index, (block, count) in enumerate(blocks):
             if len(in_flight) == MOST_IN_FLIGHT:
-                yield jax.device_get(in_flight.popleft())
+                yield _fetch(in_flight.popleft())
+            if engine.between_batches:
+                engine.between_batches()
             in_flight.append((function(state, block, program.replicate(np.int32(index)))[1], count))
     if not in_flight:
         raise UsageError(f"{where(split[1].split)} is empty. Give it examples or drop it.")
-    yield from jax.device_get(list(in_flight))
+    yield from map(_fetch, in_flight)
+
+
+def _fetch(result: Any) -> Any:
+    with doing(Doing.DEVICES):
+        return jax.device_get(result)

@@ -29,6 +29,8 @@ class Progress:
     hooks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_saved: bool = False
     config: dict[str, Any] | None = None  # As saved, that of the last training.
+    parent: Workdir | None = None  # The run that it was forked from, until it takes a step.
+    log: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Without a workdir.
 
     @property
     def is_lost(self) -> bool:
@@ -41,12 +43,28 @@ def create(program: Program, weights: Any, workdir: Workdir | None) -> Progress:
     return Progress(program.create(placed), weakref.ref(program), workdir)
 
 
+def fork(program: Program, snapshot: Snapshot) -> Progress:
+    """From `resume_from`, which is only read."""
+    path, which = steps.locate(given := snapshot.config.resume_from)
+    parent = Workdir(path)
+    if not hosts.from_lead(lambda: steps.list_steps(parent.checkpoints)):
+        raise UsageError(
+            f"resume_from={given!r} has no checkpoint. Give a run's workdir, or "
+            "WORKDIR/checkpoints/STEP. For weights alone, use init_from."
+        )
+    found = restore(program, snapshot, parent, which, tidy=False)
+    assert found
+    # Those steps are the other run's.
+    hooks = {key: x for key, x in found.hooks.items() if key not in (BEST_KEY, KEPT_KEY)}
+    return dataclasses.replace(
+        found, workdir=snapshot.workdir, hooks=hooks, is_saved=False, parent=parent
+    )
+
+
 def restore(
-    program: Program, snapshot: Snapshot, which: int | str | None, tidy: bool
+    program: Program, snapshot: Snapshot, workdir: Workdir, which: int | str | None, tidy: bool
 ) -> Progress | None:
     """`which` is "latest", "best" or a step. None is the latest, if there is any."""
-    workdir = snapshot.workdir
-    assert workdir
     root, target = workdir.checkpoints, restoring.Target(program.layout, snapshot.saved)
     if which in (None, "latest"):
         found = restoring.restore_newest(root, target, tidy)

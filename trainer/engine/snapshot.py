@@ -21,6 +21,7 @@ _HARMLESS = (
     "shuffle",
     "steps_per_call",
     "workdir",
+    "stall_seconds",
     "trainer",
 )
 _HARMLESS_SECTIONS = ("checkpoint.", "loader.", "profile.")
@@ -42,7 +43,10 @@ class Snapshot:
             registry.find(config.strategy.name)
         optimizers.find_alias(config.optimizer)
         workdir = Workdir(config.workdir) if config.workdir else None
-        return cls(config, stored.to_json(config), devices, workdir, _values(given))
+        saved = stored.to_json(config)
+        if workdir:
+            stored.dump(saved)  # Refuses now what could not be read back.
+        return cls(config, saved, devices, workdir, _values(given))
 
     def changed_keys(self, given: ConfigDict) -> set[str]:
         old, new = self._values, _values(given)

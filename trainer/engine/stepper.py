@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshfit.configs.errors import RunError
+from meshfit.cluster import activity
+from meshfit.cluster.activity import Doing
+from meshfit.configs.errors import NonFiniteError
 from meshfit.engine.engine import Engine
 from meshfit.engine.window import Window
 from meshfit.metrics import totals
@@ -31,11 +33,17 @@ class Clock:
     waiting: float = 0.0  # For data; part of `seconds`.
 
 
+class BadStepError(NonFiniteError):
+    """The guard has stopped the run, which stands at the step before."""
+
+
 class Stepper:
     def __init__(
-        self, engine: Engine, facts: Survey, blocks: Iterator[tuple[Any, int]], per_call: int
+        self, engine: Engine, facts: Survey | None, blocks: Iterator[tuple[Any, int]], per_call: int
     ) -> None:
+        """In a user's own loop, `facts` are not known until the first batch."""
         self.program, self.facts, self.per_call = engine.program, facts, per_call
+        self.last_report: Any = None
         self.window, self.clock = Window(), Clock()
         self.columns = Columns((), (), ())  # Known from the first report.
         # The last step whose report has been read, and the mean loss of its call.
@@ -49,6 +57,8 @@ class Stepper:
             lambda *ends: engine.program.replicate(np.array(ends, np.int32))
         )
         self._is_warm = False
+        self._compiled: set[Any] = set()
+        self._activity = activity.own()
 
     def advance(self, until: int) -> bool:
         """Makes one call, which goes no further than step `until`. False if the data has ended."""
@@ -65,10 +75,13 @@ class Stepper:
         count = min(self._length - self._used, until - step)
         span = slice(self._used, self._used + count)
         ends = self._span(span.start, span.stop) if self.per_call > 1 else None
-        with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
-            report = self._engine.take_steps(self._block, ends, count)
-        self._used += count
-        self._in_flight.append((report, span))
+        shapes = tuple(x.shape for x in jax.tree.leaves(self._block))
+        with self._activity(Doing.DEVICES if shapes in self._compiled else Doing.COMPILING):
+            with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
+                self.last_report = self._engine.take_steps(self._block, ends, count)
+            self._used += count
+            self._in_flight.append((self.last_report, span))
+        self._compiled.add(shapes)
         # A call of several steps is long enough to hide the host's work, and delays a signal.
         most = MOST_IN_FLIGHT if self.per_call == 1 else 2
         if len(self._in_flight) >= most:
@@ -81,7 +94,7 @@ class Stepper:
 
     def close(self) -> None:
         """Lets go of the batch on the devices, which hooks would otherwise keep alive."""
-        self._block = None
+        self._block = self.last_report = None
         self._in_flight.clear()
         self._span.cache_clear()
 
@@ -97,17 +110,24 @@ class Stepper:
 
     def _read(self, calls: int) -> None:
         for _ in range(calls):
-            report, span = self._in_flight.popleft()
-            self.columns = columns = report.columns
-            rows = jax.device_get(report.values)[span].astype(np.float64)
-            call, bad = Window.of(columns, rows)
-            for row in bad.nonzero()[0]:
-                status = columns.split(rows)[-1]
-                self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
-            self.window = self.window + call
-            self.reported_step += len(rows)
-            if call.steps[0]:
-                (self.reported_loss,) = totals.finish(columns.entries[0][:1], call.totals).values()
+            with self._activity(Doing.DEVICES):
+                self._add(*self._in_flight.popleft())
+
+    def _add(self, report: Report, span: slice) -> None:
+        rows = jax.device_get(report.values)[span].astype(np.float64)
+        if not self.columns.phases:
+            self.columns = report.columns
+            signature = [[x.name, *x.shape] for entries in report.columns.entries for x in entries]
+            if self.window.signature != signature:
+                self.window = Window(signature=signature)
+        call, bad = Window.of(columns := self.columns, rows)
+        self.window = self.window + call
+        for row in bad.nonzero()[0]:
+            status = columns.split(rows)[-1]
+            self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
+        self.reported_step += len(rows)
+        if call.steps[0]:
+            (self.reported_loss,) = totals.finish(columns.entries[0][:1], call.totals).values()
 
     def _refuse(self, step: int, status: Status) -> None:
         faults = self.program.step.describe_faults(status)
@@ -119,9 +139,9 @@ class Stepper:
         # The calls behind this one changed nothing, so the state is that of the step before.
         self._in_flight.clear()
         self._engine.take_back(self._engine.step - int(step) + 1)
-        config = self.program.config
-        raise RunError(
-            f"{what}. The weights are those of step {step - 1}, and no checkpoint is affected. "
-            "Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or raise "
-            f"skip_nonfinite (now {config.skip_nonfinite}) to skip such steps."
+        self.reported_step = self._engine.step
+        raise BadStepError(
+            f"{what}. Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or "
+            f"raise skip_nonfinite (now {self.program.config.skip_nonfinite}) to skip such steps. "
+            f"The weights are those of step {step - 1}."
         )

@@ -1,14 +1,17 @@
 """Adds up the reports of steps, and turns the sums into the values of a log line."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from meshfit.metrics import totals
 from meshfit.step.phases import prefixed
-from meshfit.step.reports import Columns
+from meshfit.step.reports import Columns, Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Window:
     steps: Any = 0
     grad_norms: Any = 0.0
     rates: Any = ()
+    signature: Any = None  # The names and shapes of the totals, for a resume to compare.
 
     @classmethod
     def of(cls, columns: Columns, rows: np.ndarray) -> tuple["Window", np.ndarray]:
@@ -29,7 +33,8 @@ class Window:
 
     def __add__(self, later: "Window") -> "Window":
         norms = self.grad_norms + later.grad_norms
-        return Window(self.totals + later.totals, self.steps + later.steps, norms, later.rates)
+        sums = self.totals + later.totals, self.steps + later.steps, norms
+        return Window(*sums, later.rates, self.signature)
 
     @property
     def is_empty(self) -> bool:
@@ -48,3 +53,30 @@ class Window:
                 for name, rate in known:
                     values.setdefault(prefixed(phase, name), float(rate))
         return values
+
+
+class StepMetrics(Mapping[str, Any]):
+    """What `train_on` returns. It waits for the devices when it is first read."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Any]:
+        columns = self._report.columns
+        sums, ran, norms, rates, _ = columns.split(
+            jax.device_get(self._report.values).astype(float)
+        )
+        return Window(sums[0], ran[0], norms[0], rates[0]).values(columns)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)

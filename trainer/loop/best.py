@@ -31,13 +31,17 @@ class Best:
         self._sign = 1 if direction == "min" or (not direction and lower) else -1
         self.value: float | None = None
         self.step: int | None = None
-        self._check(run)
+        self._unchecked: Run | None = run
+        self._check()
 
-    def _check(self, run: Run) -> None:
-        """Refuses a metric that will never come, before any training is spent on it."""
-        if self.split == "extra":
-            return  # A callback's own.
-        if not (names := run.metric_names(self.split)):
+    def _check(self) -> None:
+        """Refuses a metric that will never come, as soon as that can be known."""
+        run = self._unchecked
+        # What is "extra" is a callback's own.
+        if not run or self.split == "extra" or (names := run.metric_names(self.split)) is None:
+            return
+        self._unchecked = None
+        if not names:
             raise UsageError(f"{self._key} needs evaluation during training. Set eval_every.")
         if self.name not in names and "/" in self.name:
             known = suggest(self.name.partition("/")[0], ["train", *run.held_out])
@@ -50,6 +54,7 @@ class Best:
 
     def update(self, step: int, metrics: Mapping[str, Any], margin: float = 0.0) -> bool | None:
         """Whether this step is the best yet. None if the metric was not measured at it."""
+        self._check()
         if self.name not in metrics.get(self.split, ()):
             return None
         value = metrics[self.split][self.name]

@@ -12,7 +12,7 @@ class Decision:
     """Its attributes are the same on every host."""
 
     def __init__(self, interrupts: Interrupts, save_every_seconds: float | None) -> None:
-        self.signal = 0
+        self.signal, self.seconds_since_signal = 0, 0.0
         self.is_stopped = False
         self.is_time_to_save = False
         self._interrupts, self._save_every = interrupts, save_every_seconds
@@ -22,6 +22,11 @@ class Decision:
 
     def ask_to_stop(self) -> None:
         self._wants_stop = True
+        self.is_stopped |= hosts.count() == 1
+
+    def restart_pace(self) -> None:
+        """For calls that may take much longer than the last ones."""
+        self._calls_between = 1
 
     def note_saved(self) -> None:
         self.is_time_to_save, self._saved_at = False, time.monotonic()
@@ -37,6 +42,7 @@ class Decision:
         save = bool(self._save_every and now - self._saved_at >= self._save_every)
         own = (self._interrupts.signal, self._wants_stop, save, now - self._exchanged_at)
         signals, stops, saves, seconds = zip(*hosts.exchange(own), strict=True)
+        self.seconds_since_signal += max(seconds) if self.signal else 0
         self.signal, self.is_stopped = max(signals), any(stops)
         self.is_time_to_save |= any(saves)
         # Hosts must meet after the same number of calls, so the next gap comes from shared figures.

@@ -11,14 +11,20 @@ from meshfit.checkpoints.saving import Saver
 from meshfit.checkpoints.steps import describe_best
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
+from meshfit.cluster.activity import CutShort
+from meshfit.cluster.roll_call import Answer
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError
+from meshfit.configs.errors import NonFiniteError, RunError, UsageError
 from meshfit.console import say
+from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
-from meshfit.engine.stepper import Stepper
+from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.loop import starting
+from meshfit.loop.bad_batch import describe_bad_batch
 from meshfit.loop.best import Best
+from meshfit.loop.changes import report_changes
 from meshfit.loop.decision import Decision
+from meshfit.loop.feeding import Feeding
 from meshfit.loop.hooks.balance import Balance
 from meshfit.loop.hooks.display import Display
 from meshfit.loop.hooks.evaluation import Evaluation
@@ -29,67 +35,141 @@ from meshfit.loop.interrupts import Interrupts, exception_for
 from meshfit.loop.loop import Loop
 from meshfit.loop.run import Callback, Run
 from meshfit.loop.saving import Saving
+from meshfit.loop.watchdog import Watchdog
 from meshfit.reporting import writers
+
+_EVALUATION_KEY = "Evaluation"
 
 
 @contextlib.contextmanager
-def fitting(trainer: Any, engine: Engine, callbacks: Sequence[Callback]) -> Iterator[Loop | None]:
-    """Gives the loop, or None if there is nothing left to train. Callbacks are shown `trainer`."""
+def fitting(
+    trainer: Any, engine: Engine, callbacks: Sequence[Callback], is_fed: bool = False
+) -> Iterator[Loop | None]:
+    """Gives the loop, started, and ends it after the block. Callbacks are shown `trainer`.
+
+    With `is_fed`, the user gives the batches. Otherwise it gives None if there is nothing to do.
+    """
     if strangers := [c for c in callbacks if not isinstance(c, Callback)]:
         raise UsageError(f"{strangers[0]!r} is not an instance of a meshfit.Callback subclass.")
     with contextlib.ExitStack() as stack:
-        answers = starting.enter(engine, stack)
-        if not _has_work(engine):
+        answers, heartbeat = starting.enter(engine, stack, is_fed)
+        engine.open(tidy=True)
+        if not (is_fed or _has_work(engine)):
             yield None
             return
-        interrupts = Interrupts()
+        interrupts, nodes = Interrupts(), [answer["node"] for answer in answers]
+        watchdog = Watchdog(interrupts, heartbeat, nodes, engine.config.stall_seconds)
         stack.enter_context(interrupts.held())
-        stepper = starting.start_stepping(engine, stack, answers, callbacks)
-        decision = Decision(interrupts, engine.config.checkpoint.every_seconds)
-        display = Display(stepper, engine.total_steps(), engine.config.batch_size)
-        run = Run(
-            trainer, engine, stepper, decision, _open_writers(trainer, engine, stack, display)
-        )
-        hooks = _make_hooks(engine, stack, stepper, decision, callbacks, display)
-        loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run))
-        loop.set_states(engine.progress.hooks)
-        try:
+        stack.enter_context(watchdog.watching())
+        loop = _make_loop(trainer, engine, stack, callbacks, answers, interrupts, is_fed)
+        with _keeping_progress(loop, engine, watchdog, is_fed):
+            loop.start()
             yield loop
-        except BaseException as error:
-            # Other hosts may be anywhere by now, so only a lone one can wait for its devices.
-            if hosts.count() == 1:
-                loop.salvage(error)
-            raise
-        finally:
-            engine.note_hooks(loop.get_states())
+            loop.end()
     if best := engine.progress.hooks.get(BEST_KEY):
         say(f"Best so far: {describe_best(best)}.")
-    _conclude(loop, engine.workdir, decision.signal or interrupts.signal)
+    _conclude(loop, engine.workdir, loop.decision.signal or interrupts.signal)
 
 
 def _has_work(engine: Engine) -> bool:
-    progress, total = engine.open(tidy=True), engine.total_steps()
-    if progress.step < total or (engine.workdir and progress.step and not progress.is_saved):
+    progress, total = engine.progress, engine.total_steps()
+    is_unsaved = engine.workdir and progress.step and not progress.is_saved
+    if progress.step < total or is_unsaved or _EVALUATION_KEY in progress.hooks:
         return True
     key = "steps" if engine.config.epochs is None else "epochs"
-    say(f"Already at step {progress.step} of {total}. Raise {key} to train further.")
+    report_changes(
+        engine, f"Already at step {progress.step} of {total}. Raise {key} to train further."
+    )
     return False
+
+
+def _make_loop(
+    trainer: Any,
+    engine: Engine,
+    stack: contextlib.ExitStack,
+    callbacks: Sequence[Callback],
+    answers: list[Answer],
+    interrupts: Interrupts,
+    is_fed: bool,
+) -> Loop:
+    config, last_config = engine.config, engine.progress.config
+    shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
+    feeding = Feeding(engine, shards) if is_fed else None
+    stepper = (
+        feeding.stepper if feeding else starting.start_reading(engine, stack, shards, callbacks)
+    )
+    stack.callback(stepper.close)
+    starting.announce(engine, shards, answers, stepper.per_call)
+    decision = Decision(interrupts, config.checkpoint.every_seconds)
+    display = Display(stepper, engine.total_steps(), config.batch_size)
+    opened = _open_writers(trainer, engine, stack, display)
+    run = Run(trainer, engine, stepper, decision, opened, feeding.take_step if feeding else None)
+    hooks: dict[str, Callback] = {
+        "Logging": Logging(
+            engine, stepper, decision, None if is_fed else engine.splits["train"][0]
+        ),
+        _EVALUATION_KEY: Evaluation(engine, run.held_out, decision),
+        **_other_hooks(engine, stack, stepper, callbacks, display),
+    }
+    loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run, last_config))
+    loop.set_states(engine.progress.hooks)
+    if feeding:
+        feeding.loop = loop
+    return loop
+
+
+@contextlib.contextmanager
+def _keeping_progress(
+    loop: Loop, engine: Engine, watchdog: Watchdog, is_fed: bool
+) -> Iterator[None]:
+    """However the block ends, saves what can be saved."""
+    try:
+        try:
+            yield
+            watchdog.outcome = _saved(engine.workdir)
+        finally:
+            watchdog.disarm()
+    except CutShort:
+        if watchdog.meet(engine.step):
+            loop.save_now()
+            watchdog.outcome = f"It is at step {engine.step}. {_saved(engine.workdir)}"
+        raise
+    except BadStepError as error:
+        parts = [str(error)]
+        # This step may be past saving too, so it displaces no older one.
+        with contextlib.suppress(RunError):
+            if loop.save_now(prune=False):
+                parts.append("They are saved, beside the older checkpoints.")
+        if not is_fed:
+            parts.append(hosts.from_lead(lambda: describe_bad_batch(engine)))
+        raise NonFiniteError(" ".join(parts)) from None
+    except BaseException as error:
+        # Other hosts may be anywhere by now, so only a lone one can wait for its devices.
+        if hosts.count() == 1:
+            loop.salvage(error)
+        raise
+    finally:
+        loop.decision.is_stopped |= is_fed
+        engine.note_hooks(loop.get_states())
 
 
 def _open_writers(
     trainer: Any, engine: Engine, stack: contextlib.ExitStack, display: Display
 ) -> list[writers.Writer]:
-    if not hosts.is_lead():
-        return []
     workdir, step, wanted = engine.workdir, engine.progress.step, engine.config.writers
-    opened: list[writers.Writer] = []
+    opened: list[writers.Writer] = [] if workdir else [writers.Lines(engine.progress.log)]
+    if not hosts.is_lead():
+        return opened
 
     def add(writer: writers.Writer) -> None:
         opened.append(stack.enter_context(contextlib.closing(writer)))
 
     add(display)
     if workdir:
-        add(writers.JsonLines(workdir.metrics, step))
+        redone = engine.progress.hooks.get(_EVALUATION_KEY, ())
+        add(log := writers.JsonLines(workdir.metrics, step, redone))
+        engine.flush_log = log.flush
+        stack.callback(setattr, engine, "flush_log", None)
     if workdir and "tensorboard" in wanted:
         add(writers.TensorBoard(workdir.path / "tensorboard", step))
     if "wandb" in wanted:
@@ -99,21 +179,15 @@ def _open_writers(
     return opened
 
 
-def _make_hooks(
+def _other_hooks(
     engine: Engine,
     stack: contextlib.ExitStack,
     stepper: Stepper,
-    decision: Decision,
     callbacks: Sequence[Callback],
     display: Display,
 ) -> dict[str, Callback]:
     """By the key of their state, which is part of the stored format."""
-    config, splits = engine.config, engine.splits
-    flops = None if splits["train"][0].buckets else stepper.facts.flops
-    hooks: dict[str, Callback] = {
-        "Logging": Logging(config.log_every, stepper, decision, flops),
-        "Evaluation": Evaluation(config.eval_every, splits.held_out, decision),
-    }
+    config, hooks = engine.config, dict[str, Callback]()
     counts = collections.Counter[str]()
     for callback in callbacks:
         counts[name := type(callback).__name__] += 1
@@ -128,23 +202,28 @@ def _make_hooks(
     return hooks
 
 
-def _start_saving(engine: Engine, stack: contextlib.ExitStack, run: Run) -> Saving | None:
+def _start_saving(
+    engine: Engine, stack: contextlib.ExitStack, run: Run, last_config: Any
+) -> Saving | None:
     if engine.workdir is None:
         return None
     options, trained = engine.config.checkpoint, engine.program.blueprint.trainable
     best = Best(options.best, run, "checkpoint.best") if options.best else None
     saver = stack.enter_context(Saver(engine.workdir.checkpoints, options.keep, trained))
-    return Saving(engine, saver, options.every, best)
+    return Saving(engine, saver, best, last_config)
+
+
+def _saved(workdir: Workdir | None) -> str:
+    return f"Saved in {workdir.path}." if workdir else "Nothing was saved, as workdir is None."
 
 
 def _conclude(loop: Loop, workdir: Workdir | None, signal: int) -> None:
-    run = loop.run
-    saved = f"Saved in {workdir.path}." if workdir else "Nothing was saved, as workdir is None."
+    run, saved = loop.run, _saved(workdir)
     if signal:
         resumes = " The same command resumes." if workdir else ""
         say(f"Interrupted at step {run.step}. {saved}{resumes}")
         raise exception_for(signal)
-    if not loop.is_ending and run.is_lead:
+    if not run.finished and run.is_lead:
         warnings.warn(
             f"The 'train' stream ended at step {run.step} of {run.steps}, with too few examples "
             "for another batch. To train for longer, make it repeat.",

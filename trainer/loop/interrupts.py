@@ -1,6 +1,7 @@
 """Holds back SIGTERM and Ctrl-C until the run can stop at a step."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from meshfit.cluster import activity
 from meshfit.console import in_notebook
 
 
@@ -21,19 +23,46 @@ class Preempted(SystemExit):
 class Interrupts:
     signal = 0
 
+    def __init__(self) -> None:
+        self._activity = activity.own()
+        self._is_breaking_in = False
+        self._arrivals: int | None = None
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield  # Python delivers signals to the main thread only.
             return
-        before = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
-        try:
+        with contextlib.ExitStack() as stack:
+            # Handlers wait while Python is in a compiled call, but this pipe is written at once.
+            self._arrivals, writing = ends = os.pipe()
+            for end in ends:
+                stack.callback(os.close, end)
+                os.set_blocking(end, False)
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
+            _keep_from_children()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, self._note)
+                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def has_sigterm_come(self) -> bool:
+        """For another thread to ask."""
+        if self._arrivals is not None:
+            with contextlib.suppress(BlockingIOError):
+                return signal.SIGTERM in os.read(self._arrivals, 4096)
+        return False
+
+    def break_in(self) -> None:
+        """From another thread, wakes the main one so that it sees that it is to be cut short."""
+        self._is_breaking_in = True
+        if self._arrivals is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _note(self, number: int, _: Any) -> None:
+        if self._is_breaking_in and number == signal.SIGTERM:
+            self._activity.cut_if_wanted()
+            return
         self.signal = number
         if number == signal.SIGINT:
             # The system's own handler works even while Python is stuck in a compiled call.
@@ -41,6 +70,12 @@ class Interrupts:
             signal.signal(number, signal.default_int_handler if interactive else signal.SIG_DFL)
             with contextlib.suppress(OSError):
                 os.write(2, b"\nStopping after the steps in flight. Ctrl-C again exits at once.\n")
+
+
+@functools.cache
+def _keep_from_children() -> None:
+    """A signal to a forked child would otherwise pass for this process's."""
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def exception_for(number: int) -> BaseException:

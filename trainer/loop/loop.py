@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from meshfit.checkpoints.record import BEST_KEY
 from meshfit.configs.errors import RunError, UsageError
 from meshfit.engine.stepper import Stepper
 from meshfit.loop.decision import Decision
@@ -26,16 +25,18 @@ class Loop:
     ) -> None:
         self.run, self.decision = run, decision
         self._stepper, self._hooks, self._saving = stepper, list(hooks.values()), saving
-        self._stateful: dict[str, Any] = {**hooks, BEST_KEY: saving} if saving else dict(hooks)
-
-    @property
-    def is_ending(self) -> bool:
-        decision = self.decision
-        return self.run.step >= self.run.steps or decision.is_stopped or bool(decision.signal)
+        self._keyed = hooks
+        self._inherited: Mapping[str, Any] = {}
 
     def start(self) -> None:
+        run = self.run
         for hook in self._hooks:
-            hook.on_start(self.run)
+            hook.on_start(run)
+        if any(split in run.metrics for split in run.held_out):  # An evaluation was owed.
+            for hook in self._hooks:
+                hook.between_calls(run)
+            if self._saving:
+                self._saving.has_improved(run)
         self.decision.agree()
 
     def take_call(self) -> bool:
@@ -60,12 +61,13 @@ class Loop:
             saving.saver.check()
             is_best = stepper.is_settled and saving.has_improved(run)
             is_due = is_best or run.step == save_at or self.decision.is_time_to_save
-            if is_due and not self.is_ending:
+            if is_due and not run.finished:
                 self._save(saving)
         return True
 
     def end(self) -> None:
         self._stepper.settle()
+        self.decision.agree()
         for hook in self._hooks:
             hook.on_end(self.run)
         if saving := self._saving:
@@ -77,14 +79,20 @@ class Loop:
         """A bad example or a failing callback must not cost the steps that came before it."""
         with contextlib.suppress(RuntimeError, ValueError):
             self._stepper.settle()  # The guard may have held back steps that are already counted.
-            is_theirs = isinstance(error, Exception) and not isinstance(error, RunError)
-            if is_theirs and self._saving and self.run.step:
-                self._save(self._saving)
-                self._saving.saver.wait()
+            if isinstance(error, Exception) and not isinstance(error, RunError):
+                self.save_now()
 
-    def _save(self, saving: Saving) -> None:
+    def save_now(self, prune: bool = True) -> bool:
+        """False if there is nowhere, or nothing, to save."""
+        if not (self._saving and self.run.step):
+            return False
+        self._save(self._saving, prune)
+        self._saving.saver.wait()
+        return True
+
+    def _save(self, saving: Saving, prune: bool = True) -> None:
         self._stepper.settle()
-        saving.save(self.get_states())
+        saving.save(self.get_states(), prune)
         self.decision.note_saved()
 
     def _next_step(self, hook: Callback | Saving) -> int:
@@ -97,10 +105,13 @@ class Loop:
         return run.steps + 1 if step is None else int(step)
 
     def get_states(self) -> dict[str, Any]:
-        states = {key: hook.get_state() for key, hook in self._stateful.items()}
+        """That of a callback which this start lacks is handed on."""
+        states = {**self._inherited, **{key: x.get_state() for key, x in self._keyed.items()}}
+        states |= self._saving.get_states() if self._saving else {}
         return {k: plain(x, f"The state of {k}") for k, x in states.items() if x is not None}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        for key, hook in self._stateful.items():
+        self._inherited = states
+        for key, hook in self._keyed.items():
             if states.get(key) is not None:
                 hook.set_state(states[key])

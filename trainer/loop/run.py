@@ -1,6 +1,6 @@
 """The run as callbacks see it, and the callback protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from meshfit.cluster import hosts
@@ -13,7 +13,7 @@ from meshfit.step.phases import prefixed
 
 
 class Run:
-    """One call of `fit`.
+    """One call of `fit`, or one `training` block.
 
     Attributes:
         trainer: For its `model`, `state`, `evaluate` and `predict`.
@@ -30,26 +30,43 @@ class Run:
         stepper: Stepper,
         decision: Decision,
         writers: Sequence[Writer],
+        take_step: Callable[[Any], Mapping[str, Any]] | None = None,
     ) -> None:
         self.trainer = trainer
         self.steps = engine.total_steps()
         self.metrics: dict[str, dict[str, Any]] = {}
         self.is_lead = hosts.is_lead()
-        self.held_out = engine.splits.held_out
-        self._train_names = [entry.name for entry in stepper.facts.entries]
-        self._train_names += [prefixed(p.name, "grad_norm") for p in stepper.program.recipe.parts]
-        self._engine, self._decision, self._writers = engine, decision, writers
+        self.held_out = engine.any_splits.held_out
+        self._engine, self._stepper, self._decision = engine, stepper, decision
+        self._writers, self._take_step = writers, take_step
 
     @property
     def step(self) -> int:
         """The number of batches done."""
         return self._engine.step
 
-    def metric_names(self, split: str) -> list[str]:
-        """What meshfit will log for a split. Nothing, for one that this run does not evaluate."""
-        engine = self._engine
+    @property
+    def finished(self) -> bool:
+        """Whether it has reached `steps`, or has been stopped or interrupted."""
+        return self.step >= self.steps or self._decision.is_stopped or bool(self._decision.signal)
+
+    def train_on(self, batch: Any) -> Mapping[str, Any]:
+        """Takes one step on all `batch_size` rows, which are the same on every host.
+
+        The result is that step's metrics, and waits for the devices only when it is read. Once
+        `finished`, it takes no step and returns `{}`.
+        """
+        if self._take_step is None:
+            raise UsageError("fit() reads its own batches. Use `with trainer.training() as run:`.")
+        return {} if self.finished else self._take_step(batch)
+
+    def metric_names(self, split: str) -> list[str] | None:
+        """What meshfit will log for a split. Nothing, for one that this run does not evaluate.
+        None for "train" until a user's own loop has given its first batch."""
+        engine, facts = self._engine, self._stepper.facts
         if split == "train":
-            return list(self._train_names)
+            norms = [prefixed(part.name, "grad_norm") for part in engine.build.recipe.parts]
+            return [*(entry.name for entry in facts.entries), *norms] if facts else None
         if not engine.config.eval_every:
             return []
         return engine.build.evaluation_names(engine.example(split))

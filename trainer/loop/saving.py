@@ -1,12 +1,15 @@
-"""A run's checkpoints, and which of them is the best."""
+"""A run's checkpoints, and which of them outlast `checkpoint.keep`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from meshfit.checkpoints.record import Record
+from meshfit.checkpoints import steps
+from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY, Record
 from meshfit.checkpoints.saving import Saver
-from meshfit.checkpoints.steps import describe_best
 from meshfit.cluster import hosts
+from meshfit.cluster.activity import Doing, doing
+from meshfit.configs.errors import some_of
 from meshfit.console import notice
 from meshfit.engine.engine import Engine
 from meshfit.loop.best import Best
@@ -14,9 +17,32 @@ from meshfit.loop.run import Run
 
 
 class Saving:
-    def __init__(self, engine: Engine, saver: Saver, every: int | None, best: Best | None) -> None:
+    """A step that an earlier start meant to keep is not pruned because a key has changed since."""
+
+    def __init__(
+        self, engine: Engine, saver: Saver, best: Best | None, last: Mapping[str, Any] | None
+    ) -> None:
+        """`last` is the config of that earlier start."""
         self.saver = saver
-        self._engine, self._every, self._best = engine, every, best
+        self._engine, self._every, self._best = engine, engine.config.checkpoint.every, best
+        hooks = engine.progress.hooks
+        self._old_best, self._kept = hooks.get(BEST_KEY), set(hooks.get(KEPT_KEY, ()))
+        if best and self._old_best:
+            best.set_state(self._old_best)
+            if best.step is None:
+                self._kept.add(self._old_best["step"])
+                notice(
+                    "checkpoint.best has changed, so only steps from here on can be the best. The "
+                    f"old best, {steps.describe_best(self._old_best)}, stays until you remove it."
+                )
+        keep = engine.config.checkpoint.keep
+        if last and keep and keep < (last["checkpoint"]["keep"] or math.inf):
+            if older := hosts.from_lead(lambda: steps.list_steps(saver.root))[:-keep]:
+                self._kept.update(older)
+                notice(
+                    f"checkpoint.keep={keep} applies from here on. The older steps "
+                    f"({some_of(older)}) stay until you remove them."
+                )
 
     def next_step(self, run: Run) -> int | None:
         return (run.step // self._every + 1) * self._every if self._every else None
@@ -33,22 +59,23 @@ class Saving:
         best.set_state(state)
         return bool(improved)
 
-    def save(self, hook_states: dict[str, Any]) -> None:
+    def save(self, hook_states: dict[str, Any], prune: bool = True) -> None:
         engine = self._engine
         if engine.has_unsaved_state:
-            progress = engine.progress
+            progress, best = engine.progress, hook_states.get(BEST_KEY)
             record = Record(progress.step, progress.position, engine.snapshot.saved, hook_states)
-            self.saver.save(progress.state, record, self._best.step if self._best else None)
-            engine.note_saved()
+            spare = {*self._kept, best and best["step"]} if prune else None
+            with doing(Doing.SAVING):
+                hosts.from_lead(self._prepare)
+                self.saver.save(progress.state, record, spare)
+                engine.note_saved()
 
-    def get_state(self) -> Any:
-        return self._best and self._best.get_state()
+    def _prepare(self) -> None:
+        """A checkpoint must not be there before the log that leads up to it."""
+        assert self._engine.workdir and self._engine.flush_log
+        self._engine.flush_log()
+        self._engine.workdir.store.require_lock(self.saver.root)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        if self._best:
-            self._best.set_state(state)
-            if self._best.step is None:
-                notice(
-                    "checkpoint.best has changed, so only steps from here on can be the best. The "
-                    f"old best, {describe_best(state)}, will be pruned like any other step."
-                )
+    def get_states(self) -> dict[str, Any]:
+        best = self._best.get_state() if self._best else self._old_best
+        return {BEST_KEY: best, KEPT_KEY: sorted(self._kept) or None}

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshfit import trees
-from meshfit.checkpoints import steps
-from meshfit.checkpoints.lines import append_line, read_lines
+from meshfit.checkpoints.lines import add_lines, read_lines
+from meshfit.checkpoints.record import DATA_KEY, refuse_colliding_names
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import failures, hosts, roll_call
+from meshfit.cluster.heartbeat import Heartbeat
 from meshfit.configs import stored
 from meshfit.configs.errors import RunError
 from meshfit.configs.validation import with_changes
@@ -18,14 +19,18 @@ from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
+from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
 from meshfit.reporting import summary
 from meshfit.step.survey import Survey, choose_steps_per_call
 
 
-def enter(engine: Engine, stack: contextlib.ExitStack) -> list[roll_call.Answer]:
+def enter(
+    engine: Engine, stack: contextlib.ExitStack, is_fed: bool
+) -> tuple[list[roll_call.Answer], Heartbeat | None]:
     """Everything that can refuse a run before it has any state."""
-    for context in (failures.failing_together, engine.fitting, engine.working, quiet_libraries):
+    heartbeat = stack.enter_context(failures.failing_together())
+    for context in (engine.fitting, engine.working, quiet_libraries):
         stack.enter_context(context())
     answers = roll_call.take(engine.devices)
     roll_call.require_agreement(
@@ -33,43 +38,46 @@ def enter(engine: Engine, stack: contextlib.ExitStack) -> list[roll_call.Answer]
     )
     if workdir := engine.workdir:
         stack.enter_context(workdir.locked())
-        hosts.from_lead(lambda: steps.clear_leftovers(workdir.checkpoints))
+    if not is_fed:
+        engine.splits["train"]  # Raises if there is none.
     roll_call.require_agreement(
-        {f"the length of split {name!r}": n for name, n in engine.splits.lengths.items()},
+        {f"the length of split {name!r}": n for name, n in engine.any_splits.lengths.items()},
         "Give every host the whole dataset; each reads only its own rows.",
     )
-    return answers
+    if workdir:
+        refuse_colliding_names(engine.program.layout)
+    return answers, heartbeat
 
 
-def start_stepping(
-    engine: Engine,
-    stack: contextlib.ExitStack,
-    answers: list[roll_call.Answer],
-    callbacks: Sequence[Callback],
+def _data_state(engine: Engine) -> dict[str, Any]:
+    progress = engine.progress
+    return engine.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
+
+
+def start_reading(
+    engine: Engine, stack: contextlib.ExitStack, shards: Shards, callbacks: Sequence[Callback]
 ) -> Stepper:
-    config, step = engine.config, engine.progress.step
-    shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
+    """A stepper on the training split."""
+    step, position, origin = engine.step, engine.progress.position, _data_state(engine)["mix"]
     loader = stack.enter_context(
-        engine.splits.training_loader(shards, config, engine.progress.position)
+        engine.splits.training_loader(shards, engine.config, position, origin)
     )
     example = loader.example()
-    facts = _survey(engine, example)
+    facts = survey(engine, example)
     per_call = _steps_per_call(engine, facts, example, callbacks)
     blocks = loader.training_blocks(engine.total_steps() - step, per_call, step)
-    ahead = stack.enter_context(prefetched(blocks, loader.cancelled))
-    stepper = stack.enter_context(contextlib.closing(Stepper(engine, facts, ahead, per_call)))
-    say(summary.describe_start(engine.program, shards, answers, per_call))
-    _announce(engine, per_call)
-    return stepper
+    return Stepper(
+        engine, facts, stack.enter_context(prefetched(blocks, loader.cancelled)), per_call
+    )
 
 
-def _survey(engine: Engine, example: Any) -> Survey:
+def survey(engine: Engine, example: Any) -> Survey:
     roll_call.require_agreement(
         {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
         "Give every example the same fields, shapes and dtypes.",
     )
     facts = engine.build.survey(example)
-    for split in engine.splits.held_out if engine.config.eval_every else ():
+    for split in engine.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
         engine.build.evaluation_names(engine.example(split))
     for hazard in engine.build.hazards(example) if hosts.is_lead() else ():
@@ -95,17 +103,15 @@ def _steps_per_call(
     return choose_steps_per_call(facts, config, source, example, platform, periods)
 
 
-def _announce(engine: Engine, per_call: int) -> None:
-    """Says what has changed since the last start, and notes this one in the workdir."""
-    saved, step, workdir = engine.snapshot.saved, engine.progress.step, engine.workdir
-    changes = stored.describe_changes(engine.progress.config or saved, saved)
-    if step:
-        say(f"Resuming from step {step}." + (" Changed in the config:" if changes else ""))
-        for line in changes:
-            say(f"  {line}")
-        if engine.config.init_from and any(line.startswith("init_from:") for line in changes):
-            say("A resume ignores init_from. To start from those weights, use a new workdir.")
-    engine.note_start()
+def announce(
+    engine: Engine, shards: Shards, answers: list[roll_call.Answer], per_call: int
+) -> None:
+    """Says what will happen and what has changed, and notes this start in the workdir."""
+    saved, step, workdir = engine.snapshot.saved, engine.step, engine.workdir
+    say(summary.describe_start(engine.program, shards, answers, per_call))
+    parent = f" of {other.path}" if (other := engine.progress.parent) else ""
+    changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")
+    engine.note_start(_data_state(engine))
     if workdir:
         start = summary.start_record(
             engine.program,
@@ -122,6 +128,6 @@ def _record_start(workdir: Workdir, config: dict[str, Any], start: dict[str, Any
     read_lines(workdir.starts)  # A file that is refused must not be added to first.
     try:
         workdir.write_config(config)
-        append_line(workdir.starts, start)
+        add_lines(workdir.starts, [start])
     except OSError as error:
         raise RunError(f"Writing to {workdir.path} failed: {error}.") from error

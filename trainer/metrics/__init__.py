@@ -4,6 +4,6 @@ Each is computed once, from totals over every row, so it is exact on any devices
 batch of any size.
 """
 
-from meshfit.metrics.counting import Sum, confusion_matrix, f1, perplexity
+from meshfit.metrics.counting import Sum, auroc, confusion_matrix, f1, perplexity
 
-__all__ = ["Sum", "confusion_matrix", "f1", "perplexity"]
+__all__ = ["Sum", "auroc", "confusion_matrix", "f1", "perplexity"]

@@ -68,14 +68,60 @@ def f1(
         classes = 2
 
     def finish(counts: np.ndarray) -> float:
-        seen = counts.sum(0) + counts.sum(1)
-        scores = 2 * np.diag(counts) / np.where(seen, seen, 1)
+        right, seen = counts
+        scores = 2 * right / np.where(seen, seen, 1)
         return scores[1] if average == "binary" else scores.sum() / max(np.count_nonzero(seen), 1)
 
-    return _Totals(functools.partial(_confusion, predictions, labels, classes, weights), finish)
+    def count(rows: Rows) -> jax.Array:
+        true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
+        zeros = jnp.zeros(classes, trees.total_dtype())
+        right = zeros.at[true].add(each * (true == guessed))
+        return jnp.stack([right, zeros.at[true].add(each).at[guessed].add(each)])
+
+    return _Totals(count, finish)
+
+
+def auroc(probabilities: Any, labels: Any, weights: Any = None, *, bins: int = 1024) -> Metric:
+    """The area under the ROC curve. Two examples in the same one of `bins` equal bins from 0 to 1
+    count as a tie. Labels are 0 or 1; a negative one marks a position to ignore."""
+    if not isinstance(bins, int | np.integer) or bins < 2:
+        raise UsageError(f"auroc: bins={bins!r} must be a whole number of at least 2.")
+
+    def count(rows: Rows) -> jax.Array:
+        scores, truth = rows.own(probabilities).astype(trees.total_dtype()), rows.own(labels)
+        if scores.shape != truth.shape:
+            raise UsageError(
+                f"has probabilities {scores.shape} for labels {truth.shape}. Give the probability "
+                "of class 1 for each label."
+            )
+        each = jnp.where(truth >= 0, rows.weights(weights, truth.shape), 0)
+        cell = jnp.clip(scores * bins, 0, bins - 1).astype(jnp.int32)
+        # Two more cells count what is not a number, and what is out of range.
+        is_sound = (scores >= 0) & (scores <= 1) & ((truth == 0) | (truth == 1))
+        cell = jnp.where(is_sound, cell, jnp.where(jnp.isnan(scores), bins, bins + 1))
+        zeros = jnp.zeros((2, bins + 2), trees.total_dtype())
+        return zeros.at[(truth == 1).astype(jnp.int32), cell].add(each)
+
+    def finish(counts: np.ndarray) -> float:
+        if counts[:, -1].any():
+            raise UsageError(
+                "auroc needs probabilities from 0 to 1, and labels that are 0 or 1. Give logits "
+                "to jax.nn.sigmoid first."
+            )
+        no, yes = counts[:, :-2]
+        area = (yes * (no.cumsum() - no / 2)).sum() / (no.sum() * yes.sum())
+        return np.nan if counts[:, -2].any() else area
+
+    return _Totals(count, finish)
 
 
 def _confusion(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows) -> jax.Array:
+    true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
+    return jnp.zeros((classes, classes), trees.total_dtype()).at[true, guessed].add(each)
+
+
+def _pairs(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows) -> Any:
+    """The true classes, the predicted ones, and each pair's weight."""
     if not isinstance(classes, int | np.integer) or classes < 2:
         raise UsageError("needs the number of classes, as in classes=10. A mask goes in weights=.")
     predictions, labels = rows.own(predictions), rows.own(labels)
@@ -84,10 +130,7 @@ def _confusion(predictions: Any, labels: Any, classes: Any, weights: Any, rows: 
             f"has {predictions.dtype} predictions {predictions.shape} for labels {labels.shape}. "
             "Give a class for each label, such as logits.argmax(-1)."
         )
-    cells = (labels.astype(jnp.int32), predictions.astype(jnp.int32))
+    pair = jnp.stack([labels.astype(jnp.int32), predictions.astype(jnp.int32)])
     # Labels outside the classes, such as -100, mark positions to ignore.
-    return (
-        jnp.zeros((classes, classes), trees.total_dtype())
-        .at[cells]
-        .add(rows.weights(weights, labels.shape), mode="drop", wrap_negative_indices=False)
-    )
+    counts = ((pair >= 0) & (pair < classes)).all(0)
+    return *pair, jnp.where(counts, rows.weights(weights, labels.shape), 0)

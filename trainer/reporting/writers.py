@@ -3,18 +3,20 @@
 import itertools
 import json
 import math
+import socket
 import time
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints.lines import append_line, parse_lines, read_lines
+from meshfit.checkpoints.lines import add_lines, encode, parse_lines, read_lines
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs.errors import UsageError
+from meshfit.data.tfrecord import checksum
 from meshfit.store import store_of
 
 
@@ -33,7 +35,7 @@ def plain(value: Any, what: str) -> Any:
     """A copy of `value` in JSON's types, with NumPy and JAX numbers as Python's."""
     try:
         return json.loads(json.dumps(value, default=lambda array: array.tolist()))
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, RecursionError):
         raise UsageError(f"{what} must be numbers and text, in lists and dicts.") from None
 
 
@@ -56,33 +58,66 @@ def loggable(name: str, value: Any) -> Any:
 
 
 class JsonLines:
-    """`metrics.jsonl`. What was logged after the step being resumed from is dropped first."""
+    """`metrics.jsonl`. Lines that a resumed run will write again are moved out of it first."""
 
-    def __init__(self, path: epath.Path, step: int) -> None:
-        self._path = path
-        if not path.exists():
-            return
-        content = path.read_bytes()
-        records, foreign = parse_lines(content, path)
+    def __init__(self, path: epath.Path, step: int, redone: Collection[str] = ()) -> None:
+        """`redone` are the splits whose lines at `step` itself are among those."""
+        records, foreign = parse_lines(path)
+        store = store_of(path)
         if foreign:
             copies = (path.with_name(f"metrics-edited-{n}.jsonl") for n in itertools.count(1))
             copy = next(copy for copy in copies if not copy.exists())
-            store_of(path).write_whole(copy, content)
+            store.write_whole(copy, path.read_bytes())
             warnings.warn(
                 f"{path} has lines that are not JSON objects with a step, such as "
                 f"{foreign[0][:60]!r}. It goes on without them; the file as it was is {copy.name}.",
                 stacklevel=1,
             )
-        kept = (line for line in records if step and line["step"] <= step)
-        store_of(path).write_whole(path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+
+        def stands(line: dict[str, Any]) -> bool:
+            is_redone = line["step"] == step and line.get("split") in redone
+            return bool(step) and line["step"] <= step and not is_redone
+
+        if dropped := [line for line in records if not stands(line)]:
+            add_lines(aside := path.with_name("metrics-dropped.jsonl"), dropped)
+            if not step and (last := max(line["step"] for line in dropped)):
+                warnings.warn(
+                    f"{path.parent} has a log up to step {last} but no checkpoint, so training "
+                    f"starts again. The old lines are now in {aside.name}.",
+                    stacklevel=1,
+                )
+        if path.exists():
+            store.write_whole(path, b"".join(encode(line) for line in records if stands(line)))
+        self._log = store.open_log(path, is_text=True)
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
-        plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}
-        if plain:
-            append_line(self._path, {"step": step, "split": split, **plain})
+        if line := _line(step, split, values):
+            self._log.write(encode(line))
+
+    def flush(self) -> None:
+        self._log.flush()
+
+    def close(self) -> None:
+        self._log.close()
+
+
+class Lines:
+    """The log of a run that has no workdir."""
+
+    def __init__(self, lines: list[dict[str, Any]]) -> None:
+        self._lines = lines
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        if line := _line(step, split, values):
+            self._lines.append(line)
 
     def close(self) -> None:
         pass
+
+
+def _line(step: int, split: str, values: Mapping[str, Any]) -> dict[str, Any] | None:
+    plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}
+    return {"step": step, "split": split, **plain} if plain else None
 
 
 def strict(value: Any) -> Any:
@@ -100,11 +135,13 @@ class TensorBoard:
         self._file: Any = None
 
     def _open(self) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 
         # TensorBoard reads files in the order of their names, and two runs can share a second.
-        self._file = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
+        now = time.time_ns()
+        name = f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}"
+        self._file = store_of(self._folder).open_log(self._folder / name, is_text=False)
+        self._add(0, file_version="brain.Event:2")
         # This makes it hide what a killed run logged beyond its checkpoint.
         self._add(self._first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -123,12 +160,14 @@ class TensorBoard:
                 self._add(step, summary=summary.text(tag, "\n".join(f"    {x}" for x in lines)))
             else:
                 self._add(step, summary={"value": [{"tag": tag, "simple_value": float(value)}]})
-        self._file.flush()
 
     def _add(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        self._file.write_event(Event(wall_time=time.time(), step=step, **content))
+        # tensorboardX's own writer would upload the whole file to a bucket each time.
+        event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
+        size = len(event).to_bytes(8, "little")
+        self._file.write(size + checksum(size) + event + checksum(event))
 
     def close(self) -> None:
         if self._file is not None:

@@ -14,7 +14,7 @@ from meshfit.configs.errors import UsageError, some_of
 from meshfit.data.sources import Source
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model import linen_keys
-from meshfit.model.context import Context, rows_of
+from meshfit.model.context import Context, Microbatch, rows_of
 from meshfit.model.policy import Policy
 from meshfit.step import jaxprs, wrapped
 from meshfit.step.forms import form_for
@@ -69,11 +69,12 @@ class Survey:
             )
 
 
-def trial_inputs(example: Any, rows: int, training: bool = True) -> Inputs:
-    """Inputs of `rows` rows, for use under a trace."""
+def trial_inputs(example: Any, rows: int, training: bool = True, parts: int = 1) -> Inputs:
+    """Inputs of `rows` rows, which are one of `parts` microbatches, for use under a trace."""
     batch = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), example)
     step = jnp.zeros((), jnp.int32)
-    return Inputs(batch, jnp.ones(rows, bool), step, jax.random.key(0), training)
+    part = Microbatch(0, parts, None, []) if parts > 1 else None
+    return Inputs(batch, jnp.ones(rows, bool), step, jax.random.key(0), training, part)
 
 
 def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
@@ -86,8 +87,8 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
 
     def loss(batch: Any, arrays: Any) -> Tally:
-        inputs = dataclasses.replace(trial_inputs(example, rows), batch=batch)
-        return objective.loss(arrays, inputs)[0]
+        inputs = trial_inputs(example, rows, True, config.microbatches)
+        return objective.loss(arrays, dataclasses.replace(inputs, batch=batch))[0]
 
     traced, tally = jax.make_jaxpr(loss, return_shape=True)(batch, recipe.shapes.model_arrays())
     has_gathered = any(rows_of(ctx).gathered for _, ctx in traces)
@@ -145,7 +146,9 @@ def evaluation_names(recipe: Recipe, config: ConfigDict, example: Any) -> list[s
     objective = Objective(recipe.methods, recipe.blueprint, config)
     rows = -(-config.batch_size // config.microbatches)
     tally = jax.eval_shape(
-        lambda arrays: objective.loss(arrays, trial_inputs(example, rows, training=False))[0],
+        lambda arrays: objective.loss(
+            arrays, trial_inputs(example, rows, False, config.microbatches)
+        )[0],
         recipe.shapes.model_arrays(),
     )
     return [entry.name for entry in tally.totals.entries]
@@ -159,7 +162,9 @@ def gathers(recipe: Recipe, config: ConfigDict, example: Any, method: str) -> bo
     )
     rows = -(-config.batch_size // config.microbatches)
     jax.eval_shape(
-        lambda arrays: getattr(objective, method)(arrays, trial_inputs(example, rows, False)),
+        lambda arrays: getattr(objective, method)(
+            arrays, trial_inputs(example, rows, False, config.microbatches)
+        ),
         recipe.shapes.model_arrays(),
     )
     return any(rows_of(ctx).gathered for ctx in seen)

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from meshfit.checkpoints.record import DATA_KEY
 from meshfit.cluster import hosts
 from meshfit.cluster.hardware import peak_flops
+from meshfit.data.mixtures import counts_at
+from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Clock, Stepper
 from meshfit.engine.window import Window
 from meshfit.loop.decision import Decision
@@ -15,14 +18,15 @@ from meshfit.loop.run import Callback, Run
 
 
 class Logging(Callback):
-    def __init__(self, every: int, stepper: Stepper, decision: Decision, flops: int | None) -> None:
-        """`flops` is None if they vary from step to step."""
-        self.every = every
-        self._stepper, self._decision = stepper, decision
-        self._signature = [[entry.name, *entry.shape] for entry in stepper.facts.entries]
+    def __init__(self, engine: Engine, stepper: Stepper, decision: Decision, source: Any) -> None:
+        """`source` is the training split, or None in a user's own loop."""
+        self.every = engine.config.log_every
+        self._engine, self._stepper, self._decision = engine, stepper, decision
+        self._mixture = source and source.mixture
         devices = stepper.program.strategy.devices
         peak = peak_flops(devices[0].device_kind)
-        self._seconds_at_peak = peak and flops and flops / (peak * len(devices))
+        # With buckets, the arithmetic varies from step to step.
+        self._peak = peak * len(devices) if peak and not (source and source.buckets) else None
         self._named: set[int] = set()
 
     def next_step(self, run: Run) -> int | None:
@@ -30,9 +34,18 @@ class Logging(Callback):
 
     def on_step(self, run: Run) -> None:
         stepper = self._stepper
-        window, stepper.window = stepper.window, Window()
-        if not window.is_empty:
-            run.log(window.values(stepper.columns) | self._speed(run), "train")
+        window = stepper.window
+        if stepper.columns.phases and not window.is_empty:
+            values = window.values(stepper.columns) | self._epochs() | self._speed(run)
+            stepper.window = Window(signature=window.signature)
+            run.log(values, "train")
+
+    def _epochs(self) -> dict[str, float]:
+        if not self._mixture:
+            return {}
+        progress = self._engine.progress
+        counts = counts_at(progress.hooks[DATA_KEY]["mix"], progress.position)
+        return {f"epochs/{name}": counts[name] / n for name, n in self._mixture.lengths.items()}
 
     def on_end(self, run: Run) -> None:
         # After a signal the window goes into the checkpoint, and the log reads as if unbroken.
@@ -48,8 +61,8 @@ class Logging(Callback):
             "examples_per_second": round(rate * self._stepper.program.config.batch_size, 1),
             "data_wait": max(waits),
         }
-        if self._seconds_at_peak:
-            values["mfu"] = round(rate * self._seconds_at_peak, 4)
+        if self._peak and (facts := self._stepper.facts) and facts.flops:
+            values["mfu"] = round(rate * facts.flops / self._peak, 4)
         if len(waits) == 1:
             return values
         straggler = find_straggler(waits) if seconds > 0.1 else None
@@ -67,12 +80,12 @@ class Logging(Callback):
         window = self._stepper.window
         if window.is_empty:
             return None
-        return [self._signature, window.totals, window.steps, window.grad_norms]
+        return [window.signature, window.totals, window.steps, window.grad_norms]
 
     def set_state(self, state: Any) -> None:
         signature, *sums = state
-        if signature == self._signature:
-            self._stepper.window = Window(*map(np.atleast_1d, sums))
+        totals, steps, norms = map(np.atleast_1d, sums)
+        self._stepper.window = Window(totals, steps, norms, signature=signature)
 
 
 def find_straggler(waits: list[float]) -> int | None:

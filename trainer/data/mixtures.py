@@ -1,0 +1,115 @@
+"""Which part of a mixture, and which of its examples, comes at each position.
+
+The parts are halved again and again. At each cut, the first n positions give the left half its
+share of n, rounded, so a count is known for any position and is never far from the share. Stored
+runs rely on this order: never change it.
+"""
+
+import bisect
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshfit.data.order import Order
+
+_BITS = 31
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """An example of a part, before that part's own transforms."""
+
+    source: Any
+    example: Any
+
+
+class Mixture:
+    """Its indices run through the parts, in the order of their names."""
+
+    def __init__(self, sources: Mapping[str, Any], shares: Mapping[str, float]) -> None:
+        self.sources = dict(sorted(sources.items()))
+        self.shares = {name: shares[name] / sum(sorted(shares.values())) for name in self.sources}
+        self.lengths = {name: len(source.raw) for name, source in self.sources.items()}
+        self._names = list(self.sources)
+        self._starts = [0, *itertools.accumulate(self.lengths.values())]
+        self.starts = dict(zip(self._names, self._starts, strict=False))
+
+    def locate(self, index: int) -> tuple[str, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._names[part], index - self._starts[part]
+
+    def __getitem__(self, index: int) -> Drawn:
+        name, own = self.locate(index)
+        return Drawn(self.sources[name], self.sources[name].raw[own])
+
+
+def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -> dict[str, Any]:
+    """The position from which these shares hold, and each part's count there. `last` is the same
+    for the run so far. It stays unless the shares change, so a resume draws as if unbroken."""
+    if last and last["shares"] == mixture.shares:
+        return dict(last)
+    counts = counts_at(last, position) if last else {}
+    return {"position": position, "counts": counts, "shares": mixture.shares}
+
+
+def counts_at(origin: Mapping[str, Any], position: int) -> dict[str, int]:
+    """Each part's examples before `position`. A part that was taken out keeps its count."""
+    counts, shares = dict(origin["counts"]), origin["shares"]
+
+    def divide(names: Sequence[str], count: int) -> None:
+        if len(names) == 1:
+            counts[names[0]] = counts.get(names[0], 0) + count
+            return
+        left, right, ratio = _cut(names, shares)
+        divide(left, on_left := _rounded(count, ratio))
+        divide(right, count - on_left)
+
+    divide(sorted(shares), position - origin["position"])
+    return counts
+
+
+def _cut(names: Sequence[str], shares: Mapping[str, float]) -> tuple[Any, Any, int]:
+    left, right = names[: len(names) // 2], names[len(names) // 2 :]
+    a, b = (sum(shares[name] for name in half) for half in (left, right))
+    return left, right, round(2**_BITS * a / (a + b)) if a else 0
+
+
+def _rounded(count: Any, ratio: int) -> Any:
+    """`count * ratio / 2**_BITS`, in parts that fit 64 bits."""
+    high, low = count >> _BITS, count & (2**_BITS - 1)
+    return high * ratio + ((low * ratio + 2 ** (_BITS - 1)) >> _BITS)
+
+
+class MixedOrder:
+    """Maps positions to a mixture's indices."""
+
+    def __init__(
+        self, mixture: Mixture, seed: int, shuffle: bool, origin: Mapping[str, Any] | None = None
+    ) -> None:
+        self._mixture, self._origin = mixture, origin or origin_of(mixture, None, 0)
+        self._orders = {
+            name: Order(length, seed + (zlib.crc32(name.encode()) << 32), shuffle)
+            for name, length in mixture.lengths.items()
+        }
+
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        since = positions.ravel().astype(np.int64) - self._origin["position"]
+        indices = np.empty_like(since)
+        for name, slots, counts in self._deal(list(self._orders), np.arange(since.size), since):
+            own = self._orders[name][counts + self._origin["counts"].get(name, 0)]
+            indices[slots] = self._mixture.starts[name] + own
+        return indices.reshape(positions.shape)
+
+    def _deal(self, names: Sequence[str], slots: np.ndarray, counts: np.ndarray) -> Iterator[Any]:
+        if slots.size and len(names) == 1:
+            yield names[0], slots, counts
+        elif slots.size:
+            left, right, ratio = _cut(names, self._mixture.shares)
+            before = _rounded(counts, ratio)
+            goes_left = _rounded(counts + 1, ratio) > before
+            yield from self._deal(left, slots[goes_left], before[goes_left])
+            yield from self._deal(right, slots[~goes_left], (counts - before)[~goes_left])

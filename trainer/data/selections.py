@@ -1,0 +1,103 @@
+"""Sources made from other sources: some of one's examples, or a mixture of several."""
+
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshfit.configs import values
+from meshfit.configs.errors import UsageError
+from meshfit.data.fields import UNNAMED
+from meshfit.data.mixtures import MixedOrder, Mixture
+from meshfit.data.sources import Source, Stream, open_source
+from meshfit.data.table import Table
+
+
+class Subset:
+    def __init__(self, raw: Any, indices: np.ndarray | range) -> None:
+        self.raw, self.indices = raw, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.raw[int(self.indices[index])]
+
+
+def take(source: Any, which: Any) -> Source:
+    """The first `which` examples, or those at an array of indices. Nothing is copied."""
+    source = open_source(source, UNNAMED)
+    raw, is_count = source.raw, isinstance(which, numbers.Integral) and not isinstance(which, bool)
+    if is_count and which < 1:
+        raise UsageError(f"take: which={which} must be at least 1.")
+    if isinstance(raw, Stream | Mixture) and not is_count:
+        raise UsageError("take: a stream or a mixture has no indices. Give a number of examples.")
+    if isinstance(raw, Stream):
+        return dataclasses.replace(source, raw=_first_of(raw, which))
+    if isinstance(raw, Mixture):
+        indices: Any = MixedOrder(raw, 0, shuffle=False)[np.arange(which)]
+    else:
+        indices = range(min(which, len(raw))) if is_count else _indices(which, len(raw))
+    return dataclasses.replace(
+        source, raw=raw.select(indices) if isinstance(raw, Table) else Subset(raw, indices)
+    )
+
+
+def _first_of(stream: Stream, count: int) -> Stream:
+    if stream.accepts("host"):
+        raise UsageError(
+            "take: each host has a stream of its own, so the first examples would depend on the "
+            "hosts. Use one shared stream."
+        )
+
+    def make() -> Iterator[Any]:
+        examples = stream.make(**({"start": 0} if stream.accepts("start") else {}))
+        return itertools.islice(examples, count)
+
+    return Stream(make)
+
+
+def _indices(which: Any, length: int) -> np.ndarray:
+    indices = np.array(which)
+    if indices.dtype == bool and indices.shape == (length,):
+        indices = np.flatnonzero(indices)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        raise UsageError(
+            f"take: which is {indices.dtype}{list(indices.shape)}. Give a number of examples, or "
+            "a list of at least one index."
+        )
+    if (outside := indices[(indices < -length) | (indices >= length)]).size:
+        raise UsageError(f"take: index {outside[0]} is outside the source's {length} examples.")
+    return indices.astype(np.int64) % length
+
+
+def mix(parts: Mapping[str, tuple[Any, float]]) -> Source:
+    """An endless source, from a (source, share) pair for each name.
+
+    Shares count examples, and are normalised. Each part has its own epochs and order.
+    """
+    usage = "as in mix({'web': (web, 0.7), 'code': (code, 0.3)})"
+    if not (isinstance(parts, Mapping) and parts):
+        raise UsageError(f"mix needs a dict of (source, share) pairs, {usage}.")
+    sources, shares = {}, {}
+    for name, part in parts.items():
+        if not (isinstance(name, str) and isinstance(part, tuple | list) and len(part) == 2):
+            raise UsageError(f"mix: {name!r} must be a name for a (source, share) pair, {usage}.")
+        try:
+            shares[name] = values.number(zero=True)(part[1])
+        except ValueError as error:
+            raise UsageError(f"mix: the share of {name!r} must be {error}, {usage}.") from None
+        source = sources[name] = open_source(part[0], name)
+        if isinstance(source.raw, Stream | Mixture):
+            raise UsageError(
+                f"mix: {name!r} is a stream or a mixture, and cannot be read by position. Give "
+                "sources that have a length, all in one mix."
+            )
+        if source.buckets:
+            raise UsageError("Padding comes last: call pad_to_buckets on the result of mix.")
+    if not any(shares.values()):
+        raise UsageError("mix: every share is 0. Give some part a share.")
+    return Source(Mixture(sources, shares))

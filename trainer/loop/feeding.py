@@ -1,0 +1,45 @@
+"""Takes steps on the batches of a user's own loop."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from meshfit.configs.errors import UsageError
+from meshfit.data.feed import Feed
+from meshfit.data.shards import Shards
+from meshfit.engine.engine import Engine
+from meshfit.engine.stepper import Stepper
+from meshfit.engine.window import StepMetrics
+from meshfit.loop import starting
+from meshfit.loop.loop import Loop
+
+
+class Feeding:
+    loop: Loop
+
+    def __init__(self, engine: Engine, shards: Shards) -> None:
+        self._engine, self._feed = engine, Feed(shards)
+        self._block: Any = None
+        self.stepper = Stepper(engine, None, self._blocks(), per_call=1)
+
+    def _blocks(self) -> Iterator[tuple[Any, int]]:
+        while True:
+            yield self._block, 1
+
+    def take_step(self, batch: Any) -> Mapping[str, Any]:
+        if self._block is not None:
+            raise UsageError("train_on cannot be called from a callback. Call it from your loop.")
+        feed = self._feed
+        batch = feed.check(batch)
+        if self.stepper.facts is None:
+            example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+            with self._engine.working():
+                self.stepper.facts = starting.survey(self._engine, example)
+            feed.accept(example)
+        self._block = feed.place(batch)
+        try:
+            self.loop.take_call()
+        finally:
+            self._block = None
+        return StepMetrics(self.stepper.last_report)

@@ -1,0 +1,187 @@
+"""A bucket has no folders, no renaming and no appending, but replaces an object in one go."""
+
+import atexit
+import functools
+import json
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from meshfit.store import objects
+from meshfit.store.errors import outages_explained
+from meshfit.store.lease import Lease
+
+# Orbax writes these two last into each step.
+_METADATA, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+_SECONDS_BETWEEN_UPLOADS = 5
+_leases: dict[epath.Path, Lease] = {}
+
+
+class Bucket:
+    """It has the methods of `Disk`, which says what each is for."""
+
+    def absolute(self, path: Any) -> epath.Path:
+        objects.connect(path)
+        return epath.Path(path)
+
+    def local_path(self, path: epath.Path) -> str | None:
+        return None
+
+    def fetch(self, file: epath.Path) -> str:
+        copy = Path(tempfile.mkdtemp(dir=_downloads()), file.name)
+        objects.request("get_file", file, str(copy))
+        return str(copy)
+
+    def upload(self, source: Path, file: epath.Path) -> None:
+        self.require_lock(file)
+        with outages_explained(file):
+            objects.connect(file).put_file(str(source), str(file))
+
+    def names(self, folder: epath.Path) -> set[str]:
+        return set(objects.listing(folder))
+
+    def folders(self, folder: epath.Path) -> set[str]:
+        return {name for name, x in objects.listing(folder).items() if x["type"] == "directory"}
+
+    def sees(self, file: epath.Path) -> bool:
+        return file.exists()
+
+    def is_file(self, path: epath.Path) -> bool:
+        return False  # An object's name can be the start of other names too.
+
+    def make_folder(self, path: epath.Path) -> None:
+        pass
+
+    def write_whole(self, path: epath.Path, content: bytes) -> None:
+        self.require_lock(path)
+        objects.write(path, content)
+
+    def open_log(self, path: epath.Path, is_text: bool) -> "Log":
+        return Log(path, functools.partial(self.require_lock, path))
+
+    def is_unfinished(self, step: epath.Path) -> bool:
+        names = self.names(step)
+        if _COMMITTED in names or _METADATA not in names:
+            return _COMMITTED not in names
+        try:  # A copy of a step may lack the marker, and is no less finished for that.
+            about = json.loads(objects.request("cat_file", step / _METADATA))
+            return not about["commit_timestamp_nsecs"]
+        except (ValueError, KeyError, TypeError, FileNotFoundError):
+            return True
+
+    def move_step(self, step: epath.Path, target: epath.Path) -> None:
+        self.require_lock(step)
+        for file in _files(step):
+            objects.request("cp_file", file, str(target / file.relative_to(step)))
+        self.remove_step(step)
+
+    def remove_step(self, step: epath.Path) -> None:
+        """First makes it an unfinished one, so that a kill cannot leave half of a step."""
+        self.require_lock(step)
+        for marker in (_METADATA, _COMMITTED):
+            objects.remove(step / marker)
+        self.remove_folder(step)
+
+    def remove_folder(self, folder: epath.Path) -> None:
+        self.require_lock(folder)
+        if _files(folder):
+            objects.request("rm", folder, recursive=True)
+
+    def kvstore(self, folder: epath.Path) -> Any:
+        return f"{folder}/"
+
+    def lock(self, folder: epath.Path, held: ExitStack) -> bool:
+        lease = _leases[folder] = Lease(folder, os.environ.get("MESHFIT_ATTEMPT", ""))
+        held.callback(_leases.pop, folder)
+        held.callback(lease.release)
+        return True
+
+    def require_lock(self, path: epath.Path) -> None:
+        """Raises if `path` is in a folder whose lease this process has held and lost."""
+        for folder in path.parents:
+            if lease := _leases.get(folder):
+                lease.require()
+
+    def require_saving(self, root: epath.Path) -> None:
+        """Writing the lease has shown that it can."""
+
+
+def _files(folder: epath.Path) -> list[epath.Path]:
+    names = objects.request("find", folder)
+    return [epath.Path(f"gs://{name}") for name in names if not name.endswith("/")]
+
+
+@functools.cache
+def _downloads() -> str:
+    folder = tempfile.mkdtemp(prefix="meshfit-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+class Log:
+    """An object that is only added to. A thread uploads what is new, and the service joins it on,
+    so the cost does not grow with the object."""
+
+    def __init__(self, path: epath.Path, require_lease: Callable[[], None]) -> None:
+        self._path, self._require_lease = path, require_lease
+        self._size = objects.listing(path.parent).get(path.name, {}).get("size", 0)
+        self._waiting: list[bytes] = []
+        self._uploading, self._closed = threading.Lock(), threading.Event()
+        self._failure: Exception | None = None
+        self._has_raised = False
+        threading.Thread(target=self._keep_up, name="meshfit-upload", daemon=True).start()
+
+    def write(self, content: bytes) -> None:
+        self._check()
+        self._waiting.append(content)
+
+    def flush(self) -> None:
+        self._upload()
+        self._check()
+
+    def close(self) -> None:
+        self._closed.set()
+        if not self._has_raised:
+            self.flush()
+
+    def _check(self) -> None:
+        if self._failure:
+            self._has_raised = True
+            raise self._failure
+
+    def _keep_up(self) -> None:
+        while not (self._closed.wait(_SECONDS_BETWEEN_UPLOADS) or self._failure):
+            self._upload()
+
+    def _upload(self) -> None:
+        with self._uploading:
+            if self._failure or not (count := len(self._waiting)):
+                return
+            try:
+                self._require_lease()
+                self._append(b"".join(self._waiting[:count]))
+            except Exception as error:
+                self._failure = error
+            del self._waiting[:count]
+
+    def _append(self, content: bytes) -> None:
+        path, size = self._path, self._size + len(content)
+        if self._size:
+            part = path.parent / ".parts" / uuid.uuid4().hex
+            objects.write(part, content)
+            objects.paced(path, lambda: objects.request("merge", path, [str(path), str(part)]))
+            # A request whose answer was lost is made again, and joins the part on twice.
+            if objects.request("size", path) > size:
+                objects.write(path, objects.request("cat_file", path)[:size])
+            objects.remove(part)
+        else:
+            objects.write(path, content)
+        self._size = size

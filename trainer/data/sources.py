@@ -51,7 +51,7 @@ class Source:
     def __getitem__(self, index: int) -> Any:
         """An example to look at, transformed but not padded."""
         raw = Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw
-        own = int(MixedOrder(raw, 0, False)[np.array(index)]) if self.mixture else index
+        own = int(MixedOrder(self.mixture, 0, False)[np.array(index)]) if self.mixture else index
         return self.transformed(raw[own], 0, abs(index))
 
     def label(self, index: int) -> int | str:

@@ -25,8 +25,8 @@ def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list
             examples.append(source.transformed(example, seed, position))
         except Exception as error:
             raise UsageError(
-                f"{where(split, None, source.label(index))}: reading or transforming the example raised "
-                f"{type(error).__name__}: {error}"
+                f"{where(split, None, source.label(index))}: reading or transforming the example "
+                f"raised {type(error).__name__}: {error}"
             ) from error
     return examples
 

@@ -100,7 +100,8 @@ class _Trials:
                 else random_key(config.seed, Purpose.TRAIN, state.step)
             )
             shards = jax.tree.map(lambda x: x[:, 0], block)
-            grads, variables = {}, trees.named(state.variables)
+            grads: dict[str, Any] = {}
+            variables = trees.named(state.variables)
             for part in self.recipe.parts:  # Each on the same weights, and whether due or not.
                 arrays = state.model_arrays() | variables
                 own, written, _ = program.step.gradients(part, arrays, state.step, shards, key)

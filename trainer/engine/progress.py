@@ -10,6 +10,7 @@ import jax
 from meshfit import trees
 from meshfit.checkpoints import restoring, steps
 from meshfit.checkpoints.placing import place_weights
+from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs.errors import UsageError, some_of

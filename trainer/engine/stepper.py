@@ -122,7 +122,7 @@ class Stepper:
                 self.window = Window(signature=signature)
         call, bad = Window.of(columns := self.columns, rows)
         self.window = self.window + call
-        for row in bad.nonzero()[0]:
+        for row in bad.nonzero()[0].tolist():
             status = columns.split(rows)[-1]
             self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
         self.reported_step += len(rows)
@@ -138,7 +138,7 @@ class Stepper:
             return
         # The calls behind this one changed nothing, so the state is that of the step before.
         self._in_flight.clear()
-        self._engine.take_back(self._engine.step - int(step) + 1)
+        self._engine.take_back(self._engine.step - step + 1)
         self.reported_step = self._engine.step
         raise BadStepError(
             f"{what}. Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or "

@@ -36,13 +36,13 @@ class Saving:
                     f"old best, {steps.describe_best(self._old_best)}, stays until you remove it."
                 )
         keep = engine.config.checkpoint.keep
-        if last and keep and keep < (last["checkpoint"]["keep"] or math.inf):
-            if older := hosts.from_lead(lambda: steps.list_steps(saver.root))[:-keep]:
-                self._kept.update(older)
-                notice(
-                    f"checkpoint.keep={keep} applies from here on. The older steps "
-                    f"({some_of(older)}) stay until you remove them."
-                )
+        is_lowered = last and keep and keep < (last["checkpoint"]["keep"] or math.inf)
+        if is_lowered and (older := hosts.from_lead(lambda: steps.list_steps(saver.root))[:-keep]):
+            self._kept.update(older)
+            notice(
+                f"checkpoint.keep={keep} applies from here on. The older steps "
+                f"({some_of(older)}) stay until you remove them."
+            )
 
     def next_step(self, run: Run) -> int | None:
         return (run.step // self._every + 1) * self._every if self._every else None

@@ -70,8 +70,10 @@ def gradients(
             one, totals = jax.lax.optimization_barrier((jnp.ones_like(share), totals))
             return pull_back(one)[0], (written, totals)
 
-        grads, rest = call_rewritten(gradient, trained) if form.rewrites else gradient(trained)
-        return laid_out(jax.tree.map(_at_least_float32, grads)), *rest
+        grads, (written, totals) = (
+            call_rewritten(gradient, trained) if form.rewrites else gradient(trained)
+        )
+        return laid_out(jax.tree.map(_at_least_float32, grads)), written, totals
 
     def combine(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.maximum(a, b) if name in blueprint.overwritten else a + b

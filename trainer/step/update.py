@@ -25,7 +25,11 @@ class Changes(NamedTuple):
     updated: dict[str, jax.Array | None]
 
     def then(self, later: "Changes") -> "Changes":
-        return Changes(*(old | new for old, new in zip(self, later, strict=True)))
+        return Changes(
+            self.arrays | later.arrays,
+            self.opt_states | later.opt_states,
+            self.updated | later.updated,
+        )
 
 
 def optimize(

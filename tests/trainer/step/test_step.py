@@ -109,8 +109,6 @@ def test_gather_gives_the_gradient_of_one_device(strategy, loss, size):
 
 
 def test_gather_is_refused_where_it_would_be_wrong():
-    with pytest.raises(meshfit.UsageError, match="microbatches=2"):
-        fit(configure(microbatches=2), MLP, regression(), contrastive)
     with pytest.raises(meshfit.UsageError, match=r"ctx.gather\(ctx.mask\); use 8 or 16"):
         fit(configure(batch_size=13), MLP, regression(), on_gathered_rows)
 

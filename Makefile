@@ -56,8 +56,8 @@ ACCELERATOR ?= cuda
 accelerator: $(VENV)-on-$(ACCELERATOR)/.ready
 	$(VENV)-on-$(ACCELERATOR)/bin/python benchmarks/accelerator.py $(ARGS)
 
-soak: $(VENV)/.has-examples
-	$(BIN)/python benchmarks/soak.py
+soak: $(VENV)/.has-test
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

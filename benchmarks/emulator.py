@@ -29,12 +29,14 @@ def can_isolate():
 
 
 class Handler(RequestHandler):
+    error_message_format = '{"error": {"code": %(code)d, "message": "%(message)s"}}'
+
     def parse_request(self):
         is_sound = super().parse_request()
         size = int(self.headers.get("Content-Length", 0)) if is_sound else 0
         if is_sound and time.monotonic() < self.server.down_until:
             self.rfile.read(size)
-            self.send_error(503)
+            self.send_error(503, "Unavailable")
             return False
         return is_sound
 

@@ -1,30 +1,32 @@
-"""Kills a run with SIGKILL at random moments, and compares its end with an unbroken run's.
+"""Kills the processes of an FSDP run at random moments, leaves `meshfit launch --restarts` to start
+it again, and compares its end with an unbroken run's.
 
-The run saves every few steps and keeps two checkpoints, so most kills land in a save or a prune.
-Processes are forked from this one, which has imported JAX but never used it, to save time.
+The run saves every few steps and keeps two checkpoints, so many kills land in a save or a prune.
 """
 
 import argparse
 import collections
-import json
-import multiprocessing
+import contextlib
 import os
 import random
-import socket
+import signal
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 
+import emulator
 import jax
 import numpy as np
-import orbax.checkpoint  # noqa: F401
 from flax import nnx
 
 import meshfit
+from meshfit.store import absolute, store_of
 
-FORK = multiprocessing.get_context("fork")
+PROCESSES, SAVE_EVERY = 2, 4
 
 
 class Soaked(meshfit.Trainer):
@@ -44,120 +46,128 @@ class Soaked(meshfit.Trainer):
         return (model(batch[0]) - batch[1]) ** 2
 
 
-class Announce(meshfit.Callback):
-    """Marks that a first save is under way, so that kills are not all spent on compiling."""
+class Notes(meshfit.Callback):
+    """Says when this start has a checkpoint of its own, and stops once the kills are over."""
 
-    every = 4
-
-    def __init__(self, started):
-        self.started = started
+    def __init__(self, folder, attempt):
+        self.saved, self.enough = folder / f"saved-{attempt}", folder / "enough"
 
     def on_start(self, run):
         self.first = run.step
 
     def on_step(self, run):
-        if run.step > self.first + self.every:
-            self.started.touch()
+        if run.step > self.first + 2 * SAVE_EVERY:  # A save waits for the one before.
+            self.saved.touch()
+            if self.enough.exists():
+                run.stop()
 
 
-def host(workdir, steps, place):
-    with open(f"{workdir}.log", "a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    jax.config.update("jax_compilation_cache_dir", str(workdir.parent / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    meshfit.initialize(*place)
+def host(workdir, steps, folder):
+    attempt = os.environ["MESHFIT_ATTEMPT"].partition(".")[2]
+    Path(folder, f"pid-{attempt}-{os.getpid()}").touch()
     config = meshfit.default_config()
-    config.update(
-        workdir=workdir, steps=steps, batch_size=16, log_every=3, ema_decay=0.9, writers=()
-    )
-    config.update(strategy={"name": "fsdp"}, checkpoint={"every": 4, "keep": 2})
-    config.optimizer.warmup_steps = 50
-    Soaked(config).fit([Announce(workdir.with_suffix(".started"))])
-    jax.distributed.shutdown()
+    config.update(workdir=workdir, steps=int(steps), batch_size=16, log_every=1, ema_decay=0.9)
+    config.update(strategy={"name": "fsdp"}, checkpoint={"every": SAVE_EVERY, "keep": 2})
+    config.update(optimizer={"warmup_steps": 50}, writers=())
+    Soaked(config).fit([Notes(Path(folder), attempt)])
 
 
-def start(workdir, steps, processes):
-    workdir.with_suffix(".started").unlink(missing_ok=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    hosts = [
-        FORK.Process(target=host, args=(workdir, steps, (address, processes, i)))
-        for i in range(processes)
-    ]
-    for process in hosts:
-        process.start()
-    return hosts
+@contextlib.contextmanager
+def launched(workdir, steps, restarts):
+    """Gives a function that waits for files of the job's. On leaving, it must end well."""
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("a+") as log:
+        launch = f"-m meshfit launch --processes {PROCESSES} --cpu-devices 2 --restarts {restarts}"
+        program = [sys.executable, __file__, "--host", str(workdir), str(steps), name]
+        job = subprocess.Popen(
+            [sys.executable, *launch.split(), "--", *program], stdout=log, stderr=log
+        )
+
+        def files(pattern, count=1):
+            deadline = time.monotonic() + 300
+            while len(found := list(Path(name).glob(pattern))) < count:
+                assert job.poll() is None and time.monotonic() < deadline, "the job did not go on"
+                time.sleep(0.005)
+            return found
+
+        try:
+            yield files, Path(name, "enough")
+            assert job.wait(3600) == 0, "the job failed"
+        except BaseException:
+            log.seek(0)
+            print(log.read()[-6000:])
+            raise
+        finally:
+            job.kill()
 
 
-def finish(workdir, steps, processes):
-    for process in start(workdir, steps, processes):
-        process.join()
-        assert process.exitcode == 0, Path(f"{workdir}.log").read_text()[-3000:]
-    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [(line["step"], round(line["loss"], 10)) for line in lines]
-
-
-def kill_once(workdir, processes, rng):
+def kill_once(files, attempt, checkpoints, rng):
     """Returns what the run was in the middle of."""
-    hosts, early = start(workdir, 10**8, processes), rng.random() < 0.1
-    deadline = time.monotonic() + 120
-    while not (early or workdir.with_suffix(".started").exists()):
-        assert all(p.is_alive() for p in hosts) and time.monotonic() < deadline, Path(
-            f"{workdir}.log"
-        ).read_text()[-3000:]
-        time.sleep(0.005)
-    time.sleep(rng.uniform(0, 0.8))
-    if rng.random() < 0.2:  # A prune takes milliseconds, so chance alone would seldom hit one.
-        deadline = time.monotonic() + 2
-        while not any(workdir.glob("checkpoints/pruning-*")) and time.monotonic() < deadline:
-            pass
-    for process in rng.sample(hosts, len(hosts)):
-        process.kill()
-        process.join()
-        time.sleep(rng.uniform(0, 0.02))
-    for pattern, what in [("pruning-*", "pruning"), ("*tmp*", "saving")]:
-        if any(workdir.glob(f"checkpoints/{pattern}")):
-            return what
-    return "stepping" if workdir.with_suffix(".started").exists() else "starting"
+    pids = [int(x.name.rpartition("-")[2]) for x in files(f"pid-{attempt}-*", PROCESSES)]
+    # The launcher gives up on a job that saves nothing in three starts.
+    is_early = attempt % 2 and rng.random() < 0.3
+    if not is_early:
+        files(f"saved-{attempt}")
+    time.sleep(rng.uniform(0, 3 if is_early else 1.5))
+    store, deadline = store_of(checkpoints), time.monotonic() + 2 * (rng.random() < 0.2)
+    # A prune takes milliseconds, so chance alone would seldom hit one.
+    while time.monotonic() < deadline and busy_with(store, checkpoints) != "pruning":
+        pass
+    for pid in rng.sample(pids, rng.choice([1, PROCESSES])):
+        os.kill(pid, signal.SIGKILL)
+    return "starting" if is_early else busy_with(store, checkpoints)
+
+
+def busy_with(store, checkpoints):
+    names = store.names(checkpoints)
+    steps = sorted(int(name) for name in names if name.isdigit())
+    unfinished = [step for step in steps if store.is_unfinished(checkpoints / str(step))]
+    if any("pruning" in name for name in names) or set(unfinished) & set(steps[:-1]):
+        return "pruning"
+    return "saving" if unfinished or any("tmp" in name for name in names) else "stepping"
+
+
+def outcome(workdir):
+    trainer = Soaked.load(workdir)
+    state = [np.asarray(x).tobytes() for x in jax.tree.leaves(trainer.state)]
+    return trainer.step, state, [(line["step"], line["loss"]) for line in trainer.history]
+
+
+def soak(root, kills):
+    killed, unbroken = (absolute(f"{root}/{name}") for name in ("killed", "unbroken"))
+    rng, checkpoints = random.Random(0), killed / "checkpoints"
+    with launched(killed, 10**8, kills) as (files, enough):
+        moments = collections.Counter(kill_once(files, n, checkpoints, rng) for n in range(kills))
+        enough.touch()
+    step, state, log = outcome(killed)
+    with launched(unbroken, step, 0):
+        pass
+    assert not any("damaged" in x for x in store_of(killed).names(checkpoints)), "a kill did damage"
+    assert [n for n, _ in log] == list(range(1, step + 1)), "the log misses or repeats a step"
+    assert (step, state, log) == outcome(unbroken), "the runs differ"
+    return f"{kills} kills {dict(moments)}: bitwise equal at step {step}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--stores", nargs="+", choices=["disk", "bucket"])
+    parser.add_argument("--host", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    for processes in options.processes:
+    if options.host:
+        return host(*options.host)
+    for store in options.stores or ["disk", "bucket"]:
+        if store == "bucket" and not options.isolated:
+            again = [__file__, f"--kills={options.kills}", "--stores=bucket", "--isolated"]
+            subprocess.run(emulator.isolated([sys.executable, *again]), check=True)
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            root, rng = Path(folder), random.Random(processes)
-            finish(root / "warm", 4, processes)
-            moments = collections.Counter(
-                kill_once(root / "killed", processes, rng) for _ in range(options.kills)
-            )
-            saved = [int(p.name) for p in root.glob("killed/checkpoints/*") if p.name.isdigit()]
-            steps = max(saved, default=0) + 10
-            killed, unbroken = (
-                finish(root / name, steps, processes) for name in ("killed", "unbroken")
-            )
-            assert not any(root.glob("killed/checkpoints/damaged-*")), "a kill damaged a checkpoint"
-            assert killed == unbroken, "the logs differ"
-            with FORK.Pool(1) as pool:
-                assert pool.apply(same_bits, (root, steps)), "the states differ"
-            print(
-                f"{processes} process(es), {options.kills} kills {dict(moments)}: "
-                f"bitwise equal at step {steps}",
-                flush=True,
-            )
-
-
-def same_bits(root, steps):
-    a, b = (
-        jax.tree.leaves(Soaked.load(root / name, steps).state) for name in ("killed", "unbroken")
-    )
-    return all(
-        np.asarray(x).tobytes() == np.asarray(y).tobytes() for x, y in zip(a, b, strict=True)
-    )
+            os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{folder}/compiled")
+            if store == "bucket":
+                emulator.Emulator()
+            root = emulator.BUCKET if store == "bucket" else folder
+            print(f"{store}: {soak(root, options.kills)}", flush=True)
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR")
 
 
 if __name__ == "__main__":

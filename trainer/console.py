@@ -49,17 +49,16 @@ def in_notebook() -> bool:
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Drops what Orbax and TFDS log. Their failures still arrive, as exceptions."""
+    """Drops what Orbax, TFDS and gcsfs log. Their failures still arrive, as exceptions."""
 
     def keep(record: logging.LogRecord) -> bool:
-        return not any(name in record.pathname for name in ("orbax", "tensorflow_datasets"))
+        return not any(x in record.pathname for x in ("orbax", "tensorflow_datasets", "gcsfs"))
 
-    logger = logging.getLogger("absl")
-    logger.addFilter(keep)
-    try:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("absl", "gcsfs")):
+            logger.addFilter(keep)
+            stack.callback(logger.removeFilter, keep)
         yield
-    finally:
-        logger.removeFilter(keep)
 
 
 def is_closed_loop(error: BaseException) -> bool:

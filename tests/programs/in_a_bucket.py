@@ -1,9 +1,11 @@
-"""Runs whose workdir is in a bucket. tests/trainer/store runs these, with no network around."""
+"""Runs whose workdir is in a bucket. test_isolated.py runs these, with no network around."""
 
+import asyncio
 import itertools
 import json
 import socket
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -170,10 +172,8 @@ def test_a_long_outage_ends_with_its_cause_and_sound_checkpoints(workdir, monkey
     small(workdir, steps=2, log_every=1).fit()
     trainer = small(workdir, log_every=1)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "gcsfs.retry.asyncio.sleep", lambda _, sleep=__import__("asyncio").sleep: sleep(0)
-        )
-        with pytest.raises(meshfit.RunError, match="could not be reached.*503"):
+        patch.setattr("gcsfs.retry.asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
+        with pytest.raises(meshfit.RunError, match="could not be reached.*Unavailable"):
             trainer.fit([At(4, down_for(600))])
         with pytest.raises(meshfit.RunError, match="could not be reached"):
             small(workdir).step  # noqa: B018

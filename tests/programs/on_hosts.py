@@ -10,9 +10,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from small import Small, get_config
+from small import Schemes, Small, get_config
 
 import meshfit
+from meshfit.trainer import write_predictions
 
 meshfit.initialize()
 FOLDER, HOST = Path(sys.argv[1]), jax.process_index()
@@ -119,6 +120,25 @@ def refusals():
         except meshfit.UsageError as error:
             messages.append(str(error))
     return messages
+
+
+def own_loop():
+    own = trainer(strategy=LAYOUTS["fsdp"], workdir=FOLDER / "own")
+    rows = own.data["train"]
+    with own.training() as run:
+        try:
+            run.train_on({name: x[:16] + HOST * (name == "x") for name, x in rows.items()})
+        except meshfit.UsageError as error:
+            message = str(error)
+        while not run.finished:
+            run.train_on({name: x[16 * run.step :][:16] for name, x in rows.items()})
+    write_predictions(own, "train", str(FOLDER / "x.parquet"))
+    return message
+
+
+def schemes():
+    options = {"steps": 3, "batch_size": 12, "shuffle": True, "microbatches": 3}
+    trainer(Schemes, strategy=LAYOUTS["fsdp"], workdir=FOLDER / "schemes", **options).fit()
 
 
 found = {name: globals()[name]() for name in sys.argv[2:]}

@@ -40,6 +40,9 @@ class Rows:
                 print(index, file=file)
         if jax.process_index() == self.options.slow_host:
             time.sleep(0.02)
+        is_first_start = os.environ.get("MESHFIT_ATTEMPT", ".0").endswith(".0")
+        if index == self.options.blocked_row and is_first_start:
+            time.sleep(600)
         return {name: column[index] for name, column in self.arrays.items()}
 
 
@@ -53,7 +56,9 @@ class Fault(meshfit.Callback):
     def on_step(self, run):
         fault = self.options.fault if jax.process_index() == self.options.fault_host else ""
         if fault == "raise":
-            raise RuntimeError("a staged crash")
+            raise ValueError(
+                "a staged crash, in words that a lost host has too: NCCL, Connection reset"
+            )
         if fault == "stop":
             run.stop()
         if fault == "no-space":
@@ -75,7 +80,7 @@ class Small(meshfit.Trainer):
         options, rng = self.config.data, np.random.default_rng(0)
         x = rng.normal(size=(options.count, 16)).astype(np.float32)
         arrays = {"x": x, "y": np.tanh(x @ rng.normal(size=(16, 8))).astype(np.float32)}
-        watched = options.reads or options.slow_host is not None
+        watched = options.reads or options.blocked_row or options.slow_host is not None
         return {"train": Rows(arrays, options) if watched else arrays}
 
     def loss(self, model, batch, ctx):
@@ -95,11 +100,32 @@ class Small(meshfit.Trainer):
             raise
 
 
+class Schemes(Small):
+    """Two phases, one of which gathers, on a mixture."""
+
+    def make_data(self):
+        rows = super().make_data()["train"]
+        halves = [meshfit.data.take(rows, np.arange(start, 96, 2)) for start in (0, 1)]
+        return {"train": meshfit.data.mix({"even": (halves[0], 2), "odd": (halves[1], 1)})}
+
+    loss = meshfit.Trainer.loss
+
+    def make_phases(self):
+        def centred(model, batch, ctx):
+            out = model(batch["x"])
+            return (out - ctx.gather(out).mean(0) - batch["y"]) ** 2
+
+        return {
+            "up": meshfit.Phase(centred, "up"),
+            "down": meshfit.Phase(super().loss, "down", every=2),
+        }
+
+
 def get_config():
     config = meshfit.default_config()
     config.trainer = Small
     config.model = {"width": 32, "dropout": 0.0}
-    config.data = {"count": 96, "reads": None, "slow_host": None}
+    config.data = {"count": 96, "reads": None, "slow_host": None, "blocked_row": None}
     config.data.update(fault="", fault_step=0, fault_host=0, cleanup_seconds=0)
     config.update(steps=6, batch_size=16, shuffle=False, writers=())
     config.optimizer.update(name="sgd", learning_rate=0.1, options={"momentum": 0.9})

@@ -95,7 +95,9 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, Lazy]:
     def read(name: str, index: Any) -> np.ndarray:
         spec = {"driver": "zarr", "kvstore": store | {"path": name.replace("/", ".")}}
         try:
-            return tensorstore.open(spec, read=True).result()[index].read().result()
+            # A step never changes, so there is no need to ask the store twice.
+            opened = tensorstore.open(spec, read=True, recheck_cached=False).result()
+            return opened[index].read().result()
         except ValueError as error:
             raise UsageError(f"{name} cannot be read from {folder}: {error!s:.200}") from None
 

@@ -38,9 +38,9 @@ class Workdir:
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.exists():
-            inside = sorted(self.path.iterdir()) if self.path.is_dir() else []
-            near = [self.path.parent, self.path.parent.parent, *inside]
-            runs = [path for path in near if path.is_dir() and (path / "starts.jsonl").exists()]
+            inside = [self.path / name for name in sorted(self.store.folders(self.path))]
+            above = [path for path in self.path.parents[:2] if not str(path).endswith("://")]
+            runs = [path for path in above + inside if (path / "starts.jsonl").exists()]
             hint = f"Did you mean {some_of(runs, 4)}?" if runs else "Give a run's workdir."
             raise UsageError(f"{self.path} is not a run directory: it has no config.json. {hint}")
         return stored.read_config(self.config)

@@ -31,7 +31,7 @@ def report_changes(engine: Engine, opening: str) -> list[str]:
 def _last_config(engine: Engine) -> Mapping[str, Any]:
     """That of the checkpoint, or else the one that this start is about to replace."""
     workdir = engine.workdir
-    if engine.progress.config is None and workdir and hosts.is_lead():
+    if engine.progress.config is None and workdir and hosts.is_lead() and workdir.config.exists():
         with contextlib.suppress(UsageError):
             return workdir.read_config()
     return engine.progress.config or engine.snapshot.saved

@@ -12,7 +12,9 @@ import time
 
 import jax
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import small
 from support import (
     ROOT,
     assert_close,
@@ -64,10 +66,17 @@ def test_hosts_read_their_own_rows_and_resume_on_another_number(tmp_path):
             np.testing.assert_array_equal(reads, rows.ravel())
 
 
-def test_streams_buckets_callbacks_and_the_roll_call_on_two_hosts(tmp_path):
-    hosts, result = on_hosts(
-        tmp_path, 2, 2, "streams", "buckets", "callbacks", "straggler", "refusals"
-    )
+def test_data_callbacks_schemes_and_the_roll_call_on_two_hosts(tmp_path):
+    scenarios = ("streams", "buckets", "callbacks", "straggler", "refusals", "own_loop", "schemes")
+    hosts, result = on_hosts(tmp_path, 2, 2, *scenarios)
+    assert_close(stored_state(tmp_path / "own")["params"], plain_mlp(6))
+    assert "'x' differs between hosts 0 and 1" in hosts[1]["own_loop"]
+    outputs = pq.read_table(tmp_path / "x.parquet")["output"].to_pylist()
+    np.testing.assert_array_equal(outputs, regression()["x"])
+    config = small.get_config()
+    config.update(steps=3, batch_size=12, shuffle=True, strategy={"devices": (0,)})
+    (alone := small.Schemes(config)).fit()
+    assert_close(stored_state(tmp_path / "schemes")["params"], alone.state.params)
     for host in hosts:
         assert host["streams"] == {"step": 19 // 4, "examples": 30 + 19}
         assert host["buckets"] == [2, 8]
@@ -109,6 +118,15 @@ def test_launch_passes_a_signal_on_between_hooks(tmp_path):
         job.terminate()
         assert job.wait(60) == 75
     assert len(saved_steps(tmp_path)) == 1
+
+
+def test_a_stall_names_its_host_and_the_launcher_starts_the_job_again(tmp_path):
+    # Row 45 is host 1's, in the third batch.
+    words = train_command(tmp_path, 2, 1, data__blocked_row=45, stall_seconds=5, steps_per_call=1)
+    words.insert(words.index("--"), "--restarts=1")
+    result = run(words)
+    assert re.search(r"stalled: host 1 \(.*\) has been waiting for data", result.stderr)
+    assert_close(stored_state(tmp_path)["params"], plain_mlp(6))
 
 
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
@@ -161,7 +179,7 @@ def test_a_crash_ends_every_host_with_its_cause_and_none_is_aborted(
     for error, status in by_hand(
         tmp_path, range(2), **ENDLESS, **fault, data__cleanup_seconds=cleanup_seconds
     ):
-        assert status == 1 and "a staged crash" in error, error
+        assert status == 1 and "a staged crash" in error and "Lost contact" not in error, error
 
 
 @pytest.mark.parametrize("processes", [1, 2])

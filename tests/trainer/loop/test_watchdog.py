@@ -1,0 +1,86 @@
+"""Runs that hang, or are slow to get to their SIGTERM."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from support import assert_close, logged, mlp, plain_mlp, regression, saved_steps, trained
+
+import meshfit
+from meshfit.loop import watchdog
+
+DATA = regression()
+
+
+class Rows:
+    """Calls `action` when it is asked for row `at`."""
+
+    def __init__(self, at, action, count=96):
+        self.at, self.action, self.count, self.reads = at, action, count, 0
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if index == self.at:
+            self.action()
+        return {name: x[index % 96] for name, x in DATA.items()}
+
+
+@pytest.fixture
+def unblocked():
+    yield (event := threading.Event())
+    event.set()
+
+
+def sigterm():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_stall_ends_the_run_with_a_save(tmp_path, unblocked):
+    source = Rows(40, unblocked.wait)
+    with pytest.raises(meshfit.RunError, match=r"host 0 \(.*\) has been waiting for data for"):
+        trained(data=source, workdir=tmp_path, stall_seconds=2, steps_per_call=1)
+    assert saved_steps(tmp_path) == [2]
+    assert_close(trained(workdir=tmp_path).state.params, plain_mlp(6))
+
+
+def test_without_stall_seconds_it_is_a_warning(monkeypatch, unblocked):
+    monkeypatch.setattr(watchdog, "_WARNING_SECONDS", 0.5)
+    said = []
+    monkeypatch.setattr("warnings.showwarning", lambda x, *_: (said.append(x), unblocked.set()))
+    assert trained(data=Rows(40, unblocked.wait), steps_per_call=1).step == 6
+    assert "To end such a run, set stall_seconds" in str(said[0])
+
+
+def test_sigterm_ends_a_run_whose_source_is_blocked(tmp_path, monkeypatch, unblocked):
+    monkeypatch.setattr(watchdog, "_PATIENCE_SECONDS", 0.5)
+
+    class SignalSoon(meshfit.Callback):
+        every = 2
+
+        def on_step(self, run):
+            threading.Timer(0.5, sigterm).start()
+
+    trainer = mlp(data=Rows(40, unblocked.wait), workdir=tmp_path, steps_per_call=1)
+    with pytest.raises(meshfit.Preempted):
+        trainer.fit([SignalSoon()])
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_sigterm_does_not_wait_for_an_evaluation_which_is_made_on_the_resume(tmp_path):
+    options = {"workdir": tmp_path, "eval_every": 2, "steps": 4}
+    long = Rows(50, sigterm, count=10**6)
+    with pytest.raises(meshfit.Preempted):
+        trained(data={"train": DATA, "test": long}, **options)
+    assert long.reads < 10**4 and saved_steps(tmp_path) == [2] and logged(tmp_path, "test") == []
+    trained(data={"train": DATA, "test": DATA}, **options)
+    first, last = logged(tmp_path, "test")
+    params = plain_mlp(2)
+    hidden = np.tanh(DATA["x"] @ params["up"]["kernel"] + params["up"]["bias"])
+    error = hidden @ params["down"]["kernel"] + params["down"]["bias"] - DATA["y"]
+    assert (first["step"], last["step"]) == (2, 4)
+    assert first["loss"] == pytest.approx((error**2).mean(), 1e-5)

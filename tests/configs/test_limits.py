@@ -32,7 +32,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (int(resource.getrusage(0).ru_utime) + 1
 parsers = [
     (meshfit.load_config, "config.json"),
     (read_lines, "metrics.jsonl"),
-    (read_record, "."),
+    (read_record, "1"),
     (meshfit.read_weights, "."),
 ]
 calls = [(f, epath.Path(folder, name)) for folder in sys.argv[1:] for f, name in parsers]
@@ -42,13 +42,13 @@ for function, argument in [*calls, (parse_value, "1," * 10**6), (parse_value, "[
     except meshfit.UsageError as error:
         print(error)
 """
-FILES = ("config.json", "metrics.jsonl", "meshfit/metadata", "model.safetensors.index.json")
+FILES = ("config.json", "metrics.jsonl", "1/meshfit/metadata", "model.safetensors.index.json")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_huge_and_deep_input_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     for kind in ("huge", "deep"):
-        (tmp_path / kind / "meshfit").mkdir(parents=True)
+        (tmp_path / kind / "1/meshfit").mkdir(parents=True)
         for name in FILES:
             with open(tmp_path / kind / name, "wb") as file:
                 file.write(b'{"a": ' * 10**5)

@@ -61,6 +61,8 @@ def read_record(folder: epath.Path) -> Record:
         content = limits.load_json(text, file)
         version, crc = content["format_version"], content.pop("crc32", None)
         is_newer = version > FORMAT_VERSION
+    except UsageError:
+        raise
     except (ValueError, KeyError, TypeError):
         raise DamageError("its record cannot be read") from None
     if is_newer:

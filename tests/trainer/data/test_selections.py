@@ -41,7 +41,7 @@ def test_every_stretch_has_each_parts_share(shares, start):
     parts = MixedOrder(mixture, 0, True)[np.arange(start, start + 2000)] // 5
     for part, share in enumerate(shares):
         surplus = np.cumsum((parts == part) - share / sum(shares))
-        assert np.ptp(surplus) < 3
+        assert np.ptp(surplus) <= np.ceil(np.log2(len(shares))) + 1e-5
 
 
 WEB, CODE = {"x": np.arange(10)}, {"x": np.arange(100, 107)}

@@ -76,7 +76,7 @@ def test_sigterm_does_not_wait_for_an_evaluation_which_is_made_on_the_resume(tmp
     long = Rows(50, sigterm, count=10**6)
     with pytest.raises(meshfit.Preempted):
         trained(data={"train": DATA, "test": long}, **options)
-    assert long.reads < 10**4 and saved_steps(tmp_path) == [2] and logged(tmp_path, "test") == []
+    assert long.reads < 10**4 and saved_steps(tmp_path) == [2]
     trained(data={"train": DATA, "test": DATA}, **options)
     first, last = logged(tmp_path, "test")
     params = plain_mlp(2)

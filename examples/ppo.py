@@ -7,6 +7,7 @@ is no buffer to save.
 """
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -28,20 +29,23 @@ class Agent(nnx.Module):
         return nnx.log_softmax(self.policy(seen)), self.value(seen)[:, 0]
 
 
+think = jax.jit(Agent.__call__)
+
+
 def collect(model, rng):
     """A rollout's examples, and the mean length of its episodes."""
     options = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
     worlds = gymnasium.make_vec("CartPole-v1", ENVIRONMENTS, "sync", vector_kwargs=options)
     seen, _ = worlds.reset(seed=int(rng.integers(2**31)))
-    think, moves = nnx.cached_partial(nnx.jit(Agent.__call__), model), []
+    moves = []
     for _ in range(HORIZON):
-        odds, value = map(np.asarray, think(seen))
+        odds, value = map(np.asarray, think(model, seen))
         action = np.argmax(odds + rng.gumbel(size=odds.shape), -1)
         after, reward, fell, timed_out, _ = worlds.step(action)
         reward = reward / 10 + DISCOUNT * value * timed_out  # It could have gone on.
         moves.append((seen, action, np.choose(action, odds.T), value, reward, fell | timed_out))
         seen = after
-    later, gain, rows = np.asarray(think(seen)[1]), 0, []
+    later, gain, rows = np.asarray(think(model, seen)[1]), 0, []
     for seen, action, odds, value, reward, ended in reversed(moves):
         gain = reward + DISCOUNT * ~ended * (later + SMOOTHING * gain) - value
         rows.append((seen, action, odds, gain, gain + value))
@@ -79,6 +83,6 @@ def get_config():
     config.workdir = "runs/ppo"
     config.batch_size = 512
     config.log_every = config.checkpoint.every = PASSES * ENVIRONMENTS * HORIZON // 512
-    config.steps = 20 * config.log_every
-    config.optimizer.update(learning_rate=3e-3, clip_norm=1.0)
+    config.steps = 15 * config.log_every
+    config.optimizer.update(learning_rate=1e-2, clip_norm=1.0)
     return config

@@ -1,5 +1,6 @@
 """Takes steps on the batches of a user's own loop."""
 
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ class Feeding:
     def __init__(self, engine: Engine, shards: Shards) -> None:
         self._engine, self._feed = engine, Feed(shards)
         self._block: Any = None
+        self._returned_at: float | None = None
         self.stepper = Stepper(engine, None, self._blocks(), per_call=1)
 
     def _blocks(self) -> Iterator[tuple[Any, int]]:
@@ -38,8 +40,12 @@ class Feeding:
                 self.stepper.facts = starting.survey(self._engine, example)
             feed.accept(example)
         self._block = feed.place(batch)
+        if self._returned_at:  # The user's loop is where this run waits for its data.
+            waited, clock = time.perf_counter() - self._returned_at, self.stepper.clock
+            clock.seconds += waited
+            clock.waiting += waited
         try:
             self.loop.take_call()
         finally:
-            self._block = None
+            self._block, self._returned_at = None, time.perf_counter()
         return StepMetrics(self.stepper.last_report)

@@ -1,3 +1,5 @@
+import collections
+import gc
 import gzip
 import os
 from importlib import metadata
@@ -21,6 +23,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import pytest
 
+STRATEGIES = ["pmap", "jit", "zero1", "fsdp"]
 # Most models here are tiny, so making good machine code takes far longer than running it.
 QUICK_CODE = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):  # jaxlib 0.12 aborts on the first flag.
@@ -30,12 +33,35 @@ if metadata.version("jaxlib").startswith("0.10."):  # jaxlib 0.12 aborts on the 
 
 def pytest_addoption(parser):
     parser.addoption("--optimise", action="store_true", help="compile with XLA's default flags")
-    parser.addoption("--every-arrangement", action="store_true", help="in tests/libraries")
+    parser.addoption("--every-arrangement", action="store_true", help="leave out no combination")
 
 
 def pytest_configure(config):
     if not config.getoption("optimise"):
         os.environ.setdefault("XLA_FLAGS", QUICK_CODE)
+    gc.set_threshold(50_000, 20, 20)  # Tracing makes many objects, and few of them are garbage.
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that takes `strategy` and more parameters runs each of its cases under pmap, whose
+    code is its own, and under one of the other three in turn."""
+    gc.freeze()
+    if config.getoption("every_arrangement"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        given = getattr(item, "callspec", None)
+        if given and len(given.params) > 1 and given.params.get("strategy") in STRATEGIES[1:]:
+            cases[item.function, given.params["strategy"]].append(item)
+    left_out = [
+        item
+        for (function, strategy), each in cases.items()
+        if all((function, other) in cases for other in STRATEGIES[1:])
+        for turn, item in enumerate(each)
+        if strategy != STRATEGIES[-1 - turn % 3]
+    ]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture
@@ -44,7 +70,7 @@ def quick_code(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", QUICK_CODE)
 
 
-@pytest.fixture(params=["pmap", "jit", "zero1", "fsdp"])
+@pytest.fixture(params=STRATEGIES)
 def strategy(request):
     return request.param
 

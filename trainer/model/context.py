@@ -40,6 +40,7 @@ class Context:
         key: jax.Array,
         mask: jax.Array | None = None,
         strategy: Strategy | None = None,
+        microbatches: int = 1,
         microbatch: Microbatch | None = None,
     ) -> None:
         self.training = training
@@ -47,6 +48,7 @@ class Context:
         self._mask = mask
         self._view = view_of(strategy)
         self._microbatch = microbatch
+        self._lacks_rows = microbatches > 1 and microbatch is None  # One that a user made.
         self._trace = core.get_opaque_trace_state()
         self._gathered: tuple[Any, int] | None = None
         self._mask_read = False
@@ -63,6 +65,8 @@ class Context:
 
         Padding rows are among them; `ctx.gather(ctx.mask)` says which.
         """
+        if self._lacks_rows:
+            raise UsageError("A Context of your own cannot gather over microbatches. Give it 1.")
         if self._microbatch and core.get_opaque_trace_state() != self._trace:
             raise UsageError(
                 "With microbatches, ctx.gather cannot be called inside a JAX transform, such as "

@@ -115,7 +115,12 @@ class Objective:
         view = self.view
         model, before, key = self._build(arrays, view.key(inputs.key), inputs.training)
         ctx = Context(
-            inputs.training, inputs.step, key, inputs.mask, view.strategy, inputs.microbatch
+            inputs.training,
+            inputs.step,
+            key,
+            inputs.mask,
+            view.strategy,
+            microbatch=inputs.microbatch,
         )
         policy = Policy(
             axis_name=view.axis_name,

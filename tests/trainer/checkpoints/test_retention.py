@@ -4,7 +4,6 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 from support import configure, make, mlp, saved_steps, trained, zero_weight
 
 import meshfit
@@ -123,11 +122,13 @@ def test_the_best_is_shown_can_be_started_from_and_restarts_with_its_metric(tmp_
 
 
 def test_a_prune_that_is_cut_short_leaves_no_half_step(tmp_path, monkeypatch):
-    def die_midway(folder):
-        shutil.rmtree(folder / "state")
+    def die_midway(folder, remove=shutil.rmtree):
+        if "pruning" not in str(folder):
+            return remove(folder)
+        remove(folder / "state")
         raise OSError("killed")
 
     with monkeypatch.context() as patch, pytest.raises(meshfit.RunError, match="killed"):
-        patch.setattr(type(epath.Path(tmp_path)), "rmtree", die_midway)
+        patch.setattr(shutil, "rmtree", die_midway)
         trained(devices=1, workdir=tmp_path, steps=2, checkpoint={"every": 1, "keep": 1})
     assert saved_steps(tmp_path) == [2]

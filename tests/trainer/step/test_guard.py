@@ -49,7 +49,7 @@ def test_a_nan_stops_the_run_at_its_step(strategy, steps_per_call, tmp_path):
     # Steps 7 and 8 were sound and in flight, but held back.
     assert trainer.step == trainer.state.step == 5
     assert_close(trainer.state.params, plain_mlp(5, data=poisoned(6)))
-    assert saved_steps(tmp_path) == [4]
+    assert saved_steps(tmp_path) == [4, 5]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(stored_state(tmp_path)))
 
 

@@ -38,17 +38,31 @@ class Handler(RequestHandler):
             self.rfile.read(size)
             self.send_error(503, "Unavailable")
             return False
+        self.storage.last_read = None
         return is_sound
+
+    def end_headers(self):
+        # The service sends this with each object, and TensorStore needs it. The emulator does not.
+        if self.command == "GET" and self.storage.last_read:
+            self.send_header("x-goog-generation", self.storage.last_read["generation"])
+        super().end_headers()
 
 
 class NotingStorage(Storage):
+    last_read = None
+
     def __init__(self):
         super().__init__(use_memory_fs=True)
         self.writes = []  # The time, name and size of each.
 
-    def create_file(self, bucket_name, file_name, content, *args, **kwargs):
+    def create_file(self, bucket_name, file_name, content, file_obj, file_id=None):
         self.writes.append((time.monotonic(), file_name, len(content)))
-        return super().create_file(bucket_name, file_name, content, *args, **kwargs)
+        file_obj["generation"] = str(time.time_ns() // 1000)
+        return super().create_file(bucket_name, file_name, content, file_obj, file_id)
+
+    def get_file_obj(self, *args, **kwargs):
+        self.last_read = super().get_file_obj(*args, **kwargs)
+        return self.last_read
 
 
 class Emulator(http.server.HTTPServer):

@@ -77,7 +77,8 @@ def test_sigterm_does_not_wait_for_an_evaluation_which_is_made_on_the_resume(tmp
     with pytest.raises(meshfit.Preempted):
         trained(data={"train": DATA, "test": long}, **options)
     assert long.reads < 10**4 and saved_steps(tmp_path) == [2]
-    trained(data={"train": DATA, "test": DATA}, **options)
+    with pytest.warns(UserWarning, match="'test' was 1,000,000 examples"):
+        trained(data={"train": DATA, "test": DATA}, **options)
     first, last = logged(tmp_path, "test")
     params = plain_mlp(2)
     hidden = np.tanh(DATA["x"] @ params["up"]["kernel"] + params["up"]["bias"])

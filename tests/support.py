@@ -20,6 +20,7 @@ from flax import nnx
 
 import meshfit
 from meshfit.cli.main import main
+from meshfit.planning.compiling import lower_step
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = ROOT / "tests" / "programs" / "small.py"
@@ -50,6 +51,12 @@ def fit(*args, **kwargs):
     trainer = make(*args, **kwargs)
     trainer.fit()
     return trainer
+
+
+def lowered(trainer):
+    """One step, as `fit` would compile it."""
+    engine = trainer._engine
+    return lower_step(engine.program, engine.example(), 1)
 
 
 class Weight(nnx.Module):

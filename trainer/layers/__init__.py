@@ -2,5 +2,6 @@
 
 from meshfit.layers.attending import attention
 from meshfit.layers.losses import cross_entropy
+from meshfit.layers.stack import Stack
 
-__all__ = ["attention", "cross_entropy"]
+__all__ = ["Stack", "attention", "cross_entropy"]

@@ -111,7 +111,7 @@ class Blueprint:
                 "module, return meshfit.from_linen(module, example_input, rngs=rngs)."
             )
         nnx.pop(model, nnx.Intermediate)
-        _claim_plain_arrays(model)
+        claim_plain_arrays(model)
         self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
@@ -217,7 +217,7 @@ def strong(value: Any, dtype: Any = None) -> jax.Array:
     return jax.lax.convert_element_type(array, dtype or array.dtype)
 
 
-def _claim_plain_arrays(model: nnx.Module) -> None:
+def claim_plain_arrays(model: nnx.Module) -> None:
     """Flax takes `self.table = jnp.ones(...)` for data, but under a trace for a static value."""
     for _, module in list(nnx.iter_modules(model)):
         for name, value in list(vars(module).items()):

@@ -11,6 +11,7 @@ from flax import nnx
 
 from meshfit.model import policy as policies
 from meshfit.model.patches import patched
+from meshfit.model.stacked import Stacked
 
 
 @contextlib.contextmanager
@@ -23,6 +24,7 @@ def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type
     modules = list(nnx.iter_modules(model))
     policy.paths = {id(module): "/".join(map(str, keys)) for keys, module in modules}
     classes = {type(module) for _, module in modules}
+    classes |= {module.block_class for _, module in modules if isinstance(module, Stacked)}
     with contextlib.ExitStack() as stack:
         for cls in classes:
             if policy.touches_every_module or issubclass(cls, policies.ALWAYS_INTERCEPTED):

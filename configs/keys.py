@@ -33,7 +33,7 @@ KEYS = {
     ),
     "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
     "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
-    "microbatches": Key(1, v.whole(1), "Parts that a batch is computed in, to save memory."),
+    "microbatches": Key(1, v.whole(1), "Parts that a batch is computed in, to save memory or fill a pipeline."),
     "steps_per_call": Key(
         None,
         v.optional(v.whole(1, 1024)),
@@ -49,6 +49,11 @@ KEYS = {
         1, v.whole(1), "Copies of the group that `fsdp` or `zero1` shards over."
     ),
     "strategy.tensor": Key(1, v.whole(1), "Tensor-parallel width."),
+    "strategy.sequence": Key(1, v.whole(1), "Devices that share the length of each example."),
+    "strategy.experts": Key(1, v.whole(1), "Devices that share the experts of `layers.Experts`."),
+    "strategy.stages": Key(
+        1, v.whole(1), "Pipeline stages that share the layers of each `layers.Stack`."
+    ),
     "strategy.rules": Key(
         (), v.rules, "(path pattern, axes) pairs that say which axes `tensor` splits."
     ),
@@ -85,6 +90,11 @@ KEYS = {
         None,
         v.optional(v.one_of("matmuls")),
         'What those blocks keep: `None`, or `"matmuls"` for the results of their weights\' layers.',
+    ),
+    "offload": Key(
+        (),
+        v.several(v.one_of("activations", "optimizer")),
+        'Kept in host memory: `"activations"` (the inputs of `remat` blocks), `"optimizer"`.',
     ),
     "ema_decay": Key(
         None,

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError
 from meshfit.strategies import compiling
+from meshfit.strategies.layouts import SPLITS
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
@@ -29,6 +30,15 @@ class ArrayInfo:
     role: Role
     # The axis names in the model's own Flax sharding annotation, if it has one.
     annotation: tuple[Any, ...] | None = None
+    # Which of its axes holds the layers of a `Stack`, and which the experts of `Experts`.
+    layer_axis: int | None = None
+    expert_axis: int | None = None
+
+    @property
+    def own_axes(self) -> dict[str, int]:
+        """Those two, under the name of the mesh axis that splits each."""
+        axes = {"stages": self.layer_axis, "experts": self.expert_axis}
+        return {name: axis for name, axis in axes.items() if axis is not None}
 
 
 class Strategy:
@@ -42,6 +52,9 @@ class Strategy:
     axis_name: str | None = None
     # The mesh axes that a batch's rows are split over.
     batch_axes: tuple[str, ...] = ("data",)
+    # Which of "sequence", "experts" and "stages" it can split. When such a width is above 1,
+    # `make_mesh` gives an axis of that name, and `layout` follows `ArrayInfo.own_axes`.
+    supported_widths: tuple[str, ...] = ()
 
     def __init__(self, devices: Sequence[Any], options: ConfigDict) -> None:
         """`options` is `config.strategy`."""
@@ -101,7 +114,15 @@ class Strategy:
 
     @functools.cached_property
     def mesh(self) -> Mesh:
-        return self.make_mesh()
+        mesh = self.make_mesh()
+        for key in SPLITS:
+            width = self.options[key]
+            if width > 1 and not (key in self.supported_widths and mesh.shape.get(key) == width):
+                raise UsageError(
+                    f"strategy.{key}={width} is not supported by {type(self).__name__}. Use "
+                    f"strategy.name='fsdp', or set strategy.{key}=1."
+                )
+        return mesh
 
     @property
     def shards(self) -> int:

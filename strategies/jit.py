@@ -1,24 +1,32 @@
-"""Data parallelism under `jax.jit`, with optional tensor parallelism."""
+"""Data parallelism under `jax.jit`, and the other ways to split that combine with it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
+from ml_collections import ConfigDict
 
 from meshfit.strategies import compiling, meshes
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
-from meshfit.strategies.layouts import Widths
+from meshfit.strategies.layouts import SPLITS, Widths
 from meshfit.strategies.registry import register
 from meshfit.strategies.rules import check_rules, wanted_axes
 
 
 @register("jit")
 class Jit(Strategy):
-    """Splits the batch. Every device holds the whole state, but for what `tensor` splits."""
+    """Splits the batch. Every device holds the whole state, but for what a width splits."""
 
-    batch_axes = ("replica", "data")
-    # The kinds of array that are also split over the "data" axis.
+    batch_axes: tuple[str, ...] = ("replica", "data")
+    supported_widths = SPLITS
+    # The kinds of array that are also split over the devices that work on different tokens.
     sharded_roles: tuple[Role, ...] = ()
+
+    def __init__(self, devices: Sequence[Any], options: ConfigDict) -> None:
+        super().__init__(devices, options)
+        if options.experts > 1:  # Outside the experts, those devices have rows of their own.
+            self.batch_axes = (*self.batch_axes, "experts")
 
     def make_mesh(self) -> Mesh:
         return meshes.make_mesh(self.devices, Widths.of(self.options))
@@ -33,24 +41,31 @@ class Jit(Strategy):
     def compiler_options(self) -> dict[str, Any]:
         if len(self.devices) == 1 and self.devices[0].platform == "cpu":
             return compiling.for_one_cpu()
-        scatters = "gradient" in self.sharded_roles and self.mesh.shape["data"] > 1
+        scatters = "gradient" in self.sharded_roles and bool(self._sharding_axes())
         return compiling.SCATTER_EARLY if scatters and self.devices[0].platform == "gpu" else {}
 
     def layout(self, array: ArrayInfo) -> PartitionSpec:
-        wanted = wanted_axes(array, self.options.rules)
-        data, tensor = self.mesh.shape["data"], self.mesh.shape["tensor"]
+        wanted, widths = wanted_axes(array, self.options.rules), self.mesh.shape
+        chosen = {"tensor": wanted.index("tensor")} if "tensor" in wanted else {}
         spec: list[tuple[str, ...]] = [()] * len(array.shape)
         sizes = list(array.shape)
-        if (
-            tensor > 1
-            and "tensor" in wanted
-            and sizes[axis := wanted.index("tensor")] % tensor == 0
-        ):
-            spec[axis] = ("tensor",)
-            sizes[axis] //= tensor
-        if data > 1 and array.role in self.sharded_roles:
-            divisible = [i for i, size in enumerate(sizes) if size and size % data == 0]
-            if divisible:
-                axis = max(divisible, key=lambda i: (wanted[i] == "data", not spec[i], sizes[i]))
-                spec[axis] += ("data",)
+        for name, axis in (array.own_axes | chosen).items():
+            if widths.get(name, 1) > 1 and sizes[axis] % widths[name] == 0:
+                spec[axis] += (name,)
+                sizes[axis] //= widths[name]
+
+        def merit(axis: int) -> tuple[Any, ...]:
+            # A split layer axis would be gathered whole, not a layer at a time.
+            return axis != array.layer_axis, wanted[axis] == "data", not spec[axis], sizes[axis]
+
+        names = self._sharding_axes() if array.role in self.sharded_roles else []
+        names = [name for name in names if name not in array.own_axes]
+        for end in range(len(names), 0, -1):
+            parts = math.prod(widths[name] for name in names[:end])
+            if divisible := [i for i, size in enumerate(sizes) if size and size % parts == 0]:
+                spec[max(divisible, key=merit)] += tuple(names[:end])
+                break
         return PartitionSpec(*(axes or None for axes in spec)) if any(spec) else PartitionSpec()
+
+    def _sharding_axes(self) -> list[str]:
+        return [n for n in ("data", "experts", "sequence") if self.mesh.shape.get(n, 1) > 1]

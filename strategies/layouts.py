@@ -8,6 +8,9 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.names import name_of
 
+# The widths that a strategy has to declare. Each is also the name of its mesh axis.
+SPLITS = ("stages", "experts", "sequence")
+
 
 @dataclasses.dataclass(frozen=True)
 class Widths:
@@ -15,6 +18,9 @@ class Widths:
 
     replicas: int = 1
     tensor: int = 1
+    sequence: int = 1
+    experts: int = 1
+    stages: int = 1
 
     @classmethod
     def of(cls, options: ConfigDict) -> "Widths":
@@ -52,3 +58,11 @@ class Layout:
     def __str__(self) -> str:
         widths = [f"{key}={n}" for key, n in vars(self.widths).items() if n > 1]
         return " ".join([getattr(self.strategy, "__name__", self.name), *widths])
+
+
+def nearest_widths(key: str, width: int, *sizes: int) -> str:
+    """Advice: the widths on either side of `width` that divide all of `sizes`."""
+    common = math.gcd(*sizes)
+    works = [n for n in range(1, common + 1) if common % n == 0]
+    nearest = [n for n in works if n < width][-1:] + [n for n in works if n > width][:1]
+    return f"Use strategy.{key}={' or '.join(map(str, nearest))}."

@@ -1,5 +1,6 @@
 """Arranges devices so that the busiest collectives use the fastest links."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,31 +9,49 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from meshfit.configs.errors import UsageError
-from meshfit.strategies.layouts import Widths
-
-AXES = ("replica", "data", "tensor")
+from meshfit.strategies.layouts import SPLITS, Widths, nearest_widths
 
 
 def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
-    """A (replica, data, tensor) mesh. Replicas span hosts or slices; tensor groups are closest."""
-    count = len(devices)
-    if count % widths.product:
-        options = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
-        given = " × ".join(f"strategy.{key}={n}" for key, n in vars(widths).items())
-        raise UsageError(
-            f"{given} does not divide the {count} devices. Their product must be one of {options}."
-        )
-    shape = (widths.replicas, count // widths.product, widths.tensor)
-    return Mesh(_arrange(devices, shape), AXES)
+    """Its axes go from the quietest, which spans hosts or slices, to the busiest."""
+    _check(len(devices), widths)
+    sizes = {
+        "replica": widths.replicas,
+        "stages": widths.stages,
+        "data": len(devices) // widths.product,
+        "experts": widths.experts,
+        "sequence": widths.sequence,
+        "tensor": widths.tensor,
+    }
+    sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis not in SPLITS}
+    return Mesh(_arrange(devices, tuple(sizes.values())), tuple(sizes))
 
 
-def _arrange(devices: Sequence[Any], shape: tuple[int, int, int]) -> np.ndarray:
+def _check(count: int, widths: Widths) -> None:
+    if count % widths.product == 0:
+        return
+    given = {key: n for key, n in vars(widths).items() if n > 1}
+    # A width that can be mended alone, if there is one; of those, one that never divides.
+    key = min(given, key=lambda k: (count % (widths.product // given[k]) > 0, count % given[k] == 0))
+    others = widths.product // given[key]
+    advice = "" if count % others else f" {nearest_widths(key, given[key], count // others)}"
+    options = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
+    raise UsageError(
+        f"{' × '.join(f'strategy.{k}={n}' for k, n in given.items())} does not divide the {count} "
+        f"devices. The widths' product must be one of {options}.{advice}"
+    )
+
+
+def _arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
     if devices[0].platform == "tpu":
         slices = len({getattr(device, "slice_index", 0) for device in devices})
         try:
             if slices == 1:
                 return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-            across = (slices, 1, 1) if shape[0] % slices == 0 else (1, slices, 1)
+            across, left = [], slices
+            for size in shape:
+                across.append(math.gcd(size, left))
+                left //= across[-1]
             within = tuple(size // parts for size, parts in zip(shape, across, strict=True))
             return mesh_utils.create_hybrid_device_mesh(
                 within, across, devices, allow_split_physical_axes=True

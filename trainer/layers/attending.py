@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec
 from meshfit.configs.errors import UsageError
 from meshfit.layers import blockwise, kernels
 from meshfit.layers.pattern import Pattern
+from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.strategies.splits import check_heads
 
 
 def attention(
@@ -38,6 +40,10 @@ def attention(
     q, k, v = map(jnp.asarray, (q, k, v))
     segments = None if segments is None else jnp.asarray(segments)
     _check(q, k, v, segments, window)
+    # No kernel takes float8, and JAX promotes it to nothing.
+    q, k, v = (x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x for x in (q, k, v))
+    if policy := policies.active.get():
+        policy.heads.add(q.shape[-2])
     if scale is None:
         scale = q.shape[-1] ** -0.5
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.
@@ -93,8 +99,8 @@ def _attention(q: Any, k: Any, v: Any, segments: Any, *, pattern: Pattern) -> ja
     kernel = kernels.choose(site.device, q, k, segments, pattern)
     if site.mesh is None or _sees_one_device():
         return kernel(q, k, v, segments, pattern)
-    rows_divide = len(q) % math.prod(site.mesh.shape[axis] for axis in site.batch_axes) == 0
-    if not rows_divide or jax.sharding.get_abstract_mesh().manual_axes:
+    rows_divide = len(q) % site.width(*site.batch_axes) == 0
+    if not (rows_divide or site.axis("sequence")) or jax.sharding.get_abstract_mesh().manual_axes:
         return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
     return _on_each_device(kernel, site, q, k, v, segments, pattern)
 
@@ -108,19 +114,37 @@ def _on_each_device(
     segments: Any,
     pattern: Pattern,
 ) -> jax.Array:
-    """The compiler cannot split a kernel, and would run all of it on every device."""
-    width, heads = site.tensor_width, None
-    if width > 1 and q.shape[2] % width == 0:
-        heads, copies = "tensor", width // math.gcd(width, k.shape[2])
-        k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
-    split = PartitionSpec(site.batch_axes, None, heads)
+    """The compiler cannot split a kernel, and would run all of it on every device.
+
+    Devices that share the length trade it for heads: each gets all positions of a few heads, and
+    so the same work under any mask.
+    """
+    assert site.mesh
+    along, lengths = site.width("sequence"), (q.shape[1], k.shape[1], v.shape[1])
+    check_heads(q.shape[2], along, site.width("tensor"), site.mesh.size)
+    heads = site.axis("tensor") if q.shape[2] % site.width("tensor") == 0 else None
+    width = along * (site.width("tensor") if heads else 1)
+    k, v = (jnp.repeat(x, width // math.gcd(width, x.shape[2]), 2) for x in (k, v))
+
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % along), (0, 0), (0, 0)))
+
+    def attend(arrays: Any, segments: Any) -> jax.Array:
+        if along > 1:
+            arrays = jax.lax.all_to_all(arrays, "sequence", 2, 1, tiled=True)
+        q, k, v = (x[:, :length] for x, length in zip(arrays, lengths, strict=True))
+        out = kernel(q, k, v, segments, pattern)
+        return jax.lax.all_to_all(padded(out), "sequence", 1, 2, tiled=True) if along > 1 else out
+
+    rows = site.batch_axes if len(q) % site.width(*site.batch_axes) == 0 else None
+    split = PartitionSpec(rows, site.axis("sequence"), heads)
     return jax.shard_map(
-        lambda *arrays: kernel(*arrays, pattern),  # type: ignore[call-arg]
+        attend,
         mesh=site.mesh,
-        in_specs=(split, split, split, PartitionSpec(site.batch_axes)),
+        in_specs=(split, PartitionSpec(rows)),
         out_specs=split,
         check_vma=False,
-    )(q, k, v, segments)
+    )([padded(x) for x in (q, k, v)], segments)[:, : lengths[0]]
 
 
 def _outside_a_trainer(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) -> jax.Array:

@@ -11,6 +11,7 @@ from flax import errors
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
+from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
@@ -42,7 +43,7 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     # A real call, which the compiler drops: a Linen head makes its parameters in its first.
     classes = _logits(head, hidden[..., :1, :]).shape[-1]
     length = labels.shape[-1]
-    count = min(_MOST_CHUNKS, length, -(-length * classes // _FEWEST_LOGITS))
+    count = _count(length, classes, site.width("sequence") if site else 1)
     if count == 1:
         return _losses(_logits(head, hidden), labels)
 
@@ -54,6 +55,15 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     one_chunk = jax.checkpoint(lambda x: _losses(pure_head(x[0]), x[1]), prevent_cse=False)
     losses = jnp.moveaxis(jax.lax.map(one_chunk, pieces), 0, -1)
     return losses.reshape(*labels.shape[:-1], -1)[..., :length]
+
+
+def _count(length: int, classes: int, width: int) -> int:
+    """How many chunks, when `width` devices share the length."""
+    own = -(-length // width)
+    most = min(_MOST_CHUNKS, own, -(-own * classes // _FEWEST_LOGITS))
+    # Unless the chunks divide a device's positions, some have to move to the next device.
+    even = (n for n in range(most, most // 2, -1) if own % n == 0)
+    return next(even, most) if width > 1 else most
 
 
 def _chunks(array: jax.Array, axis: int, count: int) -> jax.Array:
@@ -77,7 +87,7 @@ def _logits(head: Callable[[jax.Array], jax.Array], hidden: jax.Array) -> jax.Ar
 
 
 def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = logits.astype(trees.wide(logits.dtype))
     labels, classes = labels.astype(int), logits.shape[-1]
     # Not a gather, whose gradient is a scatter that neither fuses nor splits over the classes.
     chosen = jnp.where(jnp.arange(classes) == labels[..., None], logits, 0).sum(-1)
@@ -137,7 +147,7 @@ def _dtype_in_use(jaxpr: Any, index: int) -> Any:
 def _gather(weight: Any, dtype: Any, classes: int, site: sites.Site) -> tuple[Any, Any]:
     """The arguments of `_stand_in`. A tensor group shares out the classes."""
     axes: list[str | None] = [None] * weight.ndim
-    if site.tensor_width > 1 and classes % site.tensor_width == 0:
+    if site.axis("tensor") and classes % site.width("tensor") == 0:
         axes[weight.shape.index(classes)] = "tensor"
     assert site.mesh
     both = weight, jax.lax.stop_gradient(weight).astype(dtype)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from flax import errors, nnx
 
 from meshfit.configs.errors import UsageError
+from meshfit.layers import pipeline
+from meshfit.model import site as sites
 from meshfit.model.blueprint import claim_plain_arrays
 from meshfit.model.stacked import Stacked, as_block
 
@@ -45,9 +47,10 @@ class Stack(Stacked):
         """
         x = jax.tree.map(jnp.asarray, x)
         _check_rows(x, per_row)
-        graph, state = nnx.split(self)
-        layer = functools.partial(_run_layer, graph, shared)
-        x, written = jax.lax.scan(lambda x, own: layer(own, x, per_row), x, state, self.block_count)
+        site = sites.current.value
+        if site and site.axis("stages") and site.parts and nnx.state(self, nnx.Param):
+            return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
+        x, written = _run_layers(shared, *nnx.split(self), x, per_row, self.block_count)
         nnx.update(self, written)
         return x
 
@@ -83,6 +86,10 @@ def _check_rows(x: Any, per_row: Any) -> None:
                 f"{jax.tree.leaves(x)[0].shape}. Give it the rows of x, or pass it by keyword if "
                 "all rows share it."
             )
+
+
+def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count: int) -> Any:
+    return jax.lax.scan(lambda x, own: _run_layer(graph, shared, own, x, per_row), x, state, count)
 
 
 def _run_layer(graph: Any, shared: Any, state: nnx.State, x: Any, per_row: Any) -> Any:

@@ -16,7 +16,9 @@ from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
 from meshfit.model import constraints
+from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.site import Site
+from meshfit.model.stacked import Stacked
 
 Arrays = dict[str, jax.Array]
 
@@ -50,6 +52,8 @@ class Slot:
     shape: tuple[int, ...]
     dtype: Any
     annotation: tuple[Any, ...] | None
+    layer_axis: int | None = None
+    expert_axis: int | None = None
 
 
 class Blueprint:
@@ -113,6 +117,7 @@ class Blueprint:
         nnx.pop(model, nnx.Intermediate)
         claim_plain_arrays(model)
         self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
+        self.stacks = {k: m.block_class for k, m in nnx.iter_modules(model) if isinstance(m, Stacked)}
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
@@ -120,7 +125,16 @@ class Blueprint:
             name = "/".join(map(str, keys))
             kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
             array = strong(leaf)
-            self.slots[name] = Slot(keys, kind, array.shape, array.dtype, _annotation(holder))
+            metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
+            self.slots[name] = Slot(
+                keys,
+                kind,
+                array.shape,
+                array.dtype,
+                _annotation(metadata),
+                layer_axis=0 if any(keys[: len(k)] == k for k in self.stacks) else None,
+                expert_axis=array.ndim - 3 if EXPERT_AXES in metadata else None,
+            )
             if kind not in (Kind.KEY, Kind.COUNT):
                 arrays[name] = array
         return arrays
@@ -234,8 +248,7 @@ def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:
             yield trees.keys_of((*path, *inner[1:])), holder, leaf
 
 
-def _annotation(holder: Any) -> tuple[Any, ...] | None:
-    metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
-    names = metadata.get("out_sharding")
+def _annotation(metadata: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    names = metadata.get("out_sharding", metadata.get(EXPERT_AXES))
     names = getattr(names, "spec", names)
     return None if names is None else tuple(names)

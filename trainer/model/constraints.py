@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -67,11 +66,11 @@ def _is_users_mesh(site: Site) -> bool:
 def _spec(wanted: PartitionSpec, shape: tuple[int, ...], site: Site, rules: Rules) -> PartitionSpec:
     """An axis whose name means nothing here, or that does not divide, is left to the compiler."""
     assert site.mesh
-    ours = {"data": site.batch_axes, "tensor": ("tensor",) if site.tensor_width > 1 else ()}
+    ours = {"data": site.batch_axes, "tensor": ("tensor",) if site.width("tensor") > 1 else ()}
     entries: list[Any] = []
     for entry, meaning, size in zip(wanted, mesh_axes(tuple(wanted), rules), shape, strict=False):
         axes = ours[meaning] if meaning else ()
-        if axes and size % math.prod(site.mesh.shape[axis] for axis in axes) == 0:
+        if axes and size % site.width(*axes) == 0:
             entries.append(axes)
         else:
             entries.append(None if entry is None else PartitionSpec.UNCONSTRAINED)

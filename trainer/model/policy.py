@@ -57,7 +57,8 @@ class Policy:
     remat: frozenset[str] = frozenset()
     # Says which of their results they keep, as `jax.checkpoint` takes it.
     remat_policy: Callable[..., bool] | None = None
-    # Asks for an activation to stay split by rows.
+    # How many rows the code sees, and what asks for an activation that has them to stay split.
+    rows: int = 0
     pin: Callable[[jax.Array], jax.Array] | None = None
     # Intercept every module even with nothing to do, so that `calls` is complete.
     watch: bool = False
@@ -73,6 +74,11 @@ class Policy:
     dropouts: list[bool] = dataclasses.field(default_factory=list)
     # Numbers the calls of Linen modules whose random counter cannot move.
     fixed_keys: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    # The shapes of the modules' results that have the rows, and the query heads of `attention`.
+    shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    heads: set[int] = dataclasses.field(default_factory=set)
+    # Whether some call of `Experts` could not leave its routing on the model.
+    lost_routing: bool = False
     # The paths of the model's modules, by id.
     paths: dict[int, str] = dataclasses.field(default_factory=dict)
     _depth: int = 0
@@ -112,7 +118,16 @@ class Policy:
         # What leaves the model goes into the loss, whose softmax and sums need float32.
         if self.bfloat16 and (self._depth == 0 or (self.widen_layers and "dtype" in attributes)):
             result = _map_arrays(_widen, result)
-        return _map_arrays(self.pin, result) if self.pin else result
+        return self.pinned(result)
+
+    def pinned(self, tree: Any) -> Any:
+        def one(array: jax.Array) -> jax.Array:
+            if array.ndim < 2 or len(array) != self.rows:
+                return array
+            self.shapes.add(array.shape)
+            return self.pin(array) if self.pin else array
+
+        return _map_arrays(one, tree)
 
     def _run(
         self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshfit import trees
 from meshfit.model.site import Site
 from meshfit.strategies import Strategy
+from meshfit.strategies.layouts import SPLITS
 
 
 class View:
@@ -22,7 +23,7 @@ class View:
     strategy: Strategy | None = None
 
     def __init__(self, device: Any = None) -> None:
-        self.site = Site(device)
+        self.site = Site(device, is_sketch=True)
 
     def sum(self, tree: Any) -> Any:
         """Turns sums over the rows in sight into sums over the whole batch."""
@@ -41,7 +42,7 @@ class View:
         return tree
 
     def pin_rows(self, array: jax.Array) -> jax.Array:
-        """Asks for an activation to stay split by rows."""
+        """Asks for an activation to stay split by rows, and by positions if they are shared."""
         return array
 
     def key(self, key: jax.Array) -> jax.Array:
@@ -69,7 +70,9 @@ class _Global(View):
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.shards = strategy, strategy.shards
         mesh = strategy.mesh if len(strategy.devices) > 1 else None
-        self.site = Site(strategy.devices[0], mesh, strategy.batch_axes)
+        unset = (key for key in SPLITS if strategy.options[key] == 1)
+        foreign = tuple(key for key in unset if key not in strategy.batch_axes)
+        self.site = Site(strategy.devices[0], mesh, strategy.batch_axes, foreign)
 
     def sum(self, tree: Any) -> Any:
         return self.strategy.sum(tree)
@@ -84,7 +87,9 @@ class _Global(View):
         return self.strategy.constrain(tree, shardings)
 
     def pin_rows(self, array: jax.Array) -> jax.Array:
-        free = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+        free: list[Any] = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+        if has_length(array.shape, self.site.width("sequence")):
+            free[0] = "sequence"
         spec = PartitionSpec(self.strategy.batch_axes, *free)
         return self.constrain(array, NamedSharding(self.strategy.mesh, spec))
 
@@ -123,3 +128,8 @@ def view_of(strategy: Strategy | None) -> View:
     if strategy is None:
         return View()
     return _Mapped(strategy) if strategy.axis_name else _Global(strategy)
+
+
+def has_length(shape: tuple[int, ...], width: int) -> bool:
+    """Whether `strategy.sequence` splits the second axis of an activation with this shape."""
+    return len(shape) > 2 and shape[1] >= width > 1

@@ -10,6 +10,7 @@ from meshfit.configs.errors import some_of
 from meshfit.model.blueprint import Blueprint
 from meshfit.model.state import State
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
+from meshfit.strategies.splits import check_own_axes
 from meshfit.units import format_bytes
 
 _ROLES: dict[str, Role] = {
@@ -23,12 +24,15 @@ _ROLES: dict[str, Role] = {
 
 def describe(blueprint: Blueprint, name: str, role: Role) -> ArrayInfo:
     slot = blueprint.slots[name]
-    return ArrayInfo(name, slot.shape, slot.dtype, role, slot.annotation)
+    axes = slot.annotation, slot.layer_axis, slot.expert_axis
+    return ArrayInfo(name, slot.shape, slot.dtype, role, *axes)
 
 
 def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
     """`shapes`, with the strategy's sharding on every array."""
-    strategy.check([describe(blueprint, name, "parameter") for name in blueprint.parameters])
+    parameters = [describe(blueprint, name, "parameter") for name in blueprint.parameters]
+    strategy.check(parameters)
+    check_own_axes(strategy, parameters)
 
     def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         field, *keys = name.split("/")
@@ -39,8 +43,9 @@ def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
             owner = next((tail for tail in tails if tail in blueprint.slots), None)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
             if owner and blueprint.slots[owner].shape == shape.shape:
-                annotation = blueprint.slots[owner].annotation
-                array = dataclasses.replace(array, path=owner, annotation=annotation)
+                array = dataclasses.replace(describe(blueprint, owner, array.role), dtype=shape.dtype)
+            elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
+                array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
             sharding = strategy.sharding(array)
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 

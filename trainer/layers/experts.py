@@ -1,0 +1,170 @@
+"""A mixture of experts that drops no token, and the term that keeps it balanced."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import errors, nnx
+from jax.sharding import PartitionSpec
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.layers import dispatch
+from meshfit.model import policy as policies
+from meshfit.model import site as sites
+from meshfit.model.context import Context
+from meshfit.model.routing import EXPERT_AXES, Routing, routings
+
+
+class Experts(nnx.Module):
+    """`count` gated MLPs, `(silu(x @ gate) * (x @ up)) @ down`, of which each token uses `top_k`.
+
+    Their results are weighted by the router's probabilities, scaled to add up to 1 for a token. At
+    `top_k=1` they are not scaled, since the router would then learn nothing.
+    """
+
+    def __init__(self, width: int, hidden: int, count: int, top_k: int, *, rngs: nnx.Rngs) -> None:
+        for name, size in {"width": width, "hidden": hidden, "count": count, "top_k": top_k}.items():
+            if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 1:
+                raise UsageError(f"Experts: {name}={size!r} must be a whole number of at least 1.")
+        if top_k > count:
+            raise UsageError(f"Experts: top_k={top_k} is more than count={count}. Lower top_k.")
+
+        def each(inputs: int, outputs: int, *axes: str | None) -> nnx.Param[jax.Array]:
+            init = nnx.initializers.lecun_normal(batch_axis=0)
+            metadata: dict[str, Any] = {EXPERT_AXES: (None, *axes)}
+            return nnx.Param(init(rngs.params(), (count, inputs, outputs), jnp.float32), **metadata)
+
+        self.top_k = int(top_k)
+        init = nnx.initializers.lecun_normal()
+        self.router = nnx.Param(init(rngs.params(), (width, count), jnp.float32))
+        self.gate = each(width, hidden, None, "tensor")
+        self.up = each(width, hidden, None, "tensor")
+        self.down = each(hidden, width, "tensor", None)
+
+    def __call__(self, x: Any, mask: Any = None) -> jax.Array:
+        """`x` has the axes (batch, ..., width), and the result has its shape.
+
+        `mask` has one entry for each token, and is false on those that the balance is not to count.
+        """
+        x, mask = _checked(x, mask, len(self.router[...]))
+        policy, weights = policies.active.get(), (self.gate[...], self.up[...], self.down[...])
+        dtype = jnp.bfloat16 if policy and policy.bfloat16 else jnp.result_type(x, *weights)
+        # At full precision, since rounding here changes which experts a token gets.
+        wide = trees.wide(dtype)
+        logits = jnp.matmul(x.astype(wide), self.router[...].astype(wide), precision="highest")
+        probabilities = jax.nn.softmax(logits)
+        picked = _pick(logits, self.top_k)
+        gates = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
+        if self.top_k > 1:
+            gates /= gates.sum(-1, keepdims=True)
+        if policy:
+            self._record(policy, jnp.stack([probabilities, picked.sum(-2, dtype=wide)], -2), mask)
+        weights = jax.tree.map(lambda w: w.astype(dtype), weights)
+        out = _mix(weights, x.astype(dtype), gates, picked.argmax(-1))
+        return out.astype(jnp.result_type(x, dtype))
+
+    def _record(self, policy: policies.Policy, tokens: jax.Array, mask: jax.Array) -> None:
+        rows = jnp.where(mask[..., None, None], tokens, 0).sum(range(1, mask.ndim))
+        try:
+            self.sow(Routing, "routing", rows)
+        except errors.TraceContextError:  # Under JAX's own transforms, no module can be changed.
+            policy.lost_routing = True
+
+
+def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
+    x = jnp.asarray(x)
+    if not (x.ndim > 1 and x.size and x.shape[-1] == width and jnp.issubdtype(x.dtype, jnp.floating)):
+        raise UsageError(
+            f"Experts got {x.dtype}{list(x.shape)}. Give it floats with the axes (batch, ..., "
+            f"{width}), none empty."
+        )
+    mask = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask)
+    if mask.shape != x.shape[:-1]:
+        raise UsageError(
+            f"Experts got a mask of shape {mask.shape}. Give one entry for each token, in the "
+            f"shape {x.shape[:-1]}."
+        )
+    return x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x, mask != 0
+
+
+def _pick(logits: jax.Array, top_k: int) -> jax.Array:
+    """One-hot, with the axes (..., choice, expert). XLA would gather all rows for `lax.top_k`."""
+    left, picks = jax.lax.stop_gradient(logits), []
+    for _ in range(top_k):
+        picks.append(jnp.arange(left.shape[-1]) == left.argmax(-1, keepdims=True))
+        left = jnp.where(picks[-1], -jnp.inf, left)
+    return jnp.stack(picks, -2)
+
+
+@jax.jit
+def _mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array) -> jax.Array:
+    site = sites.current.value
+    if site and site.is_sketch:
+        # The same arithmetic and activations, with no sorting to be mistaken for coupled rows.
+        copies = jnp.broadcast_to(x[..., None, :], (*gates.shape, x.shape[-1]))
+        served = dispatch.gated([w[0] for w in weights], copies)
+        return (served * gates[..., None].astype(x.dtype)).sum(-2)
+    if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
+        return _on_one_device(None, None, weights, x, gates, chosen)
+
+    experts = site.axis("experts")
+    hidden = site.axis("tensor") if weights[0].shape[-1] % site.width("tensor") == 0 else None
+    inward, outward = PartitionSpec(experts, None, hidden), PartitionSpec(experts, hidden)
+    axes = [site.batch_axes, ("sequence",) if site.axis("sequence") else ()][: x.ndim - 1]
+    extra = [(0, -size % site.width(*names)) for size, names in zip(x.shape, axes, strict=False)]
+    extra += [(0, 0)] * (x.ndim - len(extra))
+    tokens = PartitionSpec(*(names or None for names in axes))
+    out = jax.shard_map(
+        functools.partial(_on_one_device, experts, hidden),
+        mesh=site.mesh,
+        in_specs=((inward, inward, outward), tokens, tokens, tokens),
+        out_specs=tokens,
+        check_vma=False,
+    )(weights, jnp.pad(x, extra), jnp.pad(gates, extra), jnp.pad(chosen, extra, constant_values=-1))
+    return out[tuple(map(slice, x.shape))]
+
+
+def _on_one_device(experts: str | None, hidden: str | None, weights: Any, *tokens: Any) -> Any:
+    """Each device of an expert group sees the group's tokens, and serves those that chose its own."""
+    count = own = len(weights[0])
+    x, gates, chosen = jax.lax.all_gather(tokens, experts, tiled=True) if experts else tokens
+    if experts:
+        count, chosen = own * jax.lax.axis_size(experts), chosen - own * jax.lax.axis_index(experts)
+    flat = (array.reshape(-1, array.shape[-1]) for array in (x, gates, chosen))
+    out = dispatch.mix(weights, *flat, count).reshape(x.shape).astype(x.dtype)  # type: ignore[call-arg]
+    out = jax.lax.psum_scatter(out, experts, tiled=True) if experts else out
+    return jax.lax.psum(out, hidden) if hidden else out
+
+
+def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
+    """The load-balancing term: 1 when the experts are used evenly, and more when they are not.
+
+    It is `count * sum(share of choices * mean probability)` over the whole batch's unmasked tokens,
+    averaged over the calls of `Experts` in `model` so far.
+    """
+    policy = policies.active.get()
+    if policy is None:
+        raise UsageError("balance_loss needs a batch. Call it in a trainer's loss, with its ctx.")
+    if policy.lost_routing:
+        raise UsageError(
+            "balance_loss cannot see a call of Experts inside jax.jit, jax.checkpoint or a JAX "
+            "loop. Use layers.Stack and config.remat, or Flax's own transforms."
+        )
+    records = routings(model, len(ctx.mask))
+    if records is None:
+        raise UsageError(
+            f"balance_loss needs Experts to be called with the batch's {len(ctx.mask)} rows on the "
+            "first axis."
+        )
+    if not records:
+        raise UsageError("balance_loss found no call of Experts. Call the model before it.")
+    terms = []
+    for whole in ctx.gather([jnp.where(ctx.mask[:, None, None, None], x, 0) for x in records]):
+        sums = whole.sum(0)
+        totals = sums.sum(-1, keepdims=True)
+        shares = sums / jnp.where(totals > 0, totals, 1)
+        terms.append(sums.shape[-1] * (shares[:, 0] * shares[:, 1]).sum(-1))
+    return jnp.concatenate(terms).mean()

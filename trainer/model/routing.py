@@ -1,0 +1,52 @@
+"""What `Experts` leaves on the model, for the balancing term and the log."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from meshfit.metrics.mean import Metric, Rows
+
+# A key of a parameter's metadata. It marks the third axis from the end as one of experts, and
+# holds the annotation of those three.
+EXPERT_AXES = "expert_axes"
+
+
+class Routing(nnx.Intermediate):
+    """For each call, the axes (row, 2, expert), after any layer axes. The two are the sum of an
+    expert's probability over the row's tokens, and how many of those it was given."""
+
+
+def routings(model: nnx.Module, rows: int) -> list[jax.Array] | None:
+    """The model's records, with the axes (row, call, 2, expert), or None if one is not by rows."""
+    records = jax.tree.leaves(nnx.state(model, Routing))
+    if any(x.shape[-3] % rows for x in records):
+        return None
+    # Where rows and positions were flattened together, each row has a run of the tokens.
+    by_row = (x.reshape(-1, rows, x.shape[-3] // rows, *x.shape[-2:]).sum(2) for x in records)
+    return [x.swapaxes(0, 1) for x in by_row]
+
+
+class Imbalance(Metric):
+    """The busiest expert's load over the mean load, in the layer where that is largest."""
+
+    def __init__(self, records: list[jax.Array]) -> None:
+        self._loads = [jax.lax.stop_gradient(x[:, :, 1]) for x in records]
+        self.finish = _worst
+
+    def totals(self, rows: Rows) -> jax.Array:
+        widest = max(x.shape[-1] for x in self._loads)
+        loads = [(x * rows.weights(None, x.shape)).sum(0) for x in self._loads]
+        # A row for each call: the loads, and then their mean.
+        columns = [
+            [jnp.pad(x, ((0, 0), (0, widest - x.shape[-1]))), x.mean(-1, keepdims=True)]
+            for x in loads
+        ]
+        return jnp.block(columns)
+
+
+def _worst(totals: np.ndarray) -> Any:
+    used = totals[totals[:, -1] > 0]
+    return float((used.max(-1) / used[:, -1]).max(initial=1.0))

@@ -67,9 +67,23 @@ KEYS = {
     "optimizer.schedule": Key(
         "constant",
         v.one_of("constant", "cosine", "linear"),
-        '`"constant"`, or `"cosine"` or `"linear"` decay to 0 at the end of the run.',
+        '`"constant"`, or `"cosine"` or `"linear"` decay that ends with the run.',
     ),
     "optimizer.warmup_steps": Key(0, v.whole(0), "Steps of linear warm-up from 0."),
+    "optimizer.decay_steps": Key(
+        None,
+        v.optional(v.whole(1)),
+        "Decay only over the last so many steps.",
+    ),
+    "optimizer.final_scale": Key(
+        0.0, v.number(zero=True), "The share of the peak rate that a decay ends at."
+    ),
+    "optimizer.groups": Key(
+        (),
+        v.groups,
+        "(path pattern, options) pairs; the first match applies. The options are "
+        "`learning_rate_scale`, `weight_decay`, and `start`, the steps done before they train.",
+    ),
     "optimizer.weight_decay": Key(
         0.0, v.number(zero=True), "Decoupled weight decay. It skips biases and norms."
     ),
@@ -111,10 +125,26 @@ KEYS = {
         v.several(v.text),
         "Path patterns of modules that stay in eval mode while their parameters train.",
     ),
+    "lora.rank": Key(
+        None, v.optional(v.whole(1)), "The rank of adapters that train in the weights' place."
+    ),
+    "lora.alpha": Key(
+        None, v.optional(v.number()), "Adapters are scaled by `alpha / rank`. `None` makes that 1."
+    ),
+    "lora.targets": Key(
+        (),
+        v.several(v.text),
+        "Path patterns of the linear layers to adapt. Empty means all but a decoder's output head "
+        "and what `freeze` matches.",
+    ),
+    "lora.train": Key(
+        (), v.several(v.text), "Path patterns of parameters that train beside the adapters."
+    ),
     "init_from": Key(
         None,
         v.optional(v.path),
-        "Starting weights: a run directory, one of its checkpoints, safetensors or `.npz`.",
+        "Starting weights: a run directory, one of its checkpoints, safetensors, `.npz` or "
+        "`hf://org/name`.",
     ),
     "skip_nonfinite": Key(
         0, v.whole(0), "Steps with a non-finite loss or gradient to skip before the run stops."

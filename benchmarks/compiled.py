@@ -51,7 +51,8 @@ def wide(strategy, width=4096, depth=4, **changes):
 
 
 def example(name, **changes):
-    config = meshfit.load_config(EXAMPLES / f"{name}.py")
+    file, colon, variant = name.partition(":")
+    config = meshfit.load_config(f"{EXAMPLES / file}.py{colon}{variant}")
     config.update({"workdir": None, **changes})
     return config.trainer(config)
 

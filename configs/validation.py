@@ -51,6 +51,11 @@ def validate(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
             f"optimizer.final_scale={result.optimizer.final_scale} is a share of the peak rate. "
             "Give a number from 0 to 1."
         )
+    if "activations" in result.offload and not result.remat:
+        raise UsageError(
+            "offload='activations' moves the inputs of rematerialised blocks, but remat names "
+            "none. Set remat to your block's class, or leave 'activations' out."
+        )
     devices = result.strategy.devices
     if len(set(devices)) < len(devices):
         raise UsageError(f"strategy.devices={devices} repeats a device. Name each one once.")

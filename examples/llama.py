@@ -1,8 +1,11 @@
-"""A Llama-shaped model of 6.7 billion parameters, to plan for.
+"""Llama-shaped models to plan for: 6.7 billion parameters, Llama 3 8B at 131,072 tokens, and
+Mixtral 8x7B.
 
     meshfit plan --config examples/llama.py --topology h100:1x8
+    meshfit plan --config examples/llama.py:long --topology h100:1x8
+    meshfit plan --config examples/llama.py:mixtral --topology h100:2x8
 
-To train it, set data.tokens to a file of uint16 tokens.
+To train one, set data.tokens to a file of uint16 tokens.
 """
 
 import jax.numpy as jnp
@@ -18,32 +21,39 @@ def linear(inputs, outputs, axes, rngs):
     return nnx.Linear(inputs, outputs, use_bias=False, kernel_init=init, rngs=rngs)
 
 
-def rotate(x):
+def rotate(x, base):
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
+    angles = jnp.arange(x.shape[1])[:, None, None] * base ** (-jnp.arange(half) / half)
     a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
 class Block(nnx.Module):
     def __init__(self, size, rngs):
-        self.heads = size.heads
+        self.depth, self.base = size.width // size.heads, size.rotary_base
+        keys = self.depth * (size.key_heads or size.heads)
         self.norm1 = nnx.RMSNorm(size.width, rngs=rngs)
         self.q = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
-        self.k = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
-        self.v = linear(size.width, size.width, ("fsdp", "tensor"), rngs)
+        self.k = linear(size.width, keys, ("fsdp", "tensor"), rngs)
+        self.v = linear(size.width, keys, ("fsdp", "tensor"), rngs)
         self.out = linear(size.width, size.width, ("tensor", None), rngs)
         self.norm2 = nnx.RMSNorm(size.width, rngs=rngs)
-        self.gate = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
-        self.up = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
-        self.down = linear(size.hidden, size.width, ("tensor", None), rngs)
+        if size.experts:
+            self.experts = meshfit.layers.Experts(size.width, size.hidden, size.experts, 2, rngs=rngs)
+        else:
+            self.experts = None
+            self.gate = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
+            self.up = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)
+            self.down = linear(size.hidden, size.width, ("tensor", None), rngs)
 
     def __call__(self, x):
         h = self.norm1(x)
-        q, k, v = (f(h).reshape(*x.shape[:2], self.heads, -1) for f in (self.q, self.k, self.v))
-        mixed = meshfit.layers.attention(rotate(q), rotate(k), v, causal=True)
+        q, k, v = (f(h).reshape(*x.shape[:2], -1, self.depth) for f in (self.q, self.k, self.v))
+        mixed = meshfit.layers.attention(rotate(q, self.base), rotate(k, self.base), v, causal=True)
         x = x + self.out(mixed.reshape(x.shape))
         h = self.norm2(x)
+        if self.experts:
+            return x + self.experts(h)
         return x + self.down(nnx.silu(self.gate(h)) * self.up(h))
 
 
@@ -51,9 +61,7 @@ class Llama(nnx.Module):
     def __init__(self, size, dtype, rngs):
         self.dtype = dtype
         self.embed = nnx.Embed(size.vocabulary, size.width, rngs=rngs)
-        # One stacked block under a scan compiles once, however many layers there are.
-        make = nnx.vmap(lambda r: Block(size, r), transform_metadata={nnx.PARTITION_NAME: None})
-        self.blocks = make(rngs.split(size.layers))
+        self.blocks = meshfit.layers.Stack(lambda rngs: Block(size, rngs), size.layers, rngs=rngs)
         self.norm = nnx.RMSNorm(size.width, rngs=rngs)
         self.head = linear(size.width, size.vocabulary, ("fsdp", "tensor"), rngs)
 
@@ -61,12 +69,7 @@ class Llama(nnx.Module):
         return self.head(self.features(tokens))
 
     def features(self, tokens):
-        @nnx.scan(out_axes=nnx.Carry, transform_metadata={nnx.PARTITION_NAME: None})
-        def layers(x, block):
-            return block(x)
-
-        x = layers(self.embed(tokens).astype(self.dtype), self.blocks)
-        return self.norm(x)
+        return self.norm(self.blocks(self.embed(tokens).astype(self.dtype)))
 
 
 class Pretraining(meshfit.Trainer):
@@ -84,13 +87,35 @@ class Pretraining(meshfit.Trainer):
 
     def loss(self, model, batch, ctx):
         features = model.features(batch["inputs"])
-        return meshfit.layers.cross_entropy(model.head, features, batch["targets"])
+        losses = meshfit.layers.cross_entropy(model.head, features, batch["targets"])
+        if self.config.model.experts:
+            return meshfit.Mean(losses) + 0.02 * meshfit.layers.balance_loss(model, ctx)
+        return losses
 
 
-def get_config():
+VARIANTS = {
+    "7b": {},
+    "long": {
+        "model": {"vocabulary": 128256, "hidden": 14336, "key_heads": 8, "rotary_base": 500_000},
+        "data": {"length": 131072},
+        "batch_size": 1,
+        "strategy": {"sequence": 8},
+    },
+    "mixtral": {
+        "model": {"hidden": 14336, "key_heads": 8, "rotary_base": 1_000_000, "experts": 8},
+        "data": {"length": 4096},
+        "strategy": {"experts": 8},
+    },
+}
+
+
+def get_config(variant="7b"):
+    if variant not in VARIANTS:
+        raise meshfit.UsageError(f"llama.py has no variant {variant!r}. Use {', '.join(VARIANTS)}.")
     config = meshfit.default_config()
     config.trainer = Pretraining
     config.model = {"vocabulary": 32000, "width": 4096, "hidden": 11008, "heads": 32, "layers": 32}
+    config.model.update(key_heads=None, rotary_base=10_000, experts=None)
     config.data = {"tokens": None, "length": 2048}
     config.batch_size = 16
     config.strategy.name = "fsdp"
@@ -100,4 +125,5 @@ def get_config():
     config.optimizer.learning_rate = 3e-4
     config.optimizer.weight_decay = 0.1
     config.optimizer.clip_norm = 1.0
+    config.update(VARIANTS[variant])
     return config

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from meshfit.configs.errors import UsageError
 from meshfit.layers import blockwise, kernels
+from meshfit.layers.inputs import promotable
 from meshfit.layers.pattern import Pattern
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
@@ -37,17 +38,15 @@ def attention(
         window: Each position sees itself and `window - 1` earlier ones. It implies `causal`.
         scale: By default, 1 / sqrt(depth).
     """
-    q, k, v = map(jnp.asarray, (q, k, v))
+    q, k, v = map(promotable, (q, k, v))
     segments = None if segments is None else jnp.asarray(segments)
     _check(q, k, v, segments, window)
-    # No kernel takes float8, and JAX promotes it to nothing.
-    q, k, v = (x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x for x in (q, k, v))
     if policy := policies.active.get():
         policy.heads.add(q.shape[-2])
     if scale is None:
         scale = q.shape[-1] ** -0.5
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.
-        q, scale = (q * scale).astype(q.dtype), 1.0
+        q, scale = (q * promotable(scale)).astype(q.dtype), 1.0
     is_short = window is not None and window < k.shape[-3]
     pattern = Pattern(
         bool(causal) or window is not None, window if is_short else None, float(scale)
@@ -121,7 +120,7 @@ def _on_each_device(
     """
     assert site.mesh
     along, lengths = site.width("sequence"), (q.shape[1], k.shape[1], v.shape[1])
-    check_heads(q.shape[2], along, site.width("tensor"), site.mesh.size)
+    check_heads(q.shape[2], along, site.width("tensor"), site.width("data", "sequence"))
     heads = site.axis("tensor") if q.shape[2] % site.width("tensor") == 0 else None
     width = along * (site.width("tensor") if heads else 1)
     k, v = (jnp.repeat(x, width // math.gcd(width, x.shape[2]), 2) for x in (k, v))

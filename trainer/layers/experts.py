@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.layers import dispatch
+from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.context import Context
@@ -75,7 +76,7 @@ class Experts(nnx.Module):
 
 
 def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
-    x = jnp.asarray(x)
+    x = promotable(x)
     if not (x.ndim > 1 and x.size and x.shape[-1] == width and jnp.issubdtype(x.dtype, jnp.floating)):
         raise UsageError(
             f"Experts got {x.dtype}{list(x.shape)}. Give it floats with the axes (batch, ..., "
@@ -87,7 +88,7 @@ def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
             f"Experts got a mask of shape {mask.shape}. Give one entry for each token, in the "
             f"shape {x.shape[:-1]}."
         )
-    return x.astype(jnp.bfloat16) if x.dtype.itemsize < 2 else x, mask != 0
+    return x, mask != 0
 
 
 def _pick(logits: jax.Array, top_k: int) -> jax.Array:

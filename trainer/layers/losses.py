@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfit import trees
 from meshfit.configs.errors import UsageError
+from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.step import jaxprs
@@ -29,7 +30,7 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     The logits are computed a chunk at a time, and again in the backward pass, so `head` must treat
     each position alone and change no state. A negative label gives 0, and too large a one NaN.
     """
-    hidden, labels = jnp.asarray(hidden), jnp.asarray(labels)
+    hidden, labels = promotable(hidden), jnp.asarray(labels)
     if not (labels.size and labels.ndim and labels.shape == hidden.shape[:-1]):
         raise UsageError(
             f"cross_entropy got hidden {hidden.shape} and labels {labels.shape}. Give hidden the "

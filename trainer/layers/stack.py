@@ -11,6 +11,7 @@ from flax import errors, nnx
 
 from meshfit.configs.errors import UsageError
 from meshfit.layers import pipeline
+from meshfit.layers.inputs import promotable
 from meshfit.model import site as sites
 from meshfit.model.blueprint import claim_plain_arrays
 from meshfit.model.stacked import Stacked, as_block
@@ -45,7 +46,7 @@ class Stack(Stacked):
 
         Arrays in `per_row` have the rows of `x`, such as positions. Those in `shared` do not.
         """
-        x = jax.tree.map(jnp.asarray, x)
+        x = jax.tree.map(promotable, x)
         _check_rows(x, per_row)
         site = sites.current.value
         if site and site.axis("stages") and site.parts and nnx.state(self, nnx.Param):

@@ -79,6 +79,7 @@ class Blueprint:
         self.parameters = self._of_kind(Kind.PARAMETER)
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
+        self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
         frozen = select(freeze, self.parameters, "freeze")
         self.trainable = [
             name

@@ -74,10 +74,11 @@ def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Call
             args, kwargs = jax.tree.unflatten(
                 structure, [given.get(i, x) for i, x in enumerate(leaves)]
             )
+            args, kwargs = policy.block_inputs((args, kwargs))
             return method(*args, **kwargs)
 
         if _is_closed_over(args[0]):  # Flax would write its variables back, and may not.
-            return jax.checkpoint(lambda: method(*args, **kwargs), policy=policy.remat_policy)()
+            return jax.checkpoint(lambda: run(*traced.values()), policy=policy.remat_policy)()
         return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
     return call

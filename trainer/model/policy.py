@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
+from jax import ad_checkpoint
 
 from meshfit.model import batch_norm
 
@@ -30,13 +32,20 @@ _MATMULS = (
 )
 
 
-def _keeps_matmuls(primitive: Any, *args: Any, **params: Any) -> bool:
+def _is_weights_matmul(primitive: Any, *args: Any, **params: Any) -> bool:
     # A matmul with batch axes is one of activations, such as attention's scores.
     is_layer = jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *args, **params)
     return is_layer or primitive is jax.lax.conv_general_dilated_p
 
 
-REMAT_POLICIES = {None: None, "matmuls": _keeps_matmuls}
+_BLOCK_INPUT = "block_input"
+
+
+def _offloading(keeps_matmuls: bool, primitive: Any, *args: Any, **params: Any) -> Any:
+    if primitive.name == "name" and params["name"] == _BLOCK_INPUT:
+        return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
+    return keeps_matmuls and _is_weights_matmul(primitive, *args, **params)
+
 
 active: contextvars.ContextVar["Policy | None"] = contextvars.ContextVar("policy", default=None)
 # JAX would reuse the trace of a function that the user has jitted, and with it the policy and the
@@ -55,8 +64,9 @@ class Policy:
     widen_layers: bool = False
     # The names of the classes to rematerialise.
     remat: frozenset[str] = frozenset()
-    # Says which of their results they keep, as `jax.checkpoint` takes it.
-    remat_policy: Callable[..., bool] | None = None
+    keeps_matmuls: bool = False
+    # Whether their inputs wait for the backward pass in host memory.
+    offloads: bool = False
     # How many rows the code sees, and what asks for an activation that has them to stay split.
     rows: int = 0
     pin: Callable[[jax.Array], jax.Array] | None = None
@@ -103,10 +113,28 @@ class Policy:
         self.rematerialised |= names
         return True
 
+    @property
+    def remat_policy(self) -> Callable[..., Any] | None:
+        """What a rematerialised block keeps, and where, as `jax.checkpoint` takes it."""
+        if self.offloads:
+            return functools.partial(_offloading, self.keeps_matmuls)
+        return _is_weights_matmul if self.keeps_matmuls else None
+
+    def block_inputs(self, tree: Any) -> Any:
+        """Marks the activations that a rematerialised block is given. Call it inside the block."""
+
+        def one(array: jax.Array) -> jax.Array:
+            is_activation = array.ndim > 1 and jnp.issubdtype(array.dtype, jnp.inexact)
+            return ad_checkpoint.checkpoint_name(array, _BLOCK_INPUT) if is_activation else array
+
+        return _map_arrays(one, tree) if self.offloads else tree
+
     def call(
         self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         attributes = self._attributes(module, method, args)
+        if isinstance(module, nn.Module) and self.wants_remat(module, method):
+            args, kwargs = self.block_inputs((args, kwargs))  # Linen's remat is around this call.
         if method == "__call__":
             self.calls[type(module).__name__, self._depth] += 1
         self._depth += 1

@@ -12,6 +12,8 @@ from meshfit.metrics.mean import Metric, Rows
 # A key of a parameter's metadata. It marks the third axis from the end as one of experts, and
 # holds the annotation of those three.
 EXPERT_AXES = "expert_axes"
+# The name that `Imbalance` is logged under.
+IMBALANCE = "expert_imbalance"
 
 
 class Routing(nnx.Intermediate):

@@ -6,9 +6,10 @@ import warnings
 import jax
 
 from meshfit import trees
-from meshfit.configs.errors import some_of
+from meshfit.configs.errors import UsageError, some_of
 from meshfit.model.blueprint import Blueprint
 from meshfit.model.state import State
+from meshfit.step import offloading
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
 from meshfit.strategies.splits import check_own_axes
 from meshfit.units import format_bytes
@@ -28,8 +29,13 @@ def describe(blueprint: Blueprint, name: str, role: Role) -> ArrayInfo:
     return ArrayInfo(name, slot.shape, slot.dtype, role, *axes)
 
 
-def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
-    """`shapes`, with the strategy's sharding on every array."""
+def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bool) -> State:
+    """`shapes`, with the strategy's sharding on every array. `offload` is for the optimizer's."""
+    if offload and strategy.axis_name:
+        raise UsageError(
+            f"offload='optimizer' is not supported by {type(strategy).__name__}, which maps the "
+            "step over devices. Use strategy.name='jit', 'zero1' or 'fsdp'."
+        )
     parameters = [describe(blueprint, name, "parameter") for name in blueprint.parameters]
     strategy.check(parameters)
     check_own_axes(strategy, parameters)
@@ -47,6 +53,8 @@ def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
             elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
                 array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
             sharding = strategy.sharding(array)
+            if offload and field == "opt_state" and shape.ndim:
+                sharding = sharding.with_memory_kind(offloading.HOST)
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
     return trees.map_named(place, shapes)

@@ -30,7 +30,7 @@ class Microbatches:
 
     @property
     def count(self) -> int:
-        return self.objective.config.microbatches
+        return self.objective.passes
 
     def call(self, arrays: Arrays, index: Any, wholes: Wholes) -> tuple[Any, Arrays, list[Any]]:
         """The method's result, what it wrote, and the rows that it gave to `ctx.gather`."""

@@ -5,7 +5,7 @@ import functools
 import re
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -20,7 +20,8 @@ from meshfit.model import site as sites
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.context import Context, Microbatch, gathered_blindly, rows_of
 from meshfit.model.interception import intercepted
-from meshfit.model.policy import REMAT_POLICIES, WHOLE_BATCH, Policy
+from meshfit.model.policy import WHOLE_BATCH, Policy
+from meshfit.model.routing import IMBALANCE, Imbalance, routings
 from meshfit.model.view import View
 from meshfit.step import jaxprs
 from meshfit.step.keys import Purpose, random_key
@@ -57,7 +58,7 @@ class Objective:
     blueprint: Blueprint
     config: ConfigDict
     view: View = dataclasses.field(default_factory=View)
-    # Whether weights are sharded, in which case the compiler needs telling that rows stay put.
+    # Whether weights or positions are split, and the compiler needs telling where activations are.
     pin_rows: bool = False
     # Shown what each trace did.
     watcher: Callable[[Policy, Context], None] | None = None
@@ -65,6 +66,11 @@ class Objective:
     list_calls: bool = False
     # The phase whose loss it runs. With None it runs every one's, on the same weights.
     phase: str | None = None
+
+    @property
+    def passes(self) -> int:
+        """How many calls of the loss a batch takes. A pipeline cuts its own microbatches."""
+        return 1 if self.view.site.axis("stages") else self.config.microbatches
 
     def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
         """The totals of the rows in sight, and the variables that the call wrote."""
@@ -85,11 +91,17 @@ class Objective:
         self._check_padding(inputs.training, ctx, written)
         return tally, self.view.agree(written)
 
-    def _users_loss(self, *args: Any) -> Any:
+    def _users_loss(self, model: nnx.Module, batch: Any, ctx: Context) -> Any:
         methods = self.methods
         if self.phase == ONLY:
-            return methods.loss(*args)
-        return methods.run(lambda: methods.make_phases()[self.phase].loss(*args))
+            result = methods.loss(model, batch, ctx)
+        else:
+            result = methods.run(lambda: methods.make_phases()[self.phase].loss(model, batch, ctx))
+        if self.blueprint.has_experts and (records := routings(model, len(rows_of(ctx).mask))):
+            metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+            metrics.setdefault(IMBALANCE, Imbalance(records))
+            return metrics
+        return result
 
     def outputs(self, arrays: Arrays, inputs: Inputs) -> Any:
         result, _, ctx = self._call(self.methods.outputs, arrays, inputs)
@@ -122,16 +134,19 @@ class Objective:
             bfloat16=self.config.precision == "bfloat16",
             widen_layers=widen,
             remat=frozenset(map(class_name, self.config.remat) if inputs.training else ()),
-            remat_policy=REMAT_POLICIES[self.config.remat_policy],
-            pin=self._pin(len(inputs.mask)) if self.pin_rows else None,
+            keeps_matmuls=self.config.remat_policy == "matmuls",
+            offloads="activations" in self.config.offload,
+            rows=len(inputs.mask),
+            pin=view.pin_rows if self.pin_rows else None,
             watch=self.list_calls,
         )
+        site = dataclasses.replace(view.site, parts=self.config.microbatches // self.passes)
         try:
             with (
                 intercepted(model, policy) as classes,
                 constraints.translated(view.site, self.config.strategy.rules, classes),
                 policy.applied(),
-                sites.current(view.site),
+                sites.current(site),
             ):
                 # A copy of the containers, since `loss` may well pop from its batch.
                 result = method(model, jax.tree.map(lambda x: x, inputs.batch), ctx)
@@ -144,9 +159,6 @@ class Objective:
         if self.watcher:
             self.watcher(policy, ctx)
         return result, self.blueprint.changes(model, before), ctx
-
-    def _pin(self, rows: int) -> Callable[[jax.Array], jax.Array]:
-        return lambda x: self.view.pin_rows(x) if x.ndim > 1 and len(x) == rows else x
 
     def _refuse_writes(self, names: list[str], arrays: Arrays, inputs: Inputs) -> None:
         """Flax's transforms assign parameters too, unchanged; the traced program tells which."""

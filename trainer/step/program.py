@@ -16,7 +16,7 @@ from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
 from meshfit.model.view import view_of
-from meshfit.step import wrapped
+from meshfit.step import offloading, wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.layout import describe, lay_out
@@ -37,14 +37,16 @@ class Program:
         self.config = config
         self.blueprint = blueprint = recipe.blueprint
         # Shapes, dtypes and shardings, with no arrays behind them.
-        self.layout = lay_out(recipe.shapes, blueprint, strategy)
+        self.layout = lay_out(recipe.shapes, blueprint, strategy, "optimizer" in config.offload)
         self.shardings = jax.tree.map(lambda x: x.sharding, self.layout)
         gradients = {
             name: strategy.sharding(describe(blueprint, name, "gradient"))
             for name in recipe.trained
         }
+        view = view_of(strategy)
         sharded = any(not s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
-        self.objective = Objective(recipe.methods, blueprint, config, view_of(strategy), sharded)
+        pins = sharded or bool(view.site.axis("sequence"))
+        self.objective = Objective(recipe.methods, blueprint, config, view, pins)
         form = form_for(strategy.devices[0].platform)
         self.step = Step(self.objective, recipe.parts, gradients, form)
         self.train = strategy.compile(_trainer(self.step), self.shardings, donate=True)
@@ -62,7 +64,8 @@ class Program:
             key = random_key(config.seed, Purpose.EVALUATE, index)
             arrays = state.model_arrays() | _stand_ins(state)
             inputs = Inputs(batch, mask, state.step, key, training=False)
-            return None, function(objective, arrays, inputs, block[1].shape[2] > one_part)
+            in_parts = objective.passes > 1 and block[1].shape[2] > one_part
+            return None, function(objective, arrays, inputs, in_parts)
 
         read.__name__ = function.__name__.lstrip("_")
         return self.strategy.compile(read, self.shardings, donate=False)
@@ -104,7 +107,7 @@ class Program:
 def _stand_ins(state: State) -> Arrays:
     """The arrays that replace the live ones in evaluation: an average, or the optimizer's own."""
     if state.ema is None:
-        return wrapped.evaluation_params(state.opt_state, trees.named(state.params))
+        return wrapped.evaluation_params(offloading.fetched(state.opt_state), trees.named(state.params))
     live, averages = state.model_arrays(), trees.named(state.ema) | trees.named(state.ema_variables)
     return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
-from meshfit.step import norms, reports, wrapped
+from meshfit.step import norms, offloading, reports, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import Gradients, gradients, normalise
 from meshfit.step.keys import Purpose, random_key
@@ -32,6 +32,10 @@ class Step:
 
     def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
+        new, report = self._take(offloading.fetched(state), shards)
+        return offloading.put_back(new, state), report
+
+    def _take(self, state: State, shards: Any) -> tuple[State, Report]:
         config = self.objective.config
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes({}, {}, {}), {}

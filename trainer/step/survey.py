@@ -16,6 +16,7 @@ from meshfit.metrics.totals import Entry, Tally
 from meshfit.model import linen_keys
 from meshfit.model.context import Context, rows_of
 from meshfit.model.policy import Policy
+from meshfit.model.view import has_length
 from meshfit.step import jaxprs, wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.objective import Inputs, Objective, refuse_unused_remat
@@ -46,6 +47,7 @@ class Survey:
     # Whether the loss has a scalar that the user reduced from the rows in sight.
     reduces_rows: bool
     entries: tuple[Entry, ...]
+    heads: frozenset[int]  # The query heads of each call of `layers.attention`.
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[Any]
     # Settings that do not do what their user will think.
@@ -80,7 +82,11 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     """`example` has the shapes of one example."""
     traces: list[tuple[Policy, Context]] = []
     objective = Objective(
-        recipe.methods, recipe.blueprint, config, watcher=lambda *seen: traces.append(seen)
+        recipe.methods,
+        recipe.blueprint,
+        config,
+        watcher=lambda *seen: traces.append(seen),
+        list_calls=config.strategy.sequence > 1,
     )
     rows = -(-config.batch_size // config.microbatches)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
@@ -101,8 +107,9 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         gathers=has_gathered,
         reduces_rows=not has_gathered and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
+        heads=frozenset().union(*(policy.heads for policy, _ in traces)),
         constants=[*traced.consts, *recipe.blueprint.constants],
-        surprises=list(_surprises(recipe, config, traces[0][0], traced.jaxpr)),
+        surprises=list(_surprises(recipe, config, [policy for policy, _ in traces], traced.jaxpr)),
     )
 
 
@@ -118,7 +125,15 @@ def _refuse_repeated_draws(jaxpr: Any) -> None:
         )
 
 
-def _surprises(recipe: Recipe, config: ConfigDict, policy: Policy, jaxpr: Any) -> Iterator[str]:
+def _surprises(recipe: Recipe, config: ConfigDict, policies: list[Policy], jaxpr: Any) -> Iterator[str]:
+    policy, width = policies[0], config.strategy.sequence
+    shapes = [shape for each in policies for shape in each.shapes]
+    if width > 1 and not any(p.heads for p in policies) and not any(has_length(s, width) for s in shapes):
+        yield (
+            f"strategy.sequence={width} has nothing to split, so devices repeat each other's work: "
+            f"no module returns an array with the axes (batch, length, ...) and a length of at "
+            f"least {width}. Set strategy.sequence=1."
+        )
     if config.remat_policy and not config.remat:
         yield "remat_policy has no effect until remat names a block."
     narrow, total = jaxprs.matmul_flops(jaxpr, narrow_only=True), jaxprs.matmul_flops(jaxpr)

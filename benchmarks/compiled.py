@@ -96,11 +96,7 @@ def peak(lowered, topology):
 def estimate_and_peak(trainer, topology):
     """For the config as it is."""
     planner = Planner(engine_of(trainer).subject(), None, topology)
-    (estimate,) = (
-        c.peak_bytes
-        for c in planner.candidates()
-        if (c.way, c.microbatches, c.remat) == planner.own
-    )
+    (estimate,) = (c.peak_bytes for c in planner.candidates() if c.choices == planner.own)
     return estimate, peak(lowered_step(trainer, topology), topology)
 
 

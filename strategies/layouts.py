@@ -30,6 +30,11 @@ class Widths:
     def product(self) -> int:
         return math.prod(vars(self).values())
 
+    @property
+    def splits(self) -> dict[str, int]:
+        """Those of `SPLITS` that are above 1."""
+        return {key: n for key, n in vars(self).items() if key in SPLITS and n > 1}
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:

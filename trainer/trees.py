@@ -1,7 +1,7 @@
 """Names for the arrays of a pytree, such as "blocks/0/up/kernel"."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import jax
@@ -23,6 +23,14 @@ def named(tree: Any) -> dict[str, Any]:
 
 def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
+
+
+def owner_of(name: str, paths: Container[str]) -> str | None:
+    """The longest of `paths` that ends `name`, after its first key. Optax keeps its moments in
+    trees shaped like the parameters."""
+    keys = name.split("/")
+    tails = ("/".join(keys[i:]) for i in range(1, len(keys)))
+    return next((tail for tail in tails if tail in paths), None)
 
 
 def from_host(shape: tuple[int, ...], sharding: Any, read: Callable[[Any], Any]) -> jax.Array:

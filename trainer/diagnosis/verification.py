@@ -1,7 +1,9 @@
 """Takes one step of a user's trainer in several ways, and says whether they agree and why not."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ from meshfit.step.keys import Purpose, random_key
 from meshfit.step.program import Program
 from meshfit.step.survey import REDUCED_ROWS, Survey
 from meshfit.strategies import check_strategy, registry
-from meshfit.strategies.layouts import Layout
+from meshfit.strategies.layouts import Layout, Widths
 from meshfit.units import plural
 
 _ROUNDING = 1e-4
@@ -78,12 +80,27 @@ class _Trials:
     def ways(self) -> Iterator[_Way]:
         config, own = self.own_config, _Way(Layout.of(self.own_config.strategy))
         built_in = (_Way(Layout(name)) for name in ("jit", "pmap", "zero1", "fsdp"))
-        yield from dict.fromkeys([*built_in, own])
+        yield from dict.fromkeys([*built_in, *self._splits(), own])
         if config.batch_size > 1:
             yield dataclasses.replace(own, microbatches=max(config.microbatches, 2))
 
+    def _splits(self) -> Iterator[_Way]:
+        """Each width that the model's `meshfit.layers` are made for, at the least that suits."""
+        count = len(self.devices)
+        for key in sorted(self.facts.handed):
+            for width in (n for n in range(2, count + 1) if count % n == 0):
+                way = _Way(Layout("fsdp", Widths(**{key: width})))
+                if key == "sequence" and math.gcd(*self.facts.heads) % width:
+                    continue
+                with contextlib.suppress(UsageError):
+                    self.compiled(way, False)
+                    yield way
+                    break
+
     def config(self, way: _Way, **more: Any) -> ConfigDict:
         changes = {**way.layout.changes, "microbatches": way.microbatches, **more}
+        is_own = way.layout == Layout.of(self.own_config.strategy) and not way.one_device
+        changes["offload"] = self.own_config.offload if is_own else ()
         return with_changes(self.own_config, changes)
 
     def _compile(self, way: _Way, controlled: bool) -> tuple[Program, Any]:

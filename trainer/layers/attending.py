@@ -43,6 +43,7 @@ def attention(
     _check(q, k, v, segments, window)
     if policy := policies.active.get():
         policy.heads.add(q.shape[-2])
+        policy.hand("sequence", (q, k, v, q))
     if scale is None:
         scale = q.shape[-1] ** -0.5
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.

@@ -62,6 +62,7 @@ class Experts(nnx.Module):
         if self.top_k > 1:
             gates /= gates.sum(-1, keepdims=True)
         if policy:
+            policy.hand("experts", x)
             self._record(policy, jnp.stack([probabilities, picked.sum(-2, dtype=wide)], -2), mask)
         weights = jax.tree.map(lambda w: w.astype(dtype), weights)
         out = _mix(weights, x.astype(dtype), gates, picked.argmax(-1))

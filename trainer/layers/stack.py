@@ -12,9 +12,10 @@ from flax import errors, nnx
 from meshfit.configs.errors import UsageError
 from meshfit.layers import pipeline
 from meshfit.layers.inputs import promotable
+from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.blueprint import claim_plain_arrays
-from meshfit.model.stacked import Stacked, as_block
+from meshfit.model.stacked import LAYERS, Stacked, as_block
 
 
 class Stack(Stacked):
@@ -48,6 +49,13 @@ class Stack(Stacked):
         """
         x = jax.tree.map(promotable, x)
         _check_rows(x, per_row)
+        if (policy := policies.active.get()) is None:
+            return self._run(x, per_row, shared)
+        policy.hand("stages", x)
+        with policies.overridden(policy, {"repeats": policy.repeats * self.block_count}):
+            return self._run(policy.pinned(x), per_row, shared)
+
+    def _run(self, x: Any, per_row: Any, shared: Any) -> Any:
         site = sites.current.value
         if site and site.axis("stages") and site.parts and nnx.state(self, nnx.Param):
             return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
@@ -90,7 +98,8 @@ def _check_rows(x: Any, per_row: Any) -> None:
 
 
 def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count: int) -> Any:
-    return jax.lax.scan(lambda x, own: _run_layer(graph, shared, own, x, per_row), x, state, count)
+    with jax.named_scope(LAYERS):
+        return jax.lax.scan(lambda x, own: _run_layer(graph, shared, own, x, per_row), x, state, count)
 
 
 def _run_layer(graph: Any, shared: Any, state: nnx.State, x: Any, per_row: Any) -> Any:

@@ -109,6 +109,10 @@ class Blueprint:
             if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
         ]
 
+    @property
+    def statistics_outside_stacks(self) -> list[str]:
+        return [name for name in self.statistics if self.slots[name].layer_axis is None]
+
     def _describe(self, model: Any) -> Arrays:
         if not isinstance(model, nnx.Module):
             raise UsageError(

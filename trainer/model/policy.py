@@ -87,6 +87,9 @@ class Policy:
     # The shapes of the modules' results that have the rows, and the query heads of `attention`.
     shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     heads: set[int] = dataclasses.field(default_factory=set)
+    # By mesh width, how many numbers the layers hand to it, and how often this code runs.
+    handed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    repeats: int = 1
     # Whether some call of `Experts` could not leave its routing on the model.
     lost_routing: bool = False
     # The paths of the model's modules, by id.
@@ -147,6 +150,10 @@ class Policy:
         if self.bfloat16 and (self._depth == 0 or (self.widen_layers and "dtype" in attributes)):
             result = _map_arrays(_widen, result)
         return self.pinned(result)
+
+    def hand(self, width: str, arrays: Any) -> None:
+        """Notes activations that would travel between devices if this width were above 1."""
+        self.handed[width] += self.repeats * sum(x.size for x in jax.tree.leaves(arrays))
 
     def pinned(self, tree: Any) -> Any:
         def one(array: jax.Array) -> jax.Array:

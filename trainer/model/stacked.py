@@ -4,6 +4,9 @@ from typing import Any
 
 from flax import nnx
 
+# Marks, in a trace, the loop over the layers.
+LAYERS = "stacked_layers"
+
 
 class Stacked(nnx.Module):
     """Has the attributes of a `block_class`, with a leading layer axis on each array."""

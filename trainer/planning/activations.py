@@ -29,11 +29,14 @@ class Shares(NamedTuple):
     tensor: int = 1
     weights_are_sharded: bool = False
     gradients: float = 1.0  # The part of them that one device keeps.
+    sequence: int = 1
+    stages: int = 1
 
 
 class Activations:
     def __init__(self, recipe: Recipe, config: ConfigDict, example: Any, device: Any) -> None:
         self._calls: collections.Counter[tuple[str, int]] = collections.Counter()
+        self.shapes: set[tuple[int, ...]] = set()  # Of the modules' results.
         objective = Objective(
             recipe.methods,
             recipe.blueprint,
@@ -54,11 +57,13 @@ class Activations:
         jaxpr = step(recipe.shapes.model_arrays()).jaxpr
         buffers = liveness.buffers(jaxprs.without_dead_code(jaxpr))
         self._kinds = np.array([buffer.kind for buffer in buffers])
+        self._in_stack = np.array([buffer.in_stack for buffer in buffers])
         self._born, self._last_read = np.array([(b.born, b.last_read) for b in buffers]).T
         self._bytes, self._powers = np.array([_bytes_and_power(b.aval) for b in buffers]).T
 
     def _watch(self, policy: Policy, _: object) -> None:
         self._calls |= policy.calls
+        self.shapes |= policy.shapes
 
     def block_class(self) -> str | None:
         """The class most worth rematerialising: the outermost of the user's own that repeats.
@@ -74,12 +79,22 @@ class Activations:
         )
         return min(repeated, key=lambda c: (c[1], -c[2]))[0] if repeated else None
 
-    def peak_bytes(self, rows: int, shares: Shares) -> int:
-        """The most that the forward and backward passes hold at once, gradients included."""
+    def peak_bytes(self, rows: int, shares: Shares, parts: int = 1, offload: bool = False) -> int:
+        """The most that the forward and backward passes hold at once, gradients included.
+
+        A pipeline takes the `rows` in `parts`. With `offload`, blocks' inputs are on the host.
+        """
         kinds, has_rows = self._kinds, self._powers > 0
         is_split = np.where(has_rows, kinds != Kind.BETWEEN_BLOCKS, kinds != Kind.RESULT)
         sizes = self._bytes * float(rows) ** self._powers / np.where(is_split, shares.tensor, 1)
         sizes[(kinds == Kind.RESULT) & ~has_rows] *= shares.gradients
+        sizes[has_rows] /= shares.sequence
+        is_stacked = has_rows & self._in_stack & (kinds == Kind.RESULT)
+        # A stage keeps its own layers' results for every tick, and works on one part at a time.
+        sizes[is_stacked] *= (parts + shares.stages - 1) / (parts * shares.stages)
+        sizes[has_rows & self._in_stack & ~is_stacked] /= parts
+        if offload:
+            sizes[has_rows & np.isin(kinds, (Kind.RESULT, Kind.BETWEEN_BLOCKS))] = 0
         if not shares.weights_are_sharded:
             sizes[kinds == Kind.GATHERED] = 0
         changes = np.zeros(self._last_read.max() + 3)

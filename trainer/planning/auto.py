@@ -9,10 +9,11 @@ from meshfit.configs.errors import UsageError
 from meshfit.console import notice
 from meshfit.planning.planner import Planner, Subject
 from meshfit.reporting.summary import device_signature
+from meshfit.strategies.layouts import Layout
 from meshfit.units import format_bytes
 
 # What the choice was made from, besides the devices and the model.
-_BASIS = ("strategy.", "batch_size", "microbatches", "remat", "precision")
+_BASIS = ("strategy.", "batch_size", "microbatches", "remat", "offload", "precision")
 
 
 def choose_layout(
@@ -37,8 +38,13 @@ def choose_layout(
 
 def _choose(planner: Planner) -> dict[str, Any]:
     everything = planner.candidates()
-    fixed = (planner.config.microbatches, planner.remat)
-    allowed = [c for c in everything if (c.microbatches, c.remat) == fixed]
+    own, *fixed = planner.own
+    given = own.widths.splits.items()
+    allowed = [
+        c for c in everything if [*c.choices[1:]] == fixed and given <= c.way.widths.splits.items()
+    ]
+    if not allowed:  # The widths do not suit the model, and this says why.
+        planner.program(Layout("fsdp", own.widths))
     # With this much room to spare, compiling would only confirm the estimate.
     is_close = 4 * allowed[0].peak_bytes > planner.memory
     best = planner.plan(allowed, compile=is_close).best

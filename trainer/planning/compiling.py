@@ -35,4 +35,7 @@ def compiled_peak(compiled: Any, platform: str) -> int:
     total += usage.output_size_in_bytes - usage.alias_size_in_bytes
     # For a TPU, that sum is well above the buffers that the compiler assigns, and its own peak is
     # close to them. For a CPU, its own peak leaves out the temporaries.
-    return (usage.peak_memory_in_bytes or total) if platform == "tpu" else total
+    on_host = usage.host_argument_size_in_bytes + usage.host_temp_size_in_bytes
+    if platform == "tpu" and not on_host:  # Its own peak would count those too.
+        return usage.peak_memory_in_bytes or total
+    return total + on_host if platform == "cpu" else total

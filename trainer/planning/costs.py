@@ -1,5 +1,6 @@
 """Memory and traffic of a layout, by arithmetic on its shardings. All figures are per device."""
 
+import collections
 import math
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 from meshfit import trees
 from meshfit.model.blueprint import Slot
 from meshfit.planning.activations import Shares
+from meshfit.step.layout import describe
 from meshfit.step.program import Program
+from meshfit.step.survey import Survey
 
 
 def gradient_bytes(program: Program) -> int:
@@ -23,45 +26,68 @@ def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * trees.wide(slot.dtype).itemsize
 
 
-def _splits(sharding: Any, batch_axes: tuple[str, ...]) -> tuple[int, int]:
-    """Into how many parts an array is split over the batch's axes, and over the others."""
-    names = jax.tree.leaves(tuple(sharding.spec))
-    sizes = {name: sharding.mesh.shape[name] for name in names}
-    over_batch = math.prod(size for name, size in sizes.items() if name in batch_axes)
-    return over_batch, math.prod(sizes.values()) // over_batch
+def _splits(program: Program, name: str, sharding: Any) -> tuple[int, int, int]:
+    """Into how many parts an array is split by FSDP, by its own layers and experts, and by any
+    other axis."""
+    sizes = {axis: sharding.mesh.shape[axis] for axis in jax.tree.leaves(tuple(sharding.spec))}
+    own_axes = describe(program.blueprint, name, "parameter").own_axes
+    own = math.prod(sizes.pop(axis, 1) for axis in own_axes)
+    gathered = math.prod(sizes.pop(a, 1) for a in (*program.strategy.batch_axes, "sequence"))
+    return gathered, own, math.prod(sizes.values())
 
 
 def shares(program: Program) -> Shares:
-    slots, strategy = program.blueprint.slots, program.strategy
+    slots, site = program.blueprint.slots, program.objective.view.site
     whole = sum(_gradient_bytes(slots[name], slots[name].shape) for name in program.recipe.trained)
-    params = jax.tree.leaves(program.layout.params)
+    params = trees.named(program.layout.params)
     return Shares(
-        tensor=strategy.mesh.shape.get("tensor", 1),
-        weights_are_sharded=any(_splits(x.sharding, strategy.batch_axes)[0] > 1 for x in params),
+        tensor=program.strategy.mesh.shape.get("tensor", 1),
+        weights_are_sharded=any(_splits(program, n, x.sharding)[0] > 1 for n, x in params.items()),
         gradients=gradient_bytes(program) / max(whole, 1),
+        sequence=site.width("sequence"),
+        stages=site.width("stages"),
     )
 
 
-def traffic_bytes(program: Program, microbatches: int, flops: int) -> int:
+def traffic_bytes(program: Program, microbatches: int, facts: Survey) -> int:
     """What a device sends in one step, with ring collectives."""
-    strategy, total = program.strategy, 0.0
-    params = trees.named(program.layout.params)
+    strategy, site = program.strategy, program.objective.view.site
+    total = _exchanged(program, microbatches, facts)
+    params, stages = trees.named(program.layout.params), site.width("stages")
     weights = sum(x.size for x in params.values() if x.ndim > 1) or 1
+    groups = strategy.shards * site.width("sequence")
     # How many vectors (tokens, pixels) go through each weight matrix on one device.
-    vectors = flops / (6 * weights * strategy.shards)
+    vectors = facts.flops / (6 * weights * groups)
     for name, array in params.items():
-        parts, width = _splits(array.sharding, strategy.batch_axes)
+        slot, uses = program.blueprint.slots[name], microbatches
+        if stages > 1:
+            uses = 1 if slot.layer_axis is None else microbatches + stages - 1
+        parts, own, width = _splits(program, name, array.sharding)
         itemsize = 2 if program.config.precision == "bfloat16" else array.dtype.itemsize
-        size = array.size * itemsize / width
+        size = array.size * itemsize / (width * own)
         # Sharded weights are gathered for the forward pass, and again for the backward one.
-        total += 2 * microbatches * size * (1 - 1 / parts)
+        total += 2 * uses * size * (1 - 1 / parts)
         if width > 1 and array.ndim > 1:
-            across = array.size / max(array.shape[-2:])
+            across = array.size / (own * max(array.shape[-2:]))
             total += 2 * vectors * across * itemsize * (1 - 1 / width)
         if gradient := program.step.gradient_shardings.get(name):
-            shares = _splits(gradient, strategy.batch_axes)[0]
+            shares = _splits(program, name, gradient)[0]
+            holders = groups if slot.expert_axis is None else groups // site.width("experts")
             scatter = size * (1 - 1 / shares)
-            total += microbatches * scatter + 2 * (size / shares) * (1 - shares / strategy.shards)
+            total += uses * scatter + 2 * (size / shares) * (1 - shares / holders)
             if shares > parts:  # Each device updated its share of whole weights.
                 total += scatter * array.dtype.itemsize / itemsize
     return round(total)
+
+
+def _exchanged(program: Program, microbatches: int, facts: Survey) -> float:
+    """The bytes of activations that a device sends in `attention`, `Experts` and a pipeline."""
+    site, handed = program.objective.view.site, collections.Counter(facts.handed)
+    sequence, experts, stages = map(site.width, ("sequence", "experts", "stages"))
+    ticks = (microbatches + stages - 1) / microbatches
+    numbers = handed["sequence"] * (1 - 1 / sequence) + 2 * handed["experts"] * (experts - 1)
+    numbers *= ticks / stages
+    if stages > 1:  # Each tick's results go on, and the last stage's to all.
+        numbers += handed["stages"] * (ticks + 2 * (1 - 1 / stages))
+    itemsize = 2 if program.config.precision == "bfloat16" else 4
+    return 2 * numbers * itemsize / (program.strategy.shards * sequence)

@@ -11,6 +11,8 @@ from typing import Any
 
 from jax.extend import core
 
+from meshfit.model.stacked import LAYERS
+
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "copy", "copy_p", "stop_gradient", "name"),
     *("sharding_constraint", "reduce_precision"),
@@ -43,6 +45,7 @@ class Buffer:
     kind: Kind
     born: int
     last_read: int
+    in_stack: bool = False  # Whether a `Stack`'s loop makes it.
 
 
 @dataclasses.dataclass(eq=False)
@@ -120,7 +123,11 @@ class _Walk:
         if name == "optimization_barrier":
             return [x if x.is_weight else self.hold(x) for x in operands]
         if name == "scan":
-            return self.loop(bodies[0], operands, results)
+            first = len(self.buffers)
+            self.loop(bodies[0], operands, results)
+            for buffer in self.buffers[first:]:
+                buffer.in_stack |= LAYERS in str(equation.source_info.name_stack)
+            return results
         if name in ("checkpoint", "remat2") and equation.params["differentiated"]:
             return self.run(bodies[0], [self.enter(x) for x in operands])
         if name not in _NEED_OPERANDS and len(bodies) == 1 and _is_call(equation, bodies[0]):
@@ -149,7 +156,7 @@ class _Walk:
             value.buffer.kind = Kind.BETWEEN_BLOCKS
         return self.hold(value, Kind.BETWEEN_BLOCKS)
 
-    def loop(self, body: Any, operands: list[_Value], results: list[_Value]) -> list[_Value]:
+    def loop(self, body: Any, operands: list[_Value], results: list[_Value]) -> None:
         inputs = []
         for operand, inner in zip(operands, body.invars, strict=True):
             is_stacked = getattr(operand.aval, "size", 0) != getattr(inner.aval, "size", 0)
@@ -167,7 +174,6 @@ class _Walk:
             self.read(value)
         for value in (*operands, *results):
             self.read(value)
-        return results
 
 
 def _is_call(equation: Any, body: Any) -> bool:

@@ -13,12 +13,13 @@ from meshfit.cluster import hardware
 from meshfit.configs.errors import UsageError
 from meshfit.configs.validation import with_changes
 from meshfit.data.sources import Source
-from meshfit.planning import costs
+from meshfit.planning import costs, options
 from meshfit.planning.activations import Activations, Shares
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
 from meshfit.reporting.summary import device_signature, state_bytes
+from meshfit.step import offloading
 from meshfit.step.objective import class_name
 from meshfit.step.program import Program
 from meshfit.step.recipe import Recipe
@@ -51,7 +52,8 @@ class Planner:
         self._is_whole_card = not budget and bool(topology) and self.devices[0].platform == "gpu"
         self.remat = tuple(map(class_name, self.config.remat))
         # The config's own choices. The layout's strategy may be "auto".
-        self.own = Layout.of(self.config.strategy), self.config.microbatches, self.remat
+        layout, offload = Layout.of(self.config.strategy), tuple(sorted(set(self.config.offload)))
+        self.own = layout, self.config.microbatches, self.remat, offload
         self.activations = functools.cache(self._activations)
 
     def _limit(self, is_present: bool) -> int:
@@ -69,29 +71,25 @@ class Planner:
     def _activations(self, remat: tuple[str, ...]) -> Activations:
         return Activations(
             self.recipe,
-            with_changes(self.config, {"remat": remat}),
+            with_changes(self.config, {"remat": remat, "offload": ()}),
             self.example,
             self.devices[0],
         )
 
-    def program(self, layout: Layout, microbatches: int = 1, remat: Sequence[str] = ()) -> Program:
-        changes = {**layout.changes, "microbatches": microbatches, "remat": remat}
-        config = with_changes(self.config, changes)
+    def program(
+        self,
+        layout: Layout,
+        microbatches: int = 1,
+        remat: Sequence[str] = (),
+        offload: Sequence[str] = (),
+    ) -> Program:
+        config = with_changes(self.config, _changes(layout, microbatches, remat, offload))
         strategy = registry.make_strategy(config.strategy, self.devices)
         return Program(self.recipe, strategy, config)
 
     def _programs(self) -> Iterator[tuple[Layout, Program]]:
-        own, count = self.own[0], len(self.devices)
-        # Links between slices, or between hosts without a torus, are the slow ones.
-        island = "slice_index" if self.devices[0].platform == "tpu" else "process_index"
-        islands = len({getattr(device, island, 0) for device in self.devices})
-        widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
-        widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
-        layouts = [Layout(name) for name in ("jit", "pmap", "zero1", "fsdp")]
-        layouts += [Layout("fsdp", each) for each in widths]
-        if own.strategy != "auto":
-            layouts.append(own)
-        for layout in dict.fromkeys(layouts):
+        own = self.own[0]
+        for layout in options.layouts(own, self.devices, self.facts, self.activations(()).shapes):
             try:
                 yield layout, self.program(layout)
             except UsageError:
@@ -99,52 +97,57 @@ class Planner:
                 if layout == own or layout.widths == Widths():
                     raise
 
-    def _microbatch_counts(self, shards: int) -> list[int]:
-        size, own = self.config.batch_size, self.config.microbatches
-        blueprint = self.recipe.blueprint
-        must_divide = any(map(blueprint.is_live_statistic, blueprint.variables))
-        must_divide |= self.facts.gathers
-        rows = -(-size // shards)
-        more = [n for n in (*(2**i for i in range(rows.bit_length())), rows) if n != own]
-        return sorted({own, *(n for n in more if not must_divide or size % (shards * n) == 0)})
-
     def candidates(self) -> list[Candidate]:
-        """Best first: the fewest microbatches, then no remat, then the least traffic."""
+        """Best first: no last resort, the fewest microbatches, no remat, the least traffic."""
         block = self.activations(()).block_class()
         remats = dict.fromkeys([(), self.remat or ((block,) if block else ())])
         found = []
         for layout, program in self._programs():
-            parts, shards = state_bytes(program), program.strategy.shards
-            shares, gradients = costs.shares(program), costs.gradient_bytes(program)
-            examples = self.steps_per_call(program.config) * trees.total_bytes(self.example)
-            for count in self._microbatch_counts(shards):
-                rows = -(-self.config.batch_size // (shards * count))
-                found += [
-                    Candidate(
-                        layout,
-                        microbatches=count,
-                        remat=remat,
-                        parameter_bytes=parts["parameters"],
-                        optimizer_bytes=parts["optimizer"],
-                        state_bytes=sum(parts.values()),
-                        # With microbatches, a running sum lives beside the current gradient.
-                        gradient_bytes=gradients * min(count, 2),
-                        activation_bytes=count * rows * examples
-                        + max(self.activations(remat).peak_bytes(rows, shares) - gradients, 0),
-                        traffic_bytes=costs.traffic_bytes(program, count, self.facts.flops),
-                    )
-                    for remat in remats
-                ]
+            offloads = options.offloads(layout, self.own[0], self.own[3], self.devices)
+            ways = [(r, o) for r in remats for o in offloads if r or "activations" not in o]
+            found += self._estimates(layout, program, ways)
         for candidate in found:
             self._total(candidate)
-        return sorted(found, key=lambda c: (c.microbatches, bool(c.remat), c.traffic_bytes))
+        return sorted(found, key=lambda c: c.rank)
+
+    def _estimates(self, layout: Layout, program: Program, ways: list[Any]) -> Iterator[Candidate]:
+        """For each number of microbatches, and each (remat, offload) pair of `ways`."""
+        held, shards = state_bytes(program), program.strategy.shards
+        shares, gradients = costs.shares(program), costs.gradient_bytes(program)
+        examples = self.steps_per_call(program.config) * trees.total_bytes(self.example)
+        movable = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
+        fetched = 2 * offloading.largest_turn(program.layout)  # On their way in, and out.
+        for count in options.microbatch_counts(program, self.config.microbatches, self.facts):
+            rows = -(-self.config.batch_size // (shards * count))
+            parts = count if shares.stages > 1 else 1
+            traffic = costs.traffic_bytes(program, count, self.facts)
+            for remat, offload in ways:
+                moved = () if self.devices[0].platform == "cpu" else offload
+                on_host = movable if "optimizer" in moved else 0
+                peak = self.activations(remat).peak_bytes(
+                    rows * parts, shares, parts, "activations" in moved
+                )
+                yield Candidate(
+                    layout,
+                    microbatches=count,
+                    remat=remat,
+                    offload=offload,
+                    parameter_bytes=held["parameters"],
+                    optimizer_bytes=held["optimizer"] - on_host,
+                    state_bytes=sum(held.values()) - on_host,
+                    # With microbatches, a running sum lives beside the current gradient.
+                    gradient_bytes=gradients * min(count + shares.stages - 1, 2),
+                    activation_bytes=count * rows * examples
+                    + max(peak - gradients, fetched if on_host else 0),
+                    traffic_bytes=traffic,
+                )
 
     def _total(self, c: Candidate) -> None:
         c.peak_bytes = c.state_bytes + c.gradient_bytes + c.activation_bytes
         c.fits = c.peak_bytes <= self.memory
 
     def _compile(self, c: Candidate) -> None:
-        program = self.program(c.way, c.microbatches, c.remat)
+        program = self.program(*c.choices)
         platform = self.devices[0].platform
         try:
             lowered = lower_step(program, self.example, self.steps_per_call(program.config))
@@ -167,7 +170,7 @@ class Planner:
 
     def plan(self, candidates: list[Candidate], compile: bool = True) -> Plan:
         # pmap is never advised: it draws other random numbers, and saves nothing over jit.
-        is_own = {id(c): (c.way, c.microbatches, c.remat) == self.own for c in candidates}
+        is_own = {id(c): c.choices == self.own for c in candidates}
         choices = sorted(
             (c for c in candidates if c.strategy != "pmap" or is_own[id(c)]),
             key=lambda c: not is_own[id(c)],
@@ -205,12 +208,10 @@ class Planner:
         )
 
     def _overrides(self, c: Candidate) -> dict[str, Any]:
-        old, new = (
-            {**layout.changes, "microbatches": microbatches, "remat": remat}
-            for layout, microbatches, remat in (self.own, (c.way, c.microbatches, c.remat))
-        )
+        old, new = _changes(*self.own), _changes(*c.choices)
         changes = {key: value for key, value in new.items() if value != old[key]}
-        return changes | ({"remat": ",".join(c.remat) or None} if "remat" in changes else {})
+        lists = changes.keys() & {"remat", "offload"}
+        return changes | {key: ",".join(changes[key]) or None for key in lists}
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
         sharded = [c for c in candidates if c.way == Layout("fsdp")]
@@ -242,3 +243,7 @@ class Planner:
         if platform == "cpu":
             return f"{name} It is no guide to an accelerator: plan on one, or with --topology."
         return name
+
+
+def _changes(layout: Layout, microbatches: int, remat: Any, offload: Any) -> dict[str, Any]:
+    return {**layout.changes, "microbatches": microbatches, "remat": remat, "offload": offload}

@@ -25,6 +25,18 @@ class Candidate:
     fits: bool = False
     source: str = "estimate"  # Or "compiled".
     recommended: bool = False
+    offload: tuple[str, ...] = ()
+
+    @property
+    def choices(self) -> tuple[Layout, int, tuple[str, ...], tuple[str, ...]]:
+        return self.way, self.microbatches, self.remat, self.offload
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better. Offloading and the widths of `SPLITS` are for when nothing else fits."""
+        idles = self.microbatches < self.way.widths.stages
+        resorts = idles, len(self.offload), bool(self.way.widths.splits)
+        return *resorts, self.microbatches, bool(self.remat), self.traffic_bytes
 
     @property
     def strategy(self) -> str:
@@ -68,38 +80,44 @@ class Plan:
         shared = {"memory_bytes": self.memory, "compiler": self.compiler}
         return [candidate.to_json() | shared for candidate in self.candidates]
 
+    def _of_interest(self) -> list[Candidate]:
+        """The rows of the table. Each last resort gets one: its best that fits, or its smallest."""
+        shown, settled = [c for c in self.candidates if c.source == "compiled"], set[Any]()
+        resorts: dict[Any, list[Candidate]] = {}
+        for c in sorted(self.candidates, key=lambda c: c.microbatches):
+            if c.offload or c.way.widths.splits:
+                resorts.setdefault(c.offload or c.way, []).append(c)
+                continue
+            # More microbatches are of no interest once it fits, or if the state alone does not.
+            if not {c.layout, (c.layout, c.remat)} & settled:
+                shown.append(c)
+            if c.state_bytes > self.memory or c.fits:
+                settled.add((c.layout, c.remat) if c.fits else c.layout)
+        for group in resorts.values():
+            shown.append(min(group, key=lambda c: (0, *c.rank) if c.fits else (1, c.peak_bytes)))
+        return sorted(
+            {id(c): c for c in shown}.values(),
+            key=lambda c: (bool(c.offload), bool(c.way.widths.splits), -c.state_bytes, c.layout, c.remat, c.microbatches),
+        )
+
     def __repr__(self) -> str:
         header = (
             "strategy micro remat params optimizer gradients activations peak traffic fits source"
         )
         rows = [tuple(header.split())]
-        settled: set[Any] = set()
-        for c in sorted(
-            self.candidates, key=lambda c: (-c.state_bytes, c.layout, c.remat, c.microbatches)
-        ):
-            # More microbatches are of no interest once it fits, or if the state alone does not.
-            if not {c.layout, (c.layout, c.remat)} & settled or c.source == "compiled":
-                sizes = (
-                    c.parameter_bytes,
-                    c.optimizer_bytes,
-                    c.gradient_bytes,
-                    c.activation_bytes,
-                    c.peak_bytes,
-                    c.traffic_bytes,
-                )
-                fits = "yes *" if c.recommended else "yes" if c.fits else "no"
-                rows.append(
-                    (
-                        c.layout,
-                        str(c.microbatches),
-                        ",".join(c.remat) or "-",
-                        *map(format_bytes, sizes),
-                        fits,
-                        c.source,
-                    )
-                )
-            if c.state_bytes > self.memory or c.fits:
-                settled.add((c.layout, c.remat) if c.fits else c.layout)
+        for c in self._of_interest():
+            sizes = (
+                c.parameter_bytes,
+                c.optimizer_bytes,
+                c.gradient_bytes,
+                c.activation_bytes,
+                c.peak_bytes,
+                c.traffic_bytes,
+            )
+            name = c.layout + (f" offload={','.join(c.offload)}" if c.offload else "")
+            fits = "yes *" if c.recommended else "yes" if c.fits else "no"
+            way = name, str(c.microbatches), ",".join(c.remat) or "-"
+            rows.append((*way, *map(format_bytes, sizes), fits, c.source))
         head = (
             f"{self.devices}, {format_bytes(self.memory)} each. Bytes per device; traffic per step."
         )
@@ -122,6 +140,6 @@ class Plan:
             return f"Nothing fits. About {self.devices_needed} such devices would, under fsdp."
         return (
             "Nothing fits, on any number of such devices: one example's activations, or arrays "
-            "that cannot be split, are too large. Try strategy.tensor, precision='bfloat16' or "
-            "shorter examples."
+            "that cannot be split, are too large. Try strategy.tensor, strategy.sequence, "
+            "precision='bfloat16' or shorter examples."
         )

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from meshfit import trees
 from meshfit.cluster.roll_call import Answer
 from meshfit.configs.errors import some_of
 from meshfit.data.shards import Shards
+from meshfit.step import offloading
 from meshfit.step.program import Program
 from meshfit.strategies.layouts import Layout
 from meshfit.units import format_bytes, format_table, plural
@@ -66,7 +67,28 @@ def describe_start(
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
     rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
-    return format_table(rows)
+    return format_table([*rows, *_pipeline(program), *_offload(program)])
+
+
+def _pipeline(program: Program) -> Iterator[tuple[str, str]]:
+    stages, parts = program.objective.view.site.width("stages"), program.config.microbatches
+    if stages > 1:
+        idle = (stages - 1) / (parts + stages - 1)
+        advice = "; more microbatches would lower that" if idle > 0.2 else ""
+        yield "pipeline", f"{stages} stages, {plural(parts, 'microbatch')}: idle {idle:.0%} of the time{advice}"
+
+
+def _offload(program: Program) -> Iterator[tuple[str, str]]:
+    held = []
+    if "activations" in program.config.offload:
+        held.append("the inputs of remat blocks")
+    if "optimizer" in program.config.offload:
+        size = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
+        held.append(f"{format_bytes(size)} of each device's optimizer state")
+    if held:
+        is_cpu = program.strategy.devices[0].platform == "cpu"
+        note = "; on a CPU that saves nothing" if is_cpu else ""
+        yield "offload", f"{' and '.join(held)} in host memory{note}"
 
 
 def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:

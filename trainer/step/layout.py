@@ -41,20 +41,18 @@ def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bo
     check_own_axes(strategy, parameters)
 
     def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        field, *keys = name.split("/")
+        field = name.partition("/")[0]
         sharding = strategy.replicated
         if field in _ROLES and not trees.is_key(shape):
-            # Optax keeps its moments in trees shaped like the parameters.
-            tails = ("/".join(keys[i:]) for i in range(len(keys)))
-            owner = next((tail for tail in tails if tail in blueprint.slots), None)
+            owner = trees.owner_of(name, blueprint.slots)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
             if owner and blueprint.slots[owner].shape == shape.shape:
                 array = dataclasses.replace(describe(blueprint, owner, array.role), dtype=shape.dtype)
             elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
                 array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
             sharding = strategy.sharding(array)
-            if offload and field == "opt_state" and shape.ndim:
-                sharding = sharding.with_memory_kind(offloading.HOST)
+            if offload and field == "opt_state" and offloading.movable(shape):
+                sharding = offloading.on_host(sharding)
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
     return trees.map_named(place, shapes)

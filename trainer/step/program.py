@@ -12,8 +12,9 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.configs.errors import UsageError
 from meshfit.metrics.totals import Totals
-from meshfit.model.blueprint import Arrays
+from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.state import State
 from meshfit.model.view import view_of
 from meshfit.step import offloading, wrapped
@@ -44,6 +45,7 @@ class Program:
             for name in recipe.trained
         }
         view = view_of(strategy)
+        _check_statistics(blueprint, config)
         sharded = any(not s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
         pins = sharded or bool(view.site.axis("sequence"))
         self.objective = Objective(recipe.methods, blueprint, config, view, pins)
@@ -101,6 +103,16 @@ class Program:
         return jax.jit(
             lambda: blueprint.random_state(random_key(seed, Purpose.EVALUATE, 0)),
             out_shardings=self.strategy.replicated,
+        )
+
+
+def _check_statistics(blueprint: Blueprint, config: ConfigDict) -> None:
+    stages, count = config.strategy.stages, config.microbatches
+    if stages > 1 and count > 1 and (names := blueprint.statistics_outside_stacks):
+        raise UsageError(
+            f"With strategy.stages={stages}, only a Stack is run in microbatches, so {names[0]} "
+            f"would be of the whole batch, not of one of the {count}. Use LayerNorm or GroupNorm "
+            "outside the Stack, or set strategy.stages=1."
         )
 
 

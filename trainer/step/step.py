@@ -32,11 +32,8 @@ class Step:
 
     def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
-        new, report = self._take(offloading.fetched(state), shards)
-        return offloading.put_back(new, state), report
-
-    def _take(self, state: State, shards: Any) -> tuple[State, Report]:
         config = self.objective.config
+        stored, state = state, offloading.fetched(state)
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes({}, {}, {}), {}
         for part in self.parts:
@@ -52,7 +49,8 @@ class Step:
         def updated(old: State) -> State:
             return commit(self.objective, old, done.then(pending(old)))
 
-        new = self._only_if(~(bad | state.halted), updated, state)
+        sound = ~(bad | state.halted)
+        new = offloading.in_turns(functools.partial(self._only_if, sound, updated), stored, sound)
 
         halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
         rates = [_rates(part, state, new) for part in self.parts]

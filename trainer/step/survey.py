@@ -1,5 +1,6 @@
 """What one trace of the loss shows about a step, before anything is compiled."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
@@ -48,6 +49,8 @@ class Survey:
     reduces_rows: bool
     entries: tuple[Entry, ...]
     heads: frozenset[int]  # The query heads of each call of `layers.attention`.
+    # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
+    handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[Any]
     # Settings that do not do what their user will think.
@@ -99,6 +102,7 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     has_gathered = any(rows_of(ctx).gathered for _, ctx in traces)
     _refuse_repeated_draws(traced.jaxpr)
     refuse_unused_remat([policy for policy, _ in traces])
+    handed = sum((policy.handed for policy, _ in traces), collections.Counter[str]())
     end = len(traced.jaxpr.outvars)
     behind_scalars = jaxprs.inputs_behind(traced.jaxpr, range(end - len(tally.scalars), end))
     return Survey(
@@ -108,6 +112,7 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
         reduces_rows=not has_gathered and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
         heads=frozenset().union(*(policy.heads for policy, _ in traces)),
+        handed={key: count * config.batch_size // rows for key, count in handed.items()},
         constants=[*traced.consts, *recipe.blueprint.constants],
         surprises=list(_surprises(recipe, config, [policy for policy, _ in traces], traced.jaxpr)),
     )

@@ -1,0 +1,71 @@
+"""The ways to run that the planner weighs."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from meshfit.model.view import has_length
+from meshfit.step.program import Program
+from meshfit.step.survey import Survey
+from meshfit.strategies.layouts import Layout, Widths
+
+# With this many microbatches for each stage, a pipeline idles for less than a fifth of the time.
+_PARTS_PER_STAGE = 4
+
+
+def layouts(
+    own: Layout, devices: Sequence[Any], facts: Survey, shapes: Collection[tuple[int, ...]]
+) -> list[Layout]:
+    """`shapes` are those of the modules' results. Some layouts may not suit the model."""
+    count = len(devices)
+    # Links between slices, or between hosts without a torus, are the slow ones.
+    island = "slice_index" if devices[0].platform == "tpu" else "process_index"
+    islands = len({getattr(device, island, 0) for device in devices})
+    widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
+    widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
+    found = [Layout(name) for name in ("jit", "pmap", "zero1", "fsdp")]
+    found += [Layout("fsdp", each) for each in (*widths, *_splits(count, facts, shapes))]
+    if own.strategy != "auto":
+        found.append(own)
+    elif own.widths.splits:
+        found += [Layout(name, own.widths) for name in ("jit", "zero1", "fsdp")]
+    return list(dict.fromkeys(found))
+
+
+def _splits(count: int, facts: Survey, shapes: Collection[tuple[int, ...]]) -> Iterator[Widths]:
+    """Each width alone, and `sequence` beside `experts`. Not every product, to stay quick."""
+    divisors = [n for n in range(2, count + 1) if count % n == 0]
+    if facts.heads:
+        lengths = [n for n in divisors if math.gcd(*facts.heads) % n == 0]
+    else:
+        lengths = [n for n in divisors if any(has_length(shape, n) for shape in shapes)]
+    yield from (Widths(sequence=n) for n in lengths)
+    if "stages" in facts.handed:
+        yield from (Widths(stages=n) for n in divisors)
+    if "experts" in facts.handed:
+        yield from (Widths(experts=n) for n in divisors)
+        yield from (Widths(sequence=n, experts=count // n) for n in lengths)
+
+
+def offloads(
+    layout: Layout, own: Layout, chosen: tuple[str, ...], devices: Sequence[Any]
+) -> list[tuple[str, ...]]:
+    """`own` and `chosen` are the config's layout and offload."""
+    found: list[tuple[str, ...]] = [()]
+    if layout == own or layout.strategy != "pmap":
+        found.append(chosen)
+    if layout.strategy == "fsdp" and devices[0].platform != "cpu":
+        found += [("activations",), ("optimizer",), ("activations", "optimizer")]
+    return list(dict.fromkeys(found))
+
+
+def microbatch_counts(program: Program, own: int, facts: Survey) -> list[int]:
+    size, shards, blueprint = program.config.batch_size, program.strategy.shards, program.blueprint
+    must_divide = facts.gathers or any(map(blueprint.is_live_statistic, blueprint.variables))
+    rows = -(-size // shards)
+    counts = [*(2**i for i in range(rows.bit_length())), rows]
+    if (stages := program.objective.view.site.width("stages")) > 1:
+        counts = [n for n in counts if n >= min(rows, _PARTS_PER_STAGE * stages)]
+        if blueprint.statistics_outside_stacks:
+            counts = []
+    return sorted({own, *(n for n in counts if not must_divide or size % (shards * n) == 0)})

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError
 from meshfit.strategies import compiling
-from meshfit.strategies.layouts import SPLITS
+from meshfit.strategies.layouts import Widths
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
@@ -115,9 +115,8 @@ class Strategy:
     @functools.cached_property
     def mesh(self) -> Mesh:
         mesh = self.make_mesh()
-        for key in SPLITS:
-            width = self.options[key]
-            if width > 1 and not (key in self.supported_widths and mesh.shape.get(key) == width):
+        for key, width in Widths.of(self.options).splits.items():
+            if key not in self.supported_widths or mesh.shape.get(key) != width or self.axis_name:
                 raise UsageError(
                     f"strategy.{key}={width} is not supported by {type(self).__name__}. Use "
                     f"strategy.name='fsdp', or set strategy.{key}=1."

@@ -68,4 +68,5 @@ class Jit(Strategy):
         return PartitionSpec(*(axes or None for axes in spec)) if any(spec) else PartitionSpec()
 
     def _sharding_axes(self) -> list[str]:
-        return [n for n in ("data", "experts", "sequence") if self.mesh.shape.get(n, 1) > 1]
+        shared = [key for key in ("experts", "sequence") if self.options[key] > 1]
+        return ["data", *shared] if self.mesh.shape["data"] > 1 else shared

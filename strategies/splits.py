@@ -12,9 +12,9 @@ _LAYERS = {"stages": ("layers", "Stack"), "experts": ("experts", "Experts")}
 
 
 def check_own_axes(strategy: Strategy, parameters: Sequence[ArrayInfo]) -> None:
+    devices = strategy.mesh.size  # Making the mesh refuses what the strategy does not support.
     for key, (noun, layer) in _LAYERS.items():
-        width = strategy.mesh.shape[key] if strategy.options[key] > 1 else 1
-        if width == 1:
+        if (width := strategy.options[key]) == 1:
             continue
         counts = {a: a.shape[a.own_axes[key]] for a in parameters if key in a.own_axes}
         if not counts:
@@ -22,7 +22,7 @@ def check_own_axes(strategy: Strategy, parameters: Sequence[ArrayInfo]) -> None:
                 f"strategy.{key}={width}, but the model has no meshfit.layers.{layer} to split. "
                 f"Build its {noun} with one, or set strategy.{key}=1."
             )
-        room = len(strategy.devices) * width // Widths.of(strategy.options).product
+        room = devices * width // Widths.of(strategy.options).product
         for array, count in counts.items():
             if count % width:
                 raise UsageError(

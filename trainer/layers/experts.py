@@ -41,8 +41,9 @@ class Experts(nnx.Module):
         self.top_k = int(top_k)
         init = nnx.initializers.lecun_normal()
         self.router = nnx.Param(init(rngs.params(), (width, count), jnp.float32))
-        self.gate = each(width, hidden, None, "tensor")
-        self.up = each(width, hidden, None, "tensor")
+        # FSDP is to split them by rows, which a GPU gathers with no transpose.
+        self.gate = each(width, hidden, "data", "tensor")
+        self.up = each(width, hidden, "data", "tensor")
         self.down = each(hidden, width, "tensor", None)
 
     def __call__(self, x: Any, mask: Any = None) -> jax.Array:

@@ -3,13 +3,14 @@
 stage  a run of layers, and the devices that hold them
 part   the rows i, i + parts, ..., as in a microbatch
 tick   one turn of the loop, in which stage s works on part `tick - s`
+
+Nothing here indexes by stage. The compiler would gather for that, or abort on its gradient.
 """
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,75 +25,76 @@ from meshfit.model import site as sites
 from meshfit.model.routing import Routing
 from meshfit.model.stacked import Stacked
 
+_FIXED = (nnx.Param, nnx.RngKey)
+
 
 def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: sites.Site) -> Any:
-    """`layers(graph, state, x, per_row, count)` gives the new `x`, and the state that was written."""
+    """`layers(graph, state, x, per_row, count)` gives the new `x`, and the state that it wrote."""
+    policy = policies.active.get()
+    assert policy and site.parts
     stages, rows = site.width("stages"), len(jax.tree.leaves(x)[0])
-    parts = math.gcd(site.parts or 1, rows // math.gcd(rows, site.width(*site.batch_axes)))
+    # Fewer for a short batch, as in evaluation: a part has rows for every device of a stage.
+    parts = math.gcd(site.parts, rows // math.gcd(rows, site.width(*site.batch_axes)))
     earlier = nnx.pop(stack, nnx.Intermediate)
-    graph, *states = nnx.split(stack, (nnx.Param, nnx.RngKey), ...)
-    fixed, moving = jax.tree.map(lambda a: _staged(a.reshape(stages, -1, *a.shape[1:]), site), states)
-    fed = jax.tree.map(lambda a: _in_parts(a, parts), x)
+    graph, *states = nnx.split(stack, _FIXED, ...)
+    fixed, moving = _staged(jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), states), site)
     leaves, structure = jax.tree.flatten(per_row)
-    beside = {i: _in_parts(a, parts) for i, a in enumerate(leaves) if hasattr(a, "shape")}
+    beside = {i: a for i, a in enumerate(leaves) if hasattr(a, "shape")}
+    fed = jax.tree.map(lambda a: _in_parts(a, parts), (x, beside))
 
-    def stage(fixed: Any, moving: Any, x: Any, part: jax.Array) -> Any:
-        nearest = jnp.clip(part, 0, parts - 1)
-        own = structure.unflatten(beside[i][nearest] if i in beside else a for i, a in enumerate(leaves))
-        state = nnx.merge_state(fixed, moving)
-        with _inside_a_stage(site, rows // parts) as pinned:
-            x, written = layers(graph, state, pinned(x), own, stack.block_count // stages)
-        sown, _, changed = nnx.split_state(written, nnx.Intermediate, (nnx.Param, nnx.RngKey), ...)
-        after = nnx.merge_state(moving, changed)
-        return x, jax.tree.map(lambda a, b: jnp.where(part == nearest, a, b), after, moving), sown
+    def stage(fixed: Any, moving: Any, inputs: Any, part: jax.Array) -> Any:
+        with (
+            sites.current(dataclasses.replace(site, parts=None)),
+            policies.overridden(policy, {"rows": rows // parts}),
+        ):
+            x, beside = policy.pinned(inputs)
+            own = structure.unflatten(beside.get(i, a) for i, a in enumerate(leaves))
+            state = nnx.merge_state(fixed, moving)
+            x, written = layers(graph, state, x, own, stack.block_count // stages)
+        sown, _, changed = nnx.split_state(written, nnx.Intermediate, _FIXED, ...)
+        if_busy = functools.partial(jnp.where, (part >= 0) & (part < parts))
+        return (x, beside), jax.tree.map(if_busy, nnx.merge_state(moving, changed), moving), sown
 
     def tick(carry: Any, index: jax.Array) -> Any:
         def shifted(before: jax.Array, new: jax.Array) -> jax.Array:
             entering = new[jnp.minimum(index, parts - 1)]
-            return _staged(jnp.where(_is(0, before), entering, jnp.roll(before, 1, 0)), site)
+            return jnp.where(_is(0, before), entering, jnp.roll(before, 1, 0))
 
-        inputs = jax.tree.map(shifted, carry[0], fed)
+        inputs = _staged(jax.tree.map(shifted, carry[0], fed), site)
         at_once = jax.vmap(stage, spmd_axis_name="stages")
-        x, moving, sown = at_once(fixed, carry[1], inputs, index - jnp.arange(stages))
-        return (x, moving), (x, sown)
+        outputs, moving, sown = at_once(fixed, carry[1], inputs, index - jnp.arange(stages))
+        return (outputs, moving), (outputs[0], sown)
 
     # An idle stage works on real rows, since zeros could give a block a NaN gradient.
-    start = jax.tree.map(lambda a: _staged(jnp.broadcast_to(a[0], (stages, *a.shape[1:])), site), fed)
-    start = jax.lax.stop_gradient(start), moving
+    idle = jax.tree.map(lambda a: jnp.broadcast_to(a[0], (stages, *a.shape[1:])), fed)
+    start = jax.lax.stop_gradient(_staged(idle, site)), moving
     (_, moving), (results, sown) = jax.lax.scan(tick, start, jnp.arange(parts + stages - 1))
-
     nnx.update(stack, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), moving))
     _keep_sown(stack, earlier, sown, parts, rows // parts)
 
     def from_last_stage(ticks: jax.Array) -> jax.Array:
         done = ticks[stages - 1 :].swapaxes(0, 1)
-        # A sum, since the compiler would gather every stage's results for an index.
         last = jnp.where(_is(stages - 1, done), done, 0).sum(0).astype(done.dtype)
         return jax.lax.collapse(last.swapaxes(0, 1), 0, 2)
 
     return jax.tree.map(from_last_stage, results)
 
 
-def _staged(array: jax.Array, site: sites.Site) -> jax.Array:
-    assert site.mesh
-    spec = PartitionSpec("stages", *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
-    return jax.lax.with_sharding_constraint(array, NamedSharding(site.mesh, spec))
+def _staged(tree: Any, site: sites.Site) -> Any:
+    def one(array: jax.Array) -> jax.Array:
+        assert site.mesh
+        spec = PartitionSpec("stages", *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
+        return jax.lax.with_sharding_constraint(array, NamedSharding(site.mesh, spec))
+
+    return jax.tree.map(one, tree)
 
 
-def _is(stage: int, array: jax.Array) -> jax.Array:
-    return jax.lax.broadcasted_iota(np.int32, array.shape, 0) == stage
+def _is(stage: int, array: jax.Array, axis: int = 0) -> jax.Array:
+    return jax.lax.broadcasted_iota(np.int32, array.shape, axis) == stage
 
 
 def _in_parts(array: Any, parts: int) -> jax.Array:
     return jnp.asarray(array).reshape(-1, parts, *array.shape[1:]).swapaxes(0, 1)
-
-
-@contextlib.contextmanager
-def _inside_a_stage(site: sites.Site, rows: int) -> Iterator[Callable[[Any], Any]]:
-    policy = policies.active.get()
-    assert policy
-    with sites.current(dataclasses.replace(site, parts=None)), policies.overridden(policy, {"rows": rows}):
-        yield policy.pinned
 
 
 def _keep_sown(stack: Stacked, earlier: Any, sown: Any, parts: int, rows: int) -> None:
@@ -100,15 +102,17 @@ def _keep_sown(stack: Stacked, earlier: Any, sown: Any, parts: int, rows: int) -
 
     def by_layer(path: Any, is_routing: bool, ticks: jax.Array) -> jax.Array:
         """From the axes (tick, stage, layer, ...) to (layer, ...)."""
-        stage, axis = np.arange(ticks.shape[1]), ticks.ndim - 3 if is_routing else 3
+        axis = ticks.ndim - 3 if is_routing else 3
         if ticks.ndim <= axis or ticks.shape[axis] % rows:
             raise UsageError(
                 f"A block sows {'/'.join(map(str, path))} in the shape {ticks.shape[3:]}, which "
                 "strategy.stages cannot put together from its parts. Sow one value for each row."
             )
         ticks = ticks.reshape(*ticks.shape[:axis], rows, -1, *ticks.shape[axis + 1 :])
-        own = jax.vmap(lambda a, s: jax.lax.dynamic_slice_in_dim(a, s, parts), (1, 0), 1)(ticks, stage)
-        joined = jax.lax.collapse(jnp.moveaxis(own, 0, axis), axis - 1, axis + 2)
+        busy = ticks[:parts]
+        for stage in range(1, ticks.shape[1]):
+            busy = jnp.where(_is(stage, busy, 1), ticks[stage : stage + parts], busy)
+        joined = jax.lax.collapse(jnp.moveaxis(busy, 0, axis), axis - 1, axis + 2)
         return jax.lax.collapse(joined, 0, 2)
 
     values = dict(nnx.to_flat_state(earlier))

@@ -98,8 +98,20 @@ def _check_rows(x: Any, per_row: Any) -> None:
 
 
 def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count: int) -> Any:
-    with jax.named_scope(LAYERS):
-        return jax.lax.scan(lambda x, own: _run_layer(graph, shared, own, x, per_row), x, state, count)
+    def layer(x: Any, own: Any) -> Any:
+        return _run_layer(graph, shared, own, x, per_row)
+
+    site, policy = sites.current.value, policies.active.get()
+    if not (site and site.parts is None and policy and policy.offloads and policy.remat):
+        with jax.named_scope(LAYERS):
+            return jax.lax.scan(layer, x, state, count)
+    # XLA cannot offload from a loop inside another, and a pipeline is one.
+    leaves, structure = jax.tree.flatten(state)
+    written = []
+    for own in zip(*map(jnp.unstack, leaves), strict=True):
+        x, changes = layer(x, structure.unflatten(own))
+        written.append(changes)
+    return x, jax.tree.map(lambda *each: jnp.stack(each), *written)
 
 
 def _run_layer(graph: Any, shared: Any, state: nnx.State, x: Any, per_row: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from meshfit.cluster import hosts
 from meshfit.configs import stored
 from meshfit.configs.errors import UsageError
+from meshfit.configs.validation import validate
 from meshfit.console import notice
 from meshfit.planning.planner import Planner, Subject
 from meshfit.reporting.summary import device_signature
@@ -29,7 +30,10 @@ def choose_layout(
     values = stored.flat_values(saved)
     basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
     basis["devices"] = device_signature(devices)
-    if (last.get("auto") or {}).get("basis") == basis:
+    # An older run does not list the keys that have been added since.
+    defaults = stored.flat_values(stored.to_json(validate({})))
+    before = {k: v for k, v in defaults.items() if k in basis} | (last.get("auto") or {}).get("basis", {})
+    if before == basis:
         notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
         return last["auto"]
     planner = Planner(subject())

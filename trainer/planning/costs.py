@@ -26,6 +26,16 @@ def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * trees.wide(slot.dtype).itemsize
 
 
+def expert_bytes(program: Program) -> int:
+    """What one layer's experts take while it runs: the device's own, whole, with their gradients."""
+    site, layers = program.objective.view.site, collections.Counter[Any]()
+    for slot in program.blueprint.slots.values():
+        if slot.expert_axis is not None:
+            layers[slot.keys[:-1]] += math.prod(slot.shape[slot.expert_axis :])
+    itemsize = 2 if program.config.precision == "bfloat16" else 4
+    return max(layers.values(), default=0) * (2 * itemsize + 4) // site.width("experts", "tensor")
+
+
 def _splits(program: Program, name: str, sharding: Any) -> tuple[int, int, int]:
     """Into how many parts an array is split by FSDP, by its own layers and experts, and by any
     other axis."""

@@ -124,7 +124,7 @@ class Planner:
             for remat, offload in ways:
                 moved = () if self.devices[0].platform == "cpu" else offload
                 on_host = movable if "optimizer" in moved else 0
-                peak = self.activations(remat).peak_bytes(
+                peak = costs.expert_bytes(program) + self.activations(remat).peak_bytes(
                     rows * parts, shares, parts, "activations" in moved
                 )
                 yield Candidate(

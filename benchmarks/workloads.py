@@ -44,10 +44,10 @@ class MLP(nnx.Module):
 
 
 class ManyArrays(nnx.Module):
-    """Ten residual layers, each of which keeps its weights in a hundred pieces."""
+    """Residual layers, each of which keeps its weights in a hundred pieces."""
 
-    def __init__(self, rngs):
-        pieces = 0.01 * rngs.normal((10, 100, 100))
+    def __init__(self, rngs, layers=10):
+        pieces = 0.01 * rngs.normal((layers, 100, 100))
         self.layers = nnx.List(nnx.List(nnx.Param(row) for row in layer) for layer in pieces)
 
     def __call__(self, x):

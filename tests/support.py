@@ -59,6 +59,12 @@ def lowered(trainer):
     return lower_step(engine.program, engine.example(), 1)
 
 
+def hazards(trainer):
+    """What `fit` would warn of."""
+    engine = trainer._engine
+    return engine.build.hazards(engine.example())
+
+
 class Weight(nnx.Module):
     def __init__(self, value=0.0):
         self.w = nnx.Param(jnp.asarray(value))

@@ -44,6 +44,16 @@ def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def is_offloaded(array: Any) -> bool:
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def fetched(tree: Any) -> Any:
+    """Traced arrays, all in the devices' own memory."""
+    device = jax.memory.Space.Device
+    return jax.tree.map(lambda x: jax.device_put(x, device) if is_offloaded(x) else x, tree)
+
+
 def total_bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 

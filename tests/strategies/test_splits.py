@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from mixture import BALANCE, BATCH, DATA, Decoder, decoder, plain_terms, reference
-from support import assert_close, configure, logged, lowered, make, mlp, plain_loop
+from support import assert_close, configure, hazards, logged, lowered, make, mlp, plain_loop
 
 import meshfit
 from meshfit import UsageError, trees
@@ -117,11 +117,9 @@ def test_an_unedited_models_activations_are_shared_out(is_linen):
 
 
 def test_a_model_with_no_length_gets_a_warning():
-    engine = mlp(strategy__sequence=2)._engine
-    (warning,) = engine.build.hazards(engine.example())
+    (warning,) = hazards(mlp(strategy__sequence=2))
     assert "strategy.sequence=2 has nothing to split" in warning
-    engine = make(configure(strategy__sequence=2), Plain, DATA, squares)._engine
-    assert engine.build.hazards(engine.example()) == []
+    assert hazards(make(configure(strategy__sequence=2), Plain, DATA, squares)) == []
 
 
 class Noisy(nnx.Module):

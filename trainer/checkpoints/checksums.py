@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from meshfit import trees
+
 
 def _words(array: jax.Array) -> jax.Array:
     """The bits of each element, as uint32."""
@@ -47,12 +49,18 @@ def _checksum(array: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _checksums(arrays: list[jax.Array], everywhere: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(jnp.stack([_checksum(x) for x in arrays]), everywhere)
+    sums = [_checksum(trees.fetched(x)) for x in arrays]
+    return jax.lax.with_sharding_constraint(jnp.stack(sums), everywhere)
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], set[str]]:
     """Each array's checksum, and the names of those with a non-finite value."""
     mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
-    rows = jax.device_get(_checksums(list(arrays.values()), NamedSharding(mesh, PartitionSpec())))
-    sums = {name: int(total) for name, (total, _) in zip(arrays, rows, strict=True)}
-    return sums, {name for name, (_, finite) in zip(arrays, rows, strict=True) if not finite}
+    everywhere, rows = NamedSharding(mesh, PartitionSpec()), dict[str, np.ndarray]()
+    near = [name for name, x in arrays.items() if not trees.is_offloaded(x)]
+    # What is offloaded may not fit the devices all at once.
+    for names in (near, *([name] for name, x in arrays.items() if trees.is_offloaded(x))):
+        found = jax.device_get(_checksums([arrays[name] for name in names], everywhere))
+        rows.update(zip(names, found, strict=True))
+    sums = {name: int(rows[name][0]) for name in arrays}
+    return sums, {name for name, (_, finite) in rows.items() if not finite}

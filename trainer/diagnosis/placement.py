@@ -62,6 +62,7 @@ def measure(devices: Sequence[Any], state: Mapping[str, Any]) -> Placement:
     seen = set()
     # Widest first: a shard that was looked at is listed too, and shares its array's buffer.
     arrays = [x for x in jax.live_arrays(devices[0].platform) if not trees.is_key(x)]
+    arrays = [x for x in arrays if not trees.is_offloaded(x)]
     for array in sorted(arrays, key=lambda x: (id(x) not in names, -len(x.sharding.device_set))):
         sizes = {}
         try:

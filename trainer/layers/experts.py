@@ -15,7 +15,7 @@ from meshfit.layers import dispatch
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.model.context import Context
+from meshfit.model.context import Context, batch_sum, rows_of
 from meshfit.model.routing import EXPERT_AXES, Routing, routings
 
 
@@ -52,7 +52,8 @@ class Experts(nnx.Module):
         `mask` has one entry for each token, and is false on those that the balance is not to count.
         """
         x, mask = _checked(x, mask, len(self.router[...]))
-        policy, weights = policies.active.get(), (self.gate[...], self.up[...], self.down[...])
+        policy = policies.active.get()
+        weights = tuple(promotable(w[...]) for w in (self.gate, self.up, self.down))
         dtype = jnp.bfloat16 if policy and policy.bfloat16 else jnp.result_type(x, *weights)
         # At full precision, since rounding here changes which experts a token gets.
         wide = trees.wide(dtype)
@@ -72,7 +73,10 @@ class Experts(nnx.Module):
     def _record(self, policy: policies.Policy, tokens: jax.Array, mask: jax.Array) -> None:
         rows = jnp.where(mask[..., None, None], tokens, 0).sum(range(1, mask.ndim))
         try:
-            self.sow(Routing, "routing", rows)
+            if hasattr(self, "routing"):
+                self.routing.set_value((*self.routing.get_value(), rows))
+            else:
+                self.routing: Routing = Routing((rows,))
         except errors.TraceContextError:  # Under JAX's own transforms, no module can be changed.
             policy.lost_routing = True
 
@@ -156,17 +160,17 @@ def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
             "balance_loss cannot see a call of Experts inside jax.jit, jax.checkpoint or a JAX "
             "loop. Use layers.Stack and config.remat, or Flax's own transforms."
         )
-    records = routings(model, len(ctx.mask))
+    rows = len(rows_of(ctx).mask)
+    records = routings(model, rows)
     if records is None:
         raise UsageError(
-            f"balance_loss needs Experts to be called with the batch's {len(ctx.mask)} rows on the "
+            f"balance_loss needs Experts to be called with the batch's {rows} rows on the "
             "first axis."
         )
     if not records:
         raise UsageError("balance_loss found no call of Experts. Call the model before it.")
     terms = []
-    for whole in ctx.gather([jnp.where(ctx.mask[:, None, None, None], x, 0) for x in records]):
-        sums = whole.sum(0)
+    for sums in (batch_sum(ctx, record) for record in records):
         totals = sums.sum(-1, keepdims=True)
         shares = sums / jnp.where(totals > 0, totals, 1)
         terms.append(sums.shape[-1] * (shares[:, 0] * shares[:, 1]).sum(-1))

@@ -50,6 +50,7 @@ class Context:
         self._trace = core.get_opaque_trace_state()
         self._gathered: tuple[Any, int] | None = None
         self._mask_read = False
+        self._summed = False
         self.rngs = nnx.Rngs(key)
 
     @property
@@ -93,6 +94,22 @@ def rows_of(ctx: Context) -> Rows:
         raise UsageError("after_update has no batch, so ctx.mask and ctx.gather do not apply.")
     part = ctx._microbatch
     return Rows(ctx._mask, ctx._gathered, (part.number, part.parts) if part else (0, 1))
+
+
+def batch_sum(ctx: Context, rows: jax.Array) -> jax.Array:
+    """The sum over the whole batch's real rows, for meshfit's own layers.
+
+    It does not count as the user's `ctx.gather`, which would silence the warnings about their loss.
+    """
+    mask, gathered = rows_of(ctx).mask, ctx._gathered
+    total = ctx.gather(jnp.where(jnp.expand_dims(mask, range(1, rows.ndim)), rows, 0)).sum(0)
+    ctx._gathered, ctx._summed = gathered, True
+    # A trace that is only looked at should not take this for a scalar made from the rows in sight.
+    return jnp.ones_like(total) if ctx._view.site.is_sketch else total
+
+
+def needs_whole_batch(ctx: Context) -> bool:
+    return ctx._summed or ctx._gathered is not None
 
 
 def gathered_blindly(ctx: Context) -> bool:

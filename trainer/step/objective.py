@@ -162,6 +162,8 @@ class Objective:
 
     def _refuse_writes(self, names: list[str], arrays: Arrays, inputs: Inputs) -> None:
         """Flax's transforms assign parameters too, unchanged; the traced program tells which."""
+        if inputs.microbatch:  # What this trace gathers is no part of the step.
+            inputs = dataclasses.replace(inputs, microbatch=inputs.microbatch._replace(given=[]))
 
         def assigned(*values: jax.Array) -> list[jax.Array]:
             given = arrays | dict(zip(names, values, strict=True))

@@ -54,16 +54,6 @@ def largest_turn(state: State) -> int:
     return max([owned.total() // _TURNS, *owned.values()])
 
 
-def fetched(tree: Any) -> Any:
-    """Traced arrays, all in the devices' own memory."""
-
-    return jax.tree.map(lambda x: x if _is_near(x) else jax.device_put(x, jax.memory.Space.Device), tree)
-
-
-def _is_near(array: jax.Array) -> bool:
-    return jax.typeof(array).memory_space == jax.memory.Space.Device
-
-
 def in_turns(update: Callable[[State], State], state: State, after: jax.Array) -> State:
     """`update(state)`, with what is in host memory fetched and put back a share at a time.
 
@@ -72,7 +62,7 @@ def in_turns(update: Callable[[State], State], state: State, after: jax.Array) -
     results, which is right for any optimizer; the rest is dead code.
     """
     arrays = trees.named(state)
-    away = {name for name, array in arrays.items() if not _is_near(array)}
+    away = {name for name, array in arrays.items() if trees.is_offloaded(array)}
     if not away:
         return update(state)
     new: dict[str, jax.Array] = {}
@@ -82,7 +72,7 @@ def in_turns(update: Callable[[State], State], state: State, after: jax.Array) -
         return jax.lax.optimization_barrier((array, before))[0] if name in away else array
 
     for names in _shares(arrays, trees.named(state.params), away):
-        results = trees.named(update(fetched(trees.map_named(when_due, state))))
+        results = trees.named(update(trees.fetched(trees.map_named(when_due, state))))
         new |= {name: results[name] for name in names}
         sent = {n: jax.device_put(new[n], jax.memory.Space.Host) for n in names if n in away}
         sent, before = jax.lax.optimization_barrier((sent, before))

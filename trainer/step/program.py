@@ -17,7 +17,7 @@ from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.state import State
 from meshfit.model.view import view_of
-from meshfit.step import offloading, wrapped
+from meshfit.step import wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.layout import describe, lay_out
@@ -119,7 +119,7 @@ def _check_statistics(blueprint: Blueprint, config: ConfigDict) -> None:
 def _stand_ins(state: State) -> Arrays:
     """The arrays that replace the live ones in evaluation: an average, or the optimizer's own."""
     if state.ema is None:
-        return wrapped.evaluation_params(offloading.fetched(state.opt_state), trees.named(state.params))
+        return wrapped.evaluation_params(trees.fetched(state.opt_state), trees.named(state.params))
     live, averages = state.model_arrays(), trees.named(state.ema) | trees.named(state.ema_variables)
     return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from meshfit import trees
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
 from meshfit.step import norms, offloading, reports, wrapped
@@ -33,7 +34,7 @@ class Step:
     def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
         config = self.objective.config
-        stored, state = state, offloading.fetched(state)
+        stored, state = state, trees.fetched(state)
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes({}, {}, {}), {}
         for part in self.parts:

@@ -15,7 +15,7 @@ from meshfit.configs.errors import UsageError, some_of
 from meshfit.data.sources import Source
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model import linen_keys
-from meshfit.model.context import Context, Microbatch, rows_of
+from meshfit.model.context import Context, Microbatch, needs_whole_batch, rows_of
 from meshfit.model.policy import Policy
 from meshfit.model.view import has_length
 from meshfit.step import jaxprs, wrapped
@@ -187,7 +187,7 @@ def gathers(recipe: Recipe, config: ConfigDict, example: Any, method: str) -> bo
         ),
         recipe.shapes.model_arrays(),
     )
-    return any(rows_of(ctx).gathered for ctx in seen)
+    return any(map(needs_whole_batch, seen))
 
 
 def choose_steps_per_call(

@@ -64,7 +64,7 @@ def test_phases_averages_and_an_optimizer_that_evaluates_its_own_state():
     assert far.evaluate("train") == pytest.approx(near.evaluate("train"))
 
 
-class Dense(nn.Module):
+class Block(nn.Module):
     @nn.compact
     def __call__(self, x):
         return nn.Dense(8)(nn.tanh(nn.Dense(32)(x)))
@@ -73,9 +73,9 @@ class Dense(nn.Module):
 @pytest.mark.parametrize("is_linen", [False, True])
 def test_a_blocks_input_is_what_goes_to_the_host(is_linen):
     def linen(rngs):
-        return meshfit.from_linen(Dense(), np.zeros((1, 16), "f"), rngs=rngs)
+        return meshfit.from_linen(Block(), np.zeros((1, 16), "f"), rngs=rngs)
 
-    model, block = (linen, Dense) if is_linen else (MLP, MLP)
+    model, block = (linen, Block) if is_linen else (MLP, MLP)
     trainer = mlp(devices=1, model=model, remat=block, remat_policy="matmuls", offload="activations")
     engine = trainer._engine
     block = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in regression(16).items()}

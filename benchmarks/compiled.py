@@ -1,10 +1,12 @@
-"""Memory of steps that are compiled for devices that are not there. Nothing is run.
+"""Memory and FLOPs of steps that are compiled for devices that are not there. Nothing is run.
 
 Needs the plan-cuda extra for GPUs, and the tpu extra for a TPU slice.
 """
 
 import argparse
+import math
 import os
+import re
 from pathlib import Path
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
@@ -48,6 +50,75 @@ def wide(strategy, width=4096, depth=4, **changes):
     config.update(batch_size=BATCH, model={"width": width, "depth": depth}, steps_per_call=1)
     config.update(strategy={"name": strategy}, **changes)
     return Wide(config)
+
+
+class PlainBlock(nnx.Module):
+    """Flax's own layers, with no word of meshfit."""
+
+    def __init__(self, width, rngs):
+        self.norms = nnx.List(nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
+        self.attend = nnx.MultiHeadAttention(8, width, decode=False, keep_rngs=False, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x):
+        x = x + self.attend(self.norms[0](x), mask=nnx.make_causal_mask(x[..., 0]))
+        return x + self.down(nnx.gelu(self.up(self.norms[1](x))))
+
+
+def alone_and_split(model, shape, key, topology):
+    """The compiled steps for one device, and for eight with `strategy.<key>=8`, on one batch."""
+
+    class Given(meshfit.Trainer):
+        def make_model(self, rngs):
+            return model(rngs)
+
+        def make_data(self):
+            return {"train": np.zeros(shape, np.float32)}
+
+        def loss(self, model, batch, ctx):
+            return model(batch) ** 2
+
+    devices = absent_devices(topology)
+    for width in (1, 8):
+        config = meshfit.default_config()
+        config.update(batch_size=shape[0], strategy={key: width})
+        trainer = Given(config)
+        subject = engine_of(trainer).subject()._replace(devices=devices[:width])
+        planner = Planner(subject, 1)
+        lowered = lower_step(planner.program(*planner.own), planner.example, 1)
+        yield compile_alone(lowered, devices[0].platform)
+
+
+def unedited_activations(topology, depth=4, length=8192):
+    def model(rngs):
+        return nnx.Sequential(*(PlainBlock(256, rngs) for _ in range(depth)))
+
+    steps = alone_and_split(model, (1, length, 256), "sequence", topology)
+    return [step.memory_analysis().temp_size_in_bytes for step in steps]
+
+
+def expert_flops(topology):
+    """A loop's body counts once, and so does one block beyond the experts' capacity."""
+
+    def model(rngs):
+        return meshfit.layers.Experts(1024, 2048, 8, 2, rngs=rngs)
+
+    steps = alone_and_split(model, (8, 1024, 1024), "experts", topology)
+    return [(step.cost_analysis() or {}).get("flops") or matmul_flops(step.as_text()) for step in steps]
+
+
+def matmul_flops(text):
+    """From a compiled program's text, since an absent GPU gives no cost analysis."""
+    shapes = {
+        name: [int(size) for size in sizes.split(",")]
+        for name, sizes in re.findall(r"(%\S+) = \(?\w+\[([\d,]+)\]", text)
+    }
+    matmul = r"(%\S+) = .* (?:dot|custom-call)\((%[^,]+),.*lhs_contracting_dim\w+\W+([\d,\"]+)"
+    return sum(
+        2 * math.prod(shapes[out]) * math.prod(shapes[left][int(i)] for i in re.findall(r"\d+", axes))
+        for out, left, axes in re.findall(matmul, text)
+    )
 
 
 def example(name, **changes):
@@ -100,25 +171,58 @@ def estimate_and_peak(trainer, topology):
     return estimate, peak(lowered_step(trainer, topology), topology)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--topology", default="h100:1x8")
-    topology = parser.parse_args().topology
-    print(f"jax {jax.__version__}, {topology}, MiB on each device")
+def splits(topology):
+    alone, split = unedited_activations(topology)
+    print(f"unedited: {alone / 2**20:,.0f}, at sequence=8 {split / 2**20:,.0f}, {alone / split:.2f}")
+    alone, split = expert_flops(topology)
+    print(f"GFLOP: {alone / 1e9:,.0f}, at experts=8 {split / 1e9:,.0f}, {alone / split:.2f}")
+
+
+def large_models(topology):
+    """Mixtral gets twice the nodes."""
+    doubled = re.sub(r":(\d+)", lambda count: f":{2 * int(count[1])}", topology)
+    for name, changes, where in [
+        ("llama", LARGE_LLAMA, topology),
+        ("llama", {"offload": ("optimizer",)}, topology),
+        ("llama", {"strategy": {"stages": 4}, "microbatches": 8}, topology),
+        ("llama:long", {}, topology),
+        ("llama:long", {"offload": ("activations",)}, topology),
+        ("llama:mixtral", {}, doubled),
+    ]:
+        compare(name, changes, where)
+
+
+def compare(name, changes, topology):
+    estimate, compiled = estimate_and_peak(example(name, **changes), topology)
+    print(f"{name} {changes}: {compiled / 2**20:,.2f}; estimate {estimate / compiled:.2f} of it")
+
+
+def against_by_hand(topology):
     for strategy in ("jit", "pmap", "fsdp"):
         ours = peak(lowered_step(wide(strategy), topology), topology)
         theirs = peak(lowered_by_hand(strategy, topology), topology)
         print(
             f"{strategy}: {ours / 2**20:,.0f}, by hand {theirs / 2**20:,.0f}, {ours / theirs:.2f}"
         )
+
+
+def examples(topology):
     names = ("digits", "resnet", "diffusion", "language_model", "finetune_gpt2", "llama")
     cases = [(name, {"strategy": {"name": s}}) for name in names for s in ("jit", "fsdp")]
     cases = [case for case in cases if case != ("llama", {"strategy": {"name": "jit"}})]
-    for name, changes in [*cases, ("llama", LARGE_LLAMA)]:
-        estimate, compiled = estimate_and_peak(example(name, **changes), topology)
-        print(
-            f"{name} {changes}: {compiled / 2**20:,.2f}; estimate {estimate / compiled:.2f} of it"
-        )
+    for name, changes in cases:
+        compare(name, changes, topology)
+
+
+def main():
+    parts = {part.__name__: part for part in (against_by_hand, examples, splits, large_models)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--topology", default="h100:1x8")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    print(f"jax {jax.__version__}, {arguments.topology}, MiB on each device")
+    for name in arguments.parts:
+        parts[name](arguments.topology)
 
 
 if __name__ == "__main__":

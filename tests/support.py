@@ -65,6 +65,13 @@ def hazards(trainer):
     return engine.build.hazards(engine.example())
 
 
+def sent(text):
+    """(kind, shapes) for each collective of a compiled program that involves another device."""
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"= (.*) ({kinds})(?:-start)?\((.*)", text)
+    return [(kind, shapes) for shapes, kind, rest in found if "groups={{0},{1}" not in rest]
+
+
 class Weight(nnx.Module):
     def __init__(self, value=0.0):
         self.w = nnx.Param(jnp.asarray(value))

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, command, logged, run
+from support import ROOT, command, hazards, logged, run
 
 import meshfit
 
@@ -33,6 +33,17 @@ def test_it_learns(name, tmp_path):
     before = trainer.evaluate("test")["loss"]
     trainer.fit()
     assert logged(tmp_path, "test")[-1]["loss"] < 0.7 * before
+
+
+def test_the_mixture_of_experts_learns_under_all_three_widths():
+    widths = {"sequence": 2, "experts": 2, "stages": 2}
+    changes = {"steps": 40, "log_every": 10, "eval_every": 0, "optimizer": {"warmup_steps": 5}}
+    trainer = example("mixture_of_experts", None, strategy=widths, batch_size=16, **changes)
+    trainer.fit()
+    # Below what the bytes' frequencies alone would give.
+    shares = np.unique(trainer.data["train"], return_counts=True)[1] / trainer.data["train"].size
+    assert trainer.history[-1]["perplexity"] < np.exp(-(shares * np.log(shares)).sum())
+    assert 1 <= trainer.history[-1]["expert_imbalance"] < 2
 
 
 @pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion"])
@@ -149,7 +160,7 @@ def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
     assert all(results[name]["tokens_per_second"] > 0 for name in ("by hand", "torch.compile"))
 
 
-@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion", "llama"])
+@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion", "llama", "mixture_of_experts"])
 def test_no_example_draws_a_warning_where_the_layout_could_matter(name):
     trainer = example(name, None, microbatches=2, precision="bfloat16")
-    assert trainer._engine.build.hazards(trainer._engine.example()) == []
+    assert hazards(trainer) == []

@@ -9,7 +9,7 @@ import re
 
 import compiled as steps
 import pytest
-from support import ROOT, command, run
+from support import ROOT, command, run, sent
 
 import meshfit
 from meshfit.planning.compiling import compile_alone
@@ -90,6 +90,31 @@ def test_estimates_are_within_a_quarter(name, topology):
 def test_the_large_llama_needs_at_most_26_gibibytes():
     estimate, peak = steps.estimate_and_peak(steps.example("llama", **steps.LARGE_LLAMA), H100)
     assert peak <= 26 * 2**30 and estimate == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.parametrize("name, topology", [("llama:long", H100), ("llama:mixtral", "h100:2x8")])
+def test_a_long_llama_and_mixtral_fit_what_jax_takes_of_a_card(name, topology):
+    estimate, peak = steps.estimate_and_peak(steps.example(name), topology)
+    assert peak <= 0.75 * 79 * 2**30 and estimate == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES)
+def test_eight_devices_divide_the_experts_work(topology):
+    alone, split = steps.expert_flops(topology)
+    assert alone >= 4 * split > 0
+
+
+def test_a_pipeline_with_offload_sends_no_weights_and_keeps_its_moments_on_the_host():
+    size = {"vocabulary": 64, "width": 256, "hidden": 768, "heads": 4, "layers": 8}
+    changes = {"model": size, "data": {"length": 48}, "microbatches": 4, "steps_per_call": 1}
+    changes |= {"strategy": {"stages": 8}, "offload": ("activations", "optimizer")}
+    step = compile_alone(steps.lowered_step(steps.example("llama", **changes), H100), "gpu")
+    found = sent(step.as_text())
+    assert any(kind == "collective-permute" and "4,48,256]" in shapes for kind, shapes in found)
+    assert not [x for _, x in found if re.search(r"[\[,](256,256|256,768|768,256)\]", x)]
+    usage, own = step.memory_analysis(), 4 * 256**2 + 3 * 256 * 768 + 2 * 64 * 256
+    assert usage.host_argument_size_in_bytes == pytest.approx(2 * 4 * own, rel=0.01)
+    assert usage.host_temp_size_in_bytes >= (4 + 8 - 1) * 4 * 48 * 256 * 2
 
 
 @pytest.mark.parametrize("card, gigabytes", [("a100", 80), ("h200", 141), ("b200", 180)])

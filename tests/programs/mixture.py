@@ -1,15 +1,22 @@
-"""A small mixture-of-experts decoder, and the same written out plainly."""
+"""A small mixture-of-experts decoder, and the same written out plainly.
+
+As a program, it goes on with the run in the folder that it is given, under all three widths.
+"""
 
 import functools
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+
+sys.path.append(str(Path(__file__).parent.parent))
 from support import configure, make, plain_loop
 
-from meshfit import Mean, layers
+from meshfit import Mean, initialize, layers
 
 WIDTH, HEADS, LAYERS, EXPERTS, TOP_K, CLASSES, LENGTH = 16, 4, 4, 4, 2, 32, 22
 BATCH, BALANCE = 15, 0.3
@@ -21,6 +28,7 @@ DATA = {
     "segments": np.sort(_tokens[:, 1:] % 2, 1),
     "mask": np.arange(LENGTH) < _rng.integers(LENGTH + 1, size=(len(_tokens), 1)),
 }
+ALL = {"sequence": 2, "experts": 2, "stages": 2}
 RULES = (("*/q/kernel", (None, "tensor")), ("head/kernel", (None, "tensor")))
 
 
@@ -97,3 +105,9 @@ def reference(steps=2):
         return entropy + BALANCE * balance
 
     return plain_loop(nnx.jit(lambda: Decoder(nnx.Rngs(0)))(), DATA, plain, BATCH, steps)
+
+
+if __name__ == "__main__":
+    initialize()
+    offload = {"remat": "Block", "offload": ("activations", "optimizer")}
+    decoder("fsdp", (), **ALL, **offload, microbatches=2, workdir=sys.argv[1]).fit()

@@ -1,7 +1,7 @@
 """The widths `sequence`, `experts` and `stages`, alone and together."""
 
-import re
-import types
+import dataclasses
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,15 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
-from mixture import BALANCE, BATCH, DATA, Decoder, decoder, plain_terms, reference
-from support import assert_close, configure, hazards, logged, lowered, make, mlp, plain_loop
+from mixture import ALL, BALANCE, BATCH, DATA, Decoder, decoder, plain_terms, reference
+from support import ROOT, command, run, sent, regression, stored_state, assert_close, configure, hazards, logged, lowered, make, mlp, plain_loop
 
 import meshfit
 from meshfit import UsageError, trees
+from meshfit.planning.planner import Planner
 from meshfit.strategies import Fsdp, Strategy, meshes
 from meshfit.strategies.layouts import Widths
 
-ALL = {"sequence": 2, "experts": 2, "stages": 2}
 
 
 def test_all_three_learn_what_a_plain_loop_does(capsys):
@@ -34,35 +34,23 @@ def test_all_three_learn_what_a_plain_loop_does(capsys):
 
 @pytest.mark.slow
 @pytest.mark.newer_jax
-def test_each_layout_learns_the_same_and_resumes_the_one_before(tmp_path):
-    layouts = [
-        ("jit", 4, {"sequence": 4, "microbatches": 2}),  # 22 positions, and 2 key heads.
-        ("fsdp", 8, {"experts": 2, "tensor": 2, "microbatches": 2}),
-        ("zero1", 8, {"stages": 4, "microbatches": 3, "offload": "optimizer"}),
-        ("fsdp", 8, {"stages": 2, "replicas": 2, "sequence": 2, "microbatches": 2, "remat": "Block", "offload": "activations"}),
-    ]
-    for steps, (name, devices, changes) in enumerate(layouts, 1):
-        trainer = decoder(name, devices, steps=steps, workdir=tmp_path, **changes)
-        trainer.fit()
-    assert_close(trainer.state.params, reference(len(layouts)))
-    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3, 4]
+@pytest.mark.usefixtures("quick_code")
+def test_a_run_goes_on_under_other_widths_and_on_two_processes(tmp_path):
+    decoder("zero1", 4, experts=2, tensor=2, microbatches=2, steps=1, workdir=tmp_path).fit()
+    program = [sys.executable, ROOT / "tests/programs/mixture.py", tmp_path]
+    run(command("launch", "--processes", 2, "--cpu-devices", 4, "--", *program))
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2]
+    assert_close(stored_state(tmp_path)["params"], reference())
 
+    # 22 positions and 2 key heads, which 4 does not divide.
+    trainer = decoder("jit", 4, sequence=4, workdir=tmp_path)
     model = nnx.eval_shape(lambda: Decoder(nnx.Rngs(0)))
-    nnx.update(model, reference(len(layouts)))
+    nnx.update(model, reference())
     batch = {name: x[:BATCH] for name, x in DATA.items()}
     entropy, balance, loads = nnx.jit(plain_terms)(model, batch)
     results = trainer.evaluate(batch)
     assert results["loss"] == pytest.approx(entropy + BALANCE * balance, abs=1e-5)
     assert results["expert_imbalance"] == pytest.approx((loads.max(1) / loads.mean(1)).max())
-
-
-@pytest.mark.slow
-def test_verify_tries_each_width_unasked_and_all_three_in_bfloat16():
-    result = meshfit.verify(decoder("fsdp", **ALL, microbatches=2, precision="bfloat16"))
-    assert {c.verdict for c in result.comparisons} <= {"same", "rounding"}
-    names = {c.name for c in result.comparisons}
-    assert {f"fsdp {key}=2 on 8" for key in ALL} <= names
-    assert "fsdp sequence=2 experts=2 stages=2 on 8, 2 microbatches" in names
 
 
 class Plain(nnx.Module):
@@ -91,6 +79,7 @@ def squares(model, batch, ctx=None):
     return model(batch["x"]) ** 2
 
 
+@pytest.mark.slow
 def test_an_unedited_model_learns_the_same_with_a_length_that_does_not_divide():
     config = configure("jit", 8, strategy__sequence=4, batch_size=4, steps=2, steps_per_call=1)
     config.optimizer.update(learning_rate=0.1, options={"momentum": 0.9})
@@ -144,9 +133,8 @@ def noisy(stages, rate=0.0, devices=None, **changes):
     return make(config, model, data, loss)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"microbatches": 3}, pytest.param({"rate": 0.5}, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"microbatches": 3}, {"rate": 0.5}])
 def test_statistics_and_dropout_in_a_pipeline_are_those_of_one_device(changes):
     alone, piped = (noisy(stages, steps_per_call=1, **changes) for stages in (1, 2))
     alone.fit(), piped.fit()
@@ -154,12 +142,41 @@ def test_statistics_and_dropout_in_a_pipeline_are_those_of_one_device(changes):
 
 
 def test_only_activations_travel_between_stages():
-    text = lowered(decoder("jit", 4, stages=4, microbatches=3)).compile().as_text()
-    sent = re.findall(r"= (.*) (all-\w+|reduce-scatter|collective-permute|all-to-all)\(", text)
-    assert {kind for _, kind in sent} <= {"collective-permute", "all-reduce", "all-gather"}
-    assert any(kind == "collective-permute" and "[1,5,22,16]" in shape for shape, kind in sent)
-    weights = re.compile(r"[\[,](16,16|16,8|8,16|16,4|16,32|32,16)\]")
-    assert not [shape for shape, _ in sent if weights.search(shape)]
+    def model(rngs):
+        return meshfit.layers.Stack(lambda rngs: nnx.Linear(16, 16, rngs=rngs), 4, rngs=rngs)
+
+    config = configure("fsdp", 4, strategy__stages=4, microbatches=3, batch_size=15)
+    found = sent(lowered(make(config, model, regression(), squares)).compile().as_text())
+    assert any(kind == "collective-permute" and "[1,5,16]" in shapes for kind, shapes in found)
+    assert not [shapes for _, shapes in found if "16,16]" in shapes]
+
+
+@pytest.mark.slow
+def test_verify_tries_a_pipeline_unasked():
+    result = meshfit.verify(noisy(1, devices=2))
+    verdicts = {c.name: c.verdict for c in result.comparisons}
+    assert result.ok and verdicts["fsdp stages=2 on 2"] in ("same", "rounding")
+
+
+def test_a_keyword_argument_with_rows_gets_a_hint():
+    def loss(model, batch, ctx):
+        return model(batch["x"], shift=batch["x"])
+
+    trainer = noisy(2, microbatches=2)
+    with pytest.raises(TypeError, match="If shift has a row for each example"):
+        lowered(make(trainer.config, trainer.make_model, regression(), loss))
+
+
+def test_plan_turns_to_the_length_only_when_nothing_else_fits():
+    def best(memory):
+        data = {"x": np.zeros((1, 1024), np.int32)}
+        trainer = make(configure(batch_size=1, devices=4), Plain, data, squares)
+        planner = Planner(trainer._engine.subject(), memory)
+        return planner.plan(planner.candidates(), compile=False)
+
+    roomy = best(2**30)
+    assert roomy.overrides == {} and "fsdp sequence=4" in str(roomy)
+    assert best(roomy.best.peak_bytes // 3).overrides["strategy.sequence"] == 4
 
 
 def test_statistics_outside_the_stack_are_refused_in_a_pipeline():
@@ -192,7 +209,7 @@ class Whole(Fsdp):
         ("jit", 6, {"experts": 3}, "the 4 experts of blocks/.*Use strategy.experts=2"),
         ("jit", 8, {"sequence": 8}, "the 4 query heads.*Use strategy.sequence=4"),
         ("jit", 8, {"sequence": 4, "tensor": 2}, "2 query heads.*Use strategy.sequence=2"),
-        ("auto", 8, {"stages": 8}, "Use strategy.stages=4"),
+        pytest.param("auto", 8, {"stages": 8}, "Use strategy.stages=4", marks=pytest.mark.slow),
         ("pmap", 8, {"sequence": 2}, "not supported by Pmap.*strategy.sequence=1"),
         (Strategy, 8, {"experts": 2}, "not supported by Strategy"),
         (Released, 8, {"stages": 2}, "not supported by Released"),
@@ -210,11 +227,15 @@ def test_a_width_needs_its_layer(key, layer):
         mlp(**{f"strategy__{key}": 2}).fit()
 
 
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    id: int
+    process_index: int
+    platform = "gpu"
+
+
 def test_the_busiest_axes_stay_within_a_host_and_unused_ones_are_left_out():
-    devices = [
-        types.new_class("Gpu", (), {}, lambda own, i=i: own.update(id=i, process_index=i // 8, platform="gpu"))()
-        for i in range(32)
-    ]
+    devices = [Gpu(i, i // 8) for i in range(32)]
     grid = meshes.make_mesh(devices, Widths(tensor=2, sequence=2, experts=2, stages=2))
     hosts = np.vectorize(lambda device: device.process_index)(grid.devices)
     crossing = {name for i, name in enumerate(grid.axis_names) if np.ptp(hosts, i).any()}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from mixture import every_expert
-from support import assert_close, configure, logged, make, regression
+from support import assert_close, configure, hazards, make, regression
 
 from meshfit import Mean, UsageError, layers
 from meshfit.layers import Experts, balance_loss
@@ -39,7 +39,7 @@ class Steered(nnx.Module):
         self.experts.router[...] = jnp.eye(4) * np.log(3)
 
 
-def test_the_balance_and_the_log_are_of_the_whole_batchs_unmasked_tokens(tmp_path):
+def test_the_balance_and_the_log_are_of_the_whole_batchs_unmasked_tokens():
     chosen = np.array([[0, 0], [0, 1], [0, 3], [2, 3], [0, 3]])
     data = {"x": np.eye(4, dtype="f")[chosen], "mask": chosen != 3}
 
@@ -47,10 +47,11 @@ def test_the_balance_and_the_log_are_of_the_whole_batchs_unmasked_tokens(tmp_pat
         out = model.experts(batch["x"].reshape(-1, 4), batch["mask"].ravel())
         return Mean(0 * out.reshape(batch["x"].shape)) + balance_loss(model, ctx)
 
-    config = configure("pmap", 2, batch_size=5, microbatches=2, workdir=tmp_path, steps_per_call=1)
-    make(config, Steered, data, loss).fit()
+    config = configure("pmap", 2, batch_size=5, microbatches=2, steps_per_call=1, remat="Experts")
+    trainer = make(config, Steered, data, loss)
+    trainer.fit()
     shares = np.array([5, 1, 1, 0]) / 7
-    (line,) = logged(tmp_path)
+    (line,) = trainer.history
     assert line["loss"] == pytest.approx(4 * (shares * (1 / 6 + shares / 3)).sum())
     assert line["expert_imbalance"] == pytest.approx(4 * 5 / 7)
 
@@ -68,6 +69,19 @@ def test_every_layer_takes_float8_as_bfloat16(dtype):
 
     got, expected = (jax.eval_shape(outputs, X.astype(each)) for each in (dtype, jnp.bfloat16))
     assert got == expected and got[0].dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    "own, warning",
+    [(Mean, None), (jnp.mean, "as by .mean()"), (lambda x: Mean(x - x.mean(0)), "couples")],
+)
+def test_the_balance_hides_no_warning_about_the_rest_of_the_loss(own, warning):
+    def loss(model, batch, ctx):
+        return own(model(batch["x"])) + balance_loss(model, ctx)
+
+    config = configure(microbatches=2)
+    found = hazards(make(config, lambda rngs: Experts(16, 8, 2, 1, rngs=rngs), regression(), loss))
+    assert [warning in text for text in found] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize(
@@ -99,4 +113,4 @@ def test_a_balance_that_would_miss_tokens_is_refused(call, message):
 
     trainer = make(configure(), lambda rngs: Experts(16, 8, 2, 1, rngs=rngs), regression(), loss)
     with pytest.raises(UsageError, match=message):
-        trainer._engine.subject()
+        hazards(trainer)

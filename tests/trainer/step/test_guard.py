@@ -121,3 +121,21 @@ def test_a_nan_in_a_variable_stops_the_run_but_infinity_does_not():
 
     with pytest.raises(meshfit.RunError, match="Step 2: least became"):
         make(configure(devices=1, steps=2), model, np.ones(32), loss).fit()
+
+
+def test_one_of_many_like_arrays_is_named_and_counts_in_the_norm():
+    def model(rngs):
+        return nnx.List(Weight(np.ones(3 if i % 9 else 2, "f")) for i in range(20))
+
+    def loss(model, batch, ctx):
+        bad = jnp.sqrt(model[7].w[0] - ctx.step) - jnp.sqrt(model[7].w[0])  # 0 in the first step.
+        return batch * sum(i * each.w[...].sum() for i, each in enumerate(model)) + bad
+
+    config = configure(devices=1, steps_per_call=1, optimizer__learning_rate=0.0)
+    trainer = make(config, model, np.ones(32), loss)
+    trainer.fit()
+    norm = np.sqrt(sum(i**2 * (3 if i % 9 else 2) for i in range(20)))
+    assert trainer.history[0]["grad_norm"] == pytest.approx(norm)
+    trainer.config.steps = 2
+    with pytest.raises(meshfit.RunError, match="Step 2: the gradient of 7/w became"):
+        trainer.fit()

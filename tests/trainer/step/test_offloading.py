@@ -17,6 +17,8 @@ def kinds(tree):
     return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim}
 
 
+@pytest.mark.slow
+@pytest.mark.newer_jax
 def test_it_learns_the_same_and_resumes_to_and_from_a_run_without_it(tmp_path, capsys):
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, momentum=0.9))
     for steps, changes in [(2, BOTH), (4, {}), (6, BOTH)]:
@@ -27,6 +29,7 @@ def test_it_learns_the_same_and_resumes_to_and_from_a_run_without_it(tmp_path, c
     assert_close(trainer.state.params, plain_mlp(6, optimizer=optimizer))
 
 
+@pytest.mark.parametrize("form", ["cpu", "gpu"], indirect=True)
 def test_a_skipped_step_leaves_the_state_on_the_host_as_it_was(form):
     data = regression()
     data["x"][16] = np.nan

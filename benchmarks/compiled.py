@@ -105,7 +105,9 @@ def expert_flops(topology):
         return meshfit.layers.Experts(1024, 2048, 8, 2, rngs=rngs)
 
     steps = alone_and_split(model, (8, 1024, 1024), "experts", topology)
-    return [(step.cost_analysis() or {}).get("flops") or matmul_flops(step.as_text()) for step in steps]
+    return [
+        (step.cost_analysis() or {}).get("flops") or matmul_flops(step.as_text()) for step in steps
+    ]
 
 
 def matmul_flops(text):
@@ -116,7 +118,9 @@ def matmul_flops(text):
     }
     matmul = r"(%\S+) = .* (?:dot|custom-call)\((%[^,]+),.*lhs_contracting_dim\w+\W+([\d,\"]+)"
     return sum(
-        2 * math.prod(shapes[out]) * math.prod(shapes[left][int(i)] for i in re.findall(r"\d+", axes))
+        2
+        * math.prod(shapes[out])
+        * math.prod(shapes[left][int(i)] for i in re.findall(r"\d+", axes))
         for out, left, axes in re.findall(matmul, text)
     )
 
@@ -173,7 +177,9 @@ def estimate_and_peak(trainer, topology):
 
 def splits(topology):
     alone, split = unedited_activations(topology)
-    print(f"unedited: {alone / 2**20:,.0f}, at sequence=8 {split / 2**20:,.0f}, {alone / split:.2f}")
+    print(
+        f"unedited: {alone / 2**20:,.0f}, at sequence=8 {split / 2**20:,.0f}, {alone / split:.2f}"
+    )
     alone, split = expert_flops(topology)
     print(f"GFLOP: {alone / 1e9:,.0f}, at experts=8 {split / 1e9:,.0f}, {alone / split:.2f}")
 

@@ -33,7 +33,9 @@ KEYS = {
     ),
     "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
     "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
-    "microbatches": Key(1, v.whole(1), "Parts that a batch is computed in, to save memory or fill a pipeline."),
+    "microbatches": Key(
+        1, v.whole(1), "Parts that a batch is computed in, to save memory or fill a pipeline."
+    ),
     "steps_per_call": Key(
         None,
         v.optional(v.whole(1, 1024)),

@@ -39,7 +39,9 @@ class Block(nnx.Module):
         self.out = linear(size.width, size.width, ("tensor", None), rngs)
         self.norm2 = nnx.RMSNorm(size.width, rngs=rngs)
         if size.experts:
-            self.experts = meshfit.layers.Experts(size.width, size.hidden, size.experts, 2, rngs=rngs)
+            self.experts = meshfit.layers.Experts(
+                size.width, size.hidden, size.experts, 2, rngs=rngs
+            )
         else:
             self.experts = None
             self.gate = linear(size.width, size.hidden, ("fsdp", "tensor"), rngs)

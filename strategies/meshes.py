@@ -32,7 +32,9 @@ def _check(count: int, widths: Widths) -> None:
         return
     given = {key: n for key, n in vars(widths).items() if n > 1}
     # A width that can be mended alone, if there is one; of those, one that never divides.
-    key = min(given, key=lambda k: (count % (widths.product // given[k]) > 0, count % given[k] == 0))
+    key = min(
+        given, key=lambda k: (count % (widths.product // given[k]) > 0, count % given[k] == 0)
+    )
     others = widths.product // given[key]
     advice = "" if count % others else f" {nearest_widths(key, given[key], count // others)}"
     options = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)

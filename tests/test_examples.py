@@ -160,7 +160,9 @@ def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
     assert all(results[name]["tokens_per_second"] > 0 for name in ("by hand", "torch.compile"))
 
 
-@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion", "llama", "mixture_of_experts"])
+@pytest.mark.parametrize(
+    "name", ["digits", "language_model", "resnet", "diffusion", "llama", "mixture_of_experts"]
+)
 def test_no_example_draws_a_warning_where_the_layout_could_matter(name):
     trainer = example(name, None, microbatches=2, precision="bfloat16")
     assert hazards(trainer) == []

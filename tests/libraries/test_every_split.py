@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from mixture import ALL, DATA, Decoder, decoder, loss, reference
-from support import assert_close
+from support import assert_close, logged
 
 import meshfit
 
@@ -33,6 +33,19 @@ def test_it_learns_what_a_plain_loop_does(strategy, devices, changes):
     trainer = decoder(strategy, devices, microbatches=3, **changes)
     trainer.fit()
     assert_close(trainer.state.params, reference())
+
+
+def test_each_layout_resumes_the_one_before(tmp_path):
+    layouts = [
+        ("zero1", 4, {"experts": 2, "tensor": 2}),
+        ("fsdp", 8, {**ALL, **OFFLOAD, "microbatches": 2}),
+        ("jit", 1, {}),
+    ]
+    for steps, (strategy, devices, changes) in enumerate(layouts, 1):
+        trainer = decoder(strategy, devices, steps=steps, workdir=tmp_path, **changes)
+        trainer.fit()
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3]
+    assert_close(trainer.state.params, reference(3))
 
 
 class Phased(meshfit.Trainer):

@@ -1,6 +1,6 @@
 """A small mixture-of-experts decoder, and the same written out plainly.
 
-As a program, it goes on with the run in the folder that it is given, under all three widths.
+As a program, it trains in the folder that it is given, under all three widths.
 """
 
 import functools

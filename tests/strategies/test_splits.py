@@ -11,14 +11,27 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from mixture import ALL, BALANCE, BATCH, DATA, Decoder, decoder, plain_terms, reference
-from support import ROOT, command, run, sent, regression, stored_state, assert_close, configure, hazards, logged, lowered, make, mlp, plain_loop
+from support import (
+    ROOT,
+    assert_close,
+    command,
+    configure,
+    hazards,
+    lowered,
+    make,
+    mlp,
+    plain_loop,
+    regression,
+    run,
+    sent,
+    stored_state,
+)
 
 import meshfit
 from meshfit import UsageError, trees
 from meshfit.planning.planner import Planner
 from meshfit.strategies import Fsdp, Strategy, meshes
 from meshfit.strategies.layouts import Widths
-
 
 
 def test_all_three_learn_what_a_plain_loop_does(capsys):
@@ -35,11 +48,9 @@ def test_all_three_learn_what_a_plain_loop_does(capsys):
 @pytest.mark.slow
 @pytest.mark.newer_jax
 @pytest.mark.usefixtures("quick_code")
-def test_a_run_goes_on_under_other_widths_and_on_two_processes(tmp_path):
-    decoder("zero1", 4, experts=2, tensor=2, microbatches=2, steps=1, workdir=tmp_path).fit()
+def test_all_three_with_offload_on_two_processes_and_then_other_widths(tmp_path):
     program = [sys.executable, ROOT / "tests/programs/mixture.py", tmp_path]
     run(command("launch", "--processes", 2, "--cpu-devices", 4, "--", *program))
-    assert [line["step"] for line in logged(tmp_path)] == [1, 2]
     assert_close(stored_state(tmp_path)["params"], reference())
 
     # 22 positions and 2 key heads, which 4 does not divide.
@@ -47,7 +58,7 @@ def test_a_run_goes_on_under_other_widths_and_on_two_processes(tmp_path):
     model = nnx.eval_shape(lambda: Decoder(nnx.Rngs(0)))
     nnx.update(model, reference())
     batch = {name: x[:BATCH] for name, x in DATA.items()}
-    entropy, balance, loads = nnx.jit(plain_terms)(model, batch)
+    entropy, balance, loads = jax.device_get(nnx.jit(plain_terms)(model, batch))
     results = trainer.evaluate(batch)
     assert results["loss"] == pytest.approx(entropy + BALANCE * balance, abs=1e-5)
     assert results["expert_imbalance"] == pytest.approx((loads.max(1) / loads.mean(1)).max())
@@ -71,7 +82,9 @@ class PlainLinen(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(32, 16)(tokens)
-        x = x + nn.SelfAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+        x = x + nn.MultiHeadDotProductAttention(2)(
+            nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens)
+        )
         return x + nn.Dense(16)(nn.gelu(nn.Dense(64)(x)))
 
 
@@ -79,7 +92,6 @@ def squares(model, batch, ctx=None):
     return model(batch["x"]) ** 2
 
 
-@pytest.mark.slow
 def test_an_unedited_model_learns_the_same_with_a_length_that_does_not_divide():
     config = configure("jit", 8, strategy__sequence=4, batch_size=4, steps=2, steps_per_call=1)
     config.optimizer.update(learning_rate=0.1, options={"momentum": 0.9})
@@ -90,7 +102,7 @@ def test_an_unedited_model_learns_the_same_with_a_length_that_does_not_divide():
     assert_close(trainer.state.params, expected)
 
 
-@pytest.mark.parametrize("is_linen", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_linen", [False, True])
 def test_an_unedited_models_activations_are_shared_out(is_linen):
     tokens = np.zeros((1, 1024), np.int32)
 
@@ -209,7 +221,7 @@ class Whole(Fsdp):
         ("jit", 6, {"experts": 3}, "the 4 experts of blocks/.*Use strategy.experts=2"),
         ("jit", 8, {"sequence": 8}, "the 4 query heads.*Use strategy.sequence=4"),
         ("jit", 8, {"sequence": 4, "tensor": 2}, "2 query heads.*Use strategy.sequence=2"),
-        pytest.param("auto", 8, {"stages": 8}, "Use strategy.stages=4", marks=pytest.mark.slow),
+        ("auto", 8, {"stages": 8}, "Use strategy.stages=4"),
         ("pmap", 8, {"sequence": 2}, "not supported by Pmap.*strategy.sequence=1"),
         (Strategy, 8, {"experts": 2}, "not supported by Strategy"),
         (Released, 8, {"stages": 2}, "not supported by Released"),

@@ -75,7 +75,9 @@ def _serve(weights: Any, x: jax.Array, gates: jax.Array) -> jax.Array:
     return gated(weights, x).astype(wide) * gates[..., None].astype(wide)
 
 
-def _over_blocks(body: Any, capacity: int, start: Any, inputs: Any, queue: _Queue, more: Any) -> Any:
+def _over_blocks(
+    body: Any, capacity: int, start: Any, inputs: Any, queue: _Queue, more: Any
+) -> Any:
     size = _round_up(capacity / _BLOCKS_IN_CAPACITY)
 
     # Under a pipeline's vmap, a batched loop would copy all that it carries at each turn.

@@ -27,7 +27,12 @@ class Experts(nnx.Module):
     """
 
     def __init__(self, width: int, hidden: int, count: int, top_k: int, *, rngs: nnx.Rngs) -> None:
-        for name, size in {"width": width, "hidden": hidden, "count": count, "top_k": top_k}.items():
+        for name, size in {
+            "width": width,
+            "hidden": hidden,
+            "count": count,
+            "top_k": top_k,
+        }.items():
             if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 1:
                 raise UsageError(f"Experts: {name}={size!r} must be a whole number of at least 1.")
         if top_k > count:
@@ -83,7 +88,9 @@ class Experts(nnx.Module):
 
 def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
     x = promotable(x)
-    if not (x.ndim > 1 and x.size and x.shape[-1] == width and jnp.issubdtype(x.dtype, jnp.floating)):
+    if not (
+        x.ndim > 1 and x.size and x.shape[-1] == width and jnp.issubdtype(x.dtype, jnp.floating)
+    ):
         raise UsageError(
             f"Experts got {x.dtype}{list(x.shape)}. Give it floats with the axes (batch, ..., "
             f"{width}), none empty."

@@ -37,7 +37,9 @@ def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: 
     parts = math.gcd(site.parts, rows // math.gcd(rows, site.width(*site.batch_axes)))
     earlier = nnx.pop(stack, nnx.Intermediate)
     graph, *states = nnx.split(stack, _FIXED, ...)
-    fixed, moving = _staged(jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), states), site)
+    fixed, moving = _staged(
+        jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), states), site
+    )
     leaves, structure = jax.tree.flatten(per_row)
     beside = {i: a for i, a in enumerate(leaves) if hasattr(a, "shape")}
     fed = jax.tree.map(lambda a: _in_parts(a, parts), (x, beside))

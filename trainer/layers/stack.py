@@ -107,7 +107,9 @@ def _hinting_at_rows(x: Any, shared: dict[str, Any]) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         rows = jax.tree.leaves(x)[0].shape[:1]
-        if names := [n for n, a in trees.named(shared).items() if getattr(a, "shape", ())[:1] == rows]:
+        if names := [
+            n for n, a in trees.named(shared).items() if getattr(a, "shape", ())[:1] == rows
+        ]:
             error.add_note(
                 "Under strategy.stages, Stack gives each part of the batch the whole of a keyword "
                 f"argument. If {names[0]} has a row for each example, pass it by position."

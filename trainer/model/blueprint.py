@@ -122,7 +122,9 @@ class Blueprint:
         nnx.pop(model, nnx.Intermediate)
         claim_plain_arrays(model)
         self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
-        self.stacks = {k: m.block_class for k, m in nnx.iter_modules(model) if isinstance(m, Stacked)}
+        self.stacks = {
+            k: m.block_class for k, m in nnx.iter_modules(model) if isinstance(m, Stacked)
+        }
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}

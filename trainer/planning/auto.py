@@ -32,7 +32,9 @@ def choose_layout(
     basis["devices"] = device_signature(devices)
     # An older run does not list the keys that have been added since.
     defaults = stored.flat_values(stored.to_json(validate({})))
-    before = {k: v for k, v in defaults.items() if k in basis} | (last.get("auto") or {}).get("basis", {})
+    before = {k: v for k, v in defaults.items() if k in basis} | (last.get("auto") or {}).get(
+        "basis", {}
+    )
     if before == basis:
         notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
         return last["auto"]

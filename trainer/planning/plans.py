@@ -97,7 +97,14 @@ class Plan:
             shown.append(min(group, key=lambda c: (0, *c.rank) if c.fits else (1, c.peak_bytes)))
         return sorted(
             {id(c): c for c in shown}.values(),
-            key=lambda c: (bool(c.offload), bool(c.way.widths.splits), -c.state_bytes, c.layout, c.remat, c.microbatches),
+            key=lambda c: (
+                bool(c.offload),
+                bool(c.way.widths.splits),
+                -c.state_bytes,
+                c.layout,
+                c.remat,
+                c.microbatches,
+            ),
         )
 
     def __repr__(self) -> str:

@@ -75,7 +75,10 @@ def _pipeline(program: Program) -> Iterator[tuple[str, str]]:
     if stages > 1:
         idle = (stages - 1) / (parts + stages - 1)
         advice = "; more microbatches would lower that" if idle > 0.2 else ""
-        yield "pipeline", f"{stages} stages, {plural(parts, 'microbatch')}: idle {idle:.0%} of the time{advice}"
+        yield (
+            "pipeline",
+            f"{stages} stages, {plural(parts, 'microbatch')}: idle {idle:.0%} of the time{advice}",
+        )
 
 
 def _offload(program: Program) -> Iterator[tuple[str, str]]:

@@ -47,7 +47,9 @@ def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bo
             owner = trees.owner_of(name, blueprint.slots)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
             if owner and blueprint.slots[owner].shape == shape.shape:
-                array = dataclasses.replace(describe(blueprint, owner, array.role), dtype=shape.dtype)
+                array = dataclasses.replace(
+                    describe(blueprint, owner, array.role), dtype=shape.dtype
+                )
             elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
                 array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
             sharding = strategy.sharding(array)

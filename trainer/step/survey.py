@@ -131,10 +131,16 @@ def _refuse_repeated_draws(jaxpr: Any) -> None:
         )
 
 
-def _surprises(recipe: Recipe, config: ConfigDict, policies: list[Policy], jaxpr: Any) -> Iterator[str]:
+def _surprises(
+    recipe: Recipe, config: ConfigDict, policies: list[Policy], jaxpr: Any
+) -> Iterator[str]:
     policy, width = policies[0], config.strategy.sequence
     shapes = [shape for each in policies for shape in each.shapes]
-    if width > 1 and not any(p.heads for p in policies) and not any(has_length(s, width) for s in shapes):
+    if (
+        width > 1
+        and not any(p.heads for p in policies)
+        and not any(has_length(s, width) for s in shapes)
+    ):
         yield (
             f"strategy.sequence={width} has nothing to split, so devices repeat each other's work: "
             f"no module returns an array with the axes (batch, length, ...) and a length of at "

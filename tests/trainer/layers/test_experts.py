@@ -73,7 +73,11 @@ def test_every_layer_takes_float8_as_bfloat16(dtype):
 
 @pytest.mark.parametrize(
     "own, warning",
-    [(Mean, None), (jnp.mean, "as by .mean()"), (lambda x: Mean(x - x.mean(0)), "couples")],
+    [
+        (Mean, None),
+        (lambda x: x + x.mean(), "as by .mean()"),
+        (lambda x: Mean(x - x.mean(0)), "couples"),
+    ],
 )
 def test_the_balance_hides_no_warning_about_the_rest_of_the_loss(own, warning):
     def loss(model, batch, ctx):

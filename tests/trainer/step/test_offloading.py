@@ -22,7 +22,9 @@ def kinds(tree):
 def test_it_learns_the_same_and_resumes_to_and_from_a_run_without_it(tmp_path, capsys):
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, momentum=0.9))
     for steps, changes in [(2, BOTH), (4, {}), (6, BOTH)]:
-        trainer = trained("fsdp", 2, steps=steps, workdir=tmp_path, optimizer__clip_norm=0.1, **changes)
+        trainer = trained(
+            "fsdp", 2, steps=steps, workdir=tmp_path, optimizer__clip_norm=0.1, **changes
+        )
         assert kinds(trainer.state.opt_state) == {"pinned_host" if changes else "device"}
         assert ("on a CPU that saves nothing" in "".join(capsys.readouterr())) == bool(changes)
     assert kinds(trainer.state.params) == {"device"}
@@ -79,9 +81,13 @@ def test_a_blocks_input_is_what_goes_to_the_host(is_linen):
         return meshfit.from_linen(Block(), np.zeros((1, 16), "f"), rngs=rngs)
 
     model, block = (linen, Block) if is_linen else (MLP, MLP)
-    trainer = mlp(devices=1, model=model, remat=block, remat_policy="matmuls", offload="activations")
+    trainer = mlp(
+        devices=1, model=model, remat=block, remat_policy="matmuls", offload="activations"
+    )
     engine = trainer._engine
-    block = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in regression(16).items()}
+    block = {
+        name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in regression(16).items()
+    }
     text = str(jax.make_jaxpr(engine.program.step)(engine.program.layout, block))
     assert set(re.findall(r"f32<host>\[[\d,]*\]", text)) == {"f32<host>[16,16]"}
 

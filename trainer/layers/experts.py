@@ -142,7 +142,7 @@ def _mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array) -> jax
 
 
 def _on_one_device(experts: str | None, hidden: str | None, weights: Any, *tokens: Any) -> Any:
-    """Each device of an expert group sees the group's tokens, and serves those that chose its own."""
+    """Each device of an expert group sees the group's tokens, and serves its own experts'."""
     count = own = len(weights[0])
     x, gates, chosen = jax.lax.all_gather(tokens, experts, tiled=True) if experts else tokens
     if experts:

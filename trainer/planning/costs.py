@@ -27,7 +27,7 @@ def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
 
 
 def expert_bytes(program: Program) -> int:
-    """What one layer's experts take while it runs: the device's own, whole, with their gradients."""
+    """What one layer's experts take while it runs: the device's own, whole, and their gradients."""
     site, layers = program.objective.view.site, collections.Counter[Any]()
     for slot in program.blueprint.slots.values():
         if slot.expert_axis is not None:

@@ -92,6 +92,7 @@ def test_the_large_llama_needs_at_most_26_gibibytes():
     assert peak <= 26 * 2**30 and estimate == pytest.approx(peak, rel=0.25)
 
 
+@pytest.mark.skipif("not config.getoption('every_arrangement')", reason="takes a minute")
 @pytest.mark.parametrize("name, topology", [("llama:long", H100), ("llama:mixtral", "h100:2x8")])
 def test_a_long_llama_and_mixtral_fit_what_jax_takes_of_a_card(name, topology):
     estimate, peak = steps.estimate_and_peak(steps.example(name), topology)

@@ -71,7 +71,8 @@ def prefixed(phase: str, name: str) -> str:
 
 def only_part(blueprint: Blueprint, optimizer: Any, rates: Any) -> Part:
     trained = blueprint.trainable
-    return Part(ONLY, trained, wrapped.Optimizer(optimizer, _shapes(blueprint, trained)), rates)
+    optimizer = wrapped.Optimizer(optimizer, _shapes(blueprint, trained), is_own=rates is not None)
+    return Part(ONLY, trained, optimizer, rates)
 
 
 def parts_of(
@@ -98,7 +99,8 @@ def parts_of(
         if given is None:
             given = optimizers.make_optimizer(options, schedule, phase.every)
             rates = optimizers.rates(options, schedule, trained)
-        optimizer = wrapped.Optimizer(given, _shapes(blueprint, trained), rates is not None)
+        is_own = rates is not None
+        optimizer = wrapped.Optimizer(given, _shapes(blueprint, trained), is_own, is_own)
         parts.append(Part(name, trained, optimizer, rates, phase.every))
     return parts
 

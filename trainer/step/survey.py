@@ -26,6 +26,8 @@ from meshfit.units import format_bytes
 
 _MOST_STEPS_PER_CALL = 32
 _DATA_PER_CALL = 16 * 2**20
+# A loop around the step about doubles the time to compile it, which by now is minutes.
+_MOST_ARRAYS_IN_A_LOOP = 2000
 _LARGE_CONSTANT_BYTES = 4_000_000
 # Tracing with a prime in the number of rows shows which arrays grow with it: their sizes have
 # that factor. The 8 leaves room for models that cut a batch into parts.
@@ -43,6 +45,7 @@ REDUCED_ROWS = (
 class Survey:
     # Of a whole step's matmuls, with the backward pass taken as twice the forward one.
     flops: int
+    trained_arrays: int
     is_random: bool
     gathers: bool
     # Whether the loss has a scalar that the user reduced from the rows in sight.
@@ -108,6 +111,7 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     behind_scalars = jaxprs.inputs_behind(traced.jaxpr, range(end - len(tally.scalars), end))
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
+        trained_arrays=len(recipe.trained),
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
         gathers=has_gathered,
         reduces_rows=not has_gathered and any(behind_scalars[: len(jax.tree.leaves(batch))]),
@@ -212,6 +216,8 @@ def choose_steps_per_call(
         return 1  # Whether there is a next batch, and its shape, are known only one at a time.
     if config.steps_per_call:
         return config.steps_per_call
+    if facts.trained_arrays > _MOST_ARRAYS_IN_A_LOOP:
+        return 1
     form = form_for(platform)
     count = min(
         _MOST_STEPS_PER_CALL,

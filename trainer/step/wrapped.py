@@ -28,8 +28,10 @@ _REFUSED = {
 class Optimizer:
     """The user's optimizer, tried on shapes first, so that what cannot work is refused in words."""
 
-    def __init__(self, given: Any, params: Any, takes_clock: bool = False) -> None:
-        """With `takes_clock` it is meshfit's own, and is told how many steps the run has done."""
+    def __init__(
+        self, given: Any, params: Any, takes_clock: bool = False, is_own: bool = False
+    ) -> None:
+        """`is_own` if it is the config's. With `takes_clock` it is told the run's steps so far."""
         if isinstance(given, optax.MultiSteps):
             given = optax.GradientTransformationExtraArgs(given.init, given.update)
         if not isinstance(given, optax.GradientTransformation):
@@ -39,17 +41,30 @@ class Optimizer:
             )
         self._given = optax.with_extra_args_support(given)
         self._takes_value, self._takes_clock = True, takes_clock
-        state = jax.eval_shape(lambda p: jax.tree.map(strong, given.init(p)), params)
+        state = self._try_init(params)
         for kinds, reason in _REFUSED.items():
             if _parts(state, *kinds):
                 raise UsageError(f"The optimizer {reason}")
         # Some widen their state in the first update, which would change the step's signature.
-        self._dtypes = [x.dtype for x in jax.tree.leaves(self._try_update(state, params))]
+        is_steady = is_own and self._keeps_dtypes(params)
+        self._dtypes = _dtypes(state if is_steady else self._try_update(state, params))
         if len(self._dtypes) != len(jax.tree.leaves(state)):
             raise UsageError(
                 "The optimizer's state changes its structure in an update, as optax.monitor's "
                 "does. Leave that part out."
             )
+
+    def _try_init(self, params: Any) -> Any:
+        return jax.eval_shape(lambda p: jax.tree.map(strong, self._given.init(p)), params)
+
+    def _keeps_dtypes(self, params: Any) -> bool:
+        """Tries one array of each shape and dtype, since thousands take seconds to trace."""
+        few = dict({(x.shape, x.dtype): (n, x) for n, x in trees.named(params).items()}.values())
+        try:
+            state = self._try_init(few)
+            return _dtypes(self._try_update(state, few)) == _dtypes(state)
+        except ValueError:  # Its options may name every parameter, as a mask does.
+            return False
 
     def _try_update(self, state: Any, params: Any) -> Any:
         loss = jax.ShapeDtypeStruct((), trees.total_dtype())
@@ -81,6 +96,10 @@ class Optimizer:
     def update(self, grads: Any, state: Any, params: Any, loss: Any, clock: Any) -> tuple[Any, Any]:
         updates, state = self._update(grads, state, params, loss, clock)
         return updates, self._settled(state)
+
+
+def _dtypes(tree: Any) -> list[Any]:
+    return [x.dtype for x in jax.tree.leaves(tree)]
 
 
 def _rejects_value(error: Exception) -> bool:

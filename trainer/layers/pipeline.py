@@ -50,7 +50,7 @@ def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: 
             policies.overridden(policy, {"rows": rows // parts}),
         ):
             x, beside = policy.pinned(inputs)
-            own = structure.unflatten(beside.get(i, a) for i, a in enumerate(leaves))
+            own = jax.tree.unflatten(structure, [beside.get(i, a) for i, a in enumerate(leaves)])
             state = nnx.merge_state(fixed, moving)
             x, written = layers(graph, state, x, own, stack.block_count // stages)
         sown, _, changed = nnx.split_state(written, nnx.Intermediate, _FIXED, ...)

@@ -129,7 +129,7 @@ def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count
     leaves, structure = jax.tree.flatten(state)
     written = []
     for own in zip(*map(jnp.unstack, leaves), strict=True):
-        x, changes = layer(x, structure.unflatten(own))
+        x, changes = layer(x, jax.tree.unflatten(structure, own))
         written.append(changes)
     return x, jax.tree.map(lambda *each: jnp.stack(each), *written)
 

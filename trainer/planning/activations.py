@@ -94,7 +94,7 @@ class Activations:
         sizes[is_stacked] *= (parts + shares.stages - 1) / (parts * shares.stages)
         sizes[has_rows & self._in_stack & ~is_stacked] /= parts
         if offload:
-            sizes[has_rows & np.isin(kinds, (Kind.RESULT, Kind.BETWEEN_BLOCKS))] = 0
+            sizes[has_rows & ((kinds == Kind.RESULT) | (kinds == Kind.BETWEEN_BLOCKS))] = 0
         if not shares.weights_are_sharded:
             sizes[kinds == Kind.GATHERED] = 0
         changes = np.zeros(self._last_read.max() + 3)

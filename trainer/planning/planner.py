@@ -101,7 +101,7 @@ class Planner:
         """Best first: no last resort, the fewest microbatches, no remat, the least traffic."""
         block = self.activations(()).block_class()
         remats = dict.fromkeys([(), self.remat or ((block,) if block else ())])
-        found = []
+        found: list[Candidate] = []
         for layout, program in self._programs():
             offloads = options.offloads(layout, self.own[0], self.own[3], self.devices)
             ways = [(r, o) for r in remats for o in offloads if r or "activations" not in o]

@@ -10,7 +10,8 @@ import numpy as np
 from meshfit import trees
 
 # Each sum is several kernels to compile, so many small arrays of one shape are summed as one.
-_MANY, _SMALL = 16, 2**14
+# Not too many, or the compiler goes over all the operands for each of them.
+_MANY, _MOST, _SMALL = 16, 64, 2**14
 
 
 def squares(arrays: Sequence[jax.Array], shrunk: bool = False) -> jax.Array:
@@ -25,7 +26,8 @@ def squares(arrays: Sequence[jax.Array], shrunk: bool = False) -> jax.Array:
     alike: dict[Any, list[int]] = {}
     for i, array in enumerate(arrays):
         alike.setdefault((array.shape, array.dtype) if array.size <= _SMALL else i, []).append(i)
-    groups = [group for group in alike.values() if len(group) >= _MANY]
+    many = (group for group in alike.values() if len(group) >= _MANY)
+    groups = [group[i : i + _MOST] for group in many for i in range(0, len(group), _MOST)]
     alone = sorted(i for group in alike.values() if len(group) < _MANY for i in group)
     sums = [squared(arrays[i]).sum()[None] for i in alone]
     for group in groups:

@@ -20,6 +20,7 @@ from flax import nnx
 
 import meshfit
 from meshfit.cli.main import main
+from meshfit.planning.compiling import lower_step
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = ROOT / "tests" / "programs" / "small.py"
@@ -50,6 +51,25 @@ def fit(*args, **kwargs):
     trainer = make(*args, **kwargs)
     trainer.fit()
     return trainer
+
+
+def lowered(trainer):
+    """One step, as `fit` would compile it."""
+    engine = trainer._engine
+    return lower_step(engine.program, engine.example(), 1)
+
+
+def hazards(trainer):
+    """What `fit` would warn of."""
+    engine = trainer._engine
+    return engine.build.hazards(engine.example())
+
+
+def sent(text):
+    """(kind, shapes) for each collective of a compiled program that involves another device."""
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"= (.*) ({kinds})(?:-start)?\((.*)", text)
+    return [(kind, shapes) for shapes, kind, rest in found if "groups={{0},{1}" not in rest]
 
 
 class Weight(nnx.Module):

@@ -1,7 +1,7 @@
 """Names for the arrays of a pytree, such as "blocks/0/up/kernel"."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import jax
@@ -25,6 +25,14 @@ def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
 
 
+def owner_of(name: str, paths: Container[str]) -> str | None:
+    """The longest of `paths` that ends `name`, after its first key. Optax keeps its moments in
+    trees shaped like the parameters."""
+    keys = name.split("/")
+    tails = ("/".join(keys[i:]) for i in range(1, len(keys)))
+    return next((tail for tail in tails if tail in paths), None)
+
+
 def from_host(shape: tuple[int, ...], sharding: Any, read: Callable[[Any], Any]) -> jax.Array:
     """A global array whose shards go straight from `read(index)` to their devices."""
     # The cheapest way to feed devices, but JAX's guard takes it for an accident.
@@ -34,6 +42,16 @@ def from_host(shape: tuple[int, ...], sharding: Any, read: Callable[[Any], Any])
 
 def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_offloaded(array: Any) -> bool:
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def fetched(tree: Any) -> Any:
+    """Traced arrays, all in the devices' own memory."""
+    device = jax.memory.Space.Device
+    return jax.tree.map(lambda x: jax.device_put(x, device) if is_offloaded(x) else x, tree)
 
 
 def total_bytes(tree: Any) -> int:

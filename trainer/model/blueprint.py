@@ -16,7 +16,9 @@ from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
 from meshfit.model import constraints
+from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.site import Site
+from meshfit.model.stacked import Stacked
 
 Arrays = dict[str, jax.Array]
 
@@ -50,6 +52,8 @@ class Slot:
     shape: tuple[int, ...]
     dtype: Any
     annotation: tuple[Any, ...] | None
+    layer_axis: int | None = None
+    expert_axis: int | None = None
 
 
 class Blueprint:
@@ -75,6 +79,7 @@ class Blueprint:
         self.parameters = self._of_kind(Kind.PARAMETER)
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
+        self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
         frozen = select(freeze, self.parameters, "freeze")
         self.trainable = [
             name
@@ -104,6 +109,10 @@ class Blueprint:
             if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
         ]
 
+    @property
+    def statistics_outside_stacks(self) -> list[str]:
+        return [name for name in self.statistics if self.slots[name].layer_axis is None]
+
     def _describe(self, model: Any) -> Arrays:
         if not isinstance(model, nnx.Module):
             raise UsageError(
@@ -111,8 +120,11 @@ class Blueprint:
                 "module, return meshfit.from_linen(module, example_input, rngs=rngs)."
             )
         nnx.pop(model, nnx.Intermediate)
-        _claim_plain_arrays(model)
+        claim_plain_arrays(model)
         self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
+        self.stacks = {
+            k: m.block_class for k, m in nnx.iter_modules(model) if isinstance(m, Stacked)
+        }
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
@@ -120,7 +132,16 @@ class Blueprint:
             name = "/".join(map(str, keys))
             kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
             array = strong(leaf)
-            self.slots[name] = Slot(keys, kind, array.shape, array.dtype, _annotation(holder))
+            metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
+            self.slots[name] = Slot(
+                keys,
+                kind,
+                array.shape,
+                array.dtype,
+                _annotation(metadata),
+                layer_axis=0 if any(keys[: len(k)] == k for k in self.stacks) else None,
+                expert_axis=array.ndim - 3 if EXPERT_AXES in metadata else None,
+            )
             if kind not in (Kind.KEY, Kind.COUNT):
                 arrays[name] = array
         return arrays
@@ -217,7 +238,7 @@ def strong(value: Any, dtype: Any = None) -> jax.Array:
     return jax.lax.convert_element_type(array, dtype or array.dtype)
 
 
-def _claim_plain_arrays(model: nnx.Module) -> None:
+def claim_plain_arrays(model: nnx.Module) -> None:
     """Flax takes `self.table = jnp.ones(...)` for data, but under a trace for a static value."""
     for _, module in list(nnx.iter_modules(model)):
         for name, value in list(vars(module).items()):
@@ -234,8 +255,7 @@ def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:
             yield trees.keys_of((*path, *inner[1:])), holder, leaf
 
 
-def _annotation(holder: Any) -> tuple[Any, ...] | None:
-    metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
-    names = metadata.get("out_sharding")
+def _annotation(metadata: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    names = metadata.get("out_sharding", metadata.get(EXPERT_AXES))
     names = getattr(names, "spec", names)
     return None if names is None else tuple(names)

@@ -12,6 +12,7 @@ from flax import errors, nnx
 
 from meshfit.model import policy as policies
 from meshfit.model.patches import patched
+from meshfit.model.stacked import Stacked
 
 
 @contextlib.contextmanager
@@ -24,6 +25,7 @@ def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type
     modules = list(nnx.iter_modules(model))
     policy.paths = {id(module): "/".join(map(str, keys)) for keys, module in modules}
     classes = {type(module) for _, module in modules}
+    classes |= {module.block_class for _, module in modules if isinstance(module, Stacked)}
     with contextlib.ExitStack() as stack:
         for cls in classes:
             if policy.touches_every_module or issubclass(cls, policies.ALWAYS_INTERCEPTED):
@@ -72,10 +74,11 @@ def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Call
             args, kwargs = jax.tree.unflatten(
                 structure, [given.get(i, x) for i, x in enumerate(leaves)]
             )
+            args, kwargs = policy.block_inputs((args, kwargs))
             return method(*args, **kwargs)
 
         if _is_closed_over(args[0]):  # Flax would write its variables back, and may not.
-            return jax.checkpoint(lambda: method(*args, **kwargs), policy=policy.remat_policy)()
+            return jax.checkpoint(lambda: run(*traced.values()), policy=policy.remat_policy)()
         return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
     return call

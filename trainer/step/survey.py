@@ -1,5 +1,6 @@
 """What one trace of the loss shows about a step, before anything is compiled."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
@@ -14,8 +15,9 @@ from meshfit.configs.errors import UsageError, some_of
 from meshfit.data.sources import Source
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model import linen_keys
-from meshfit.model.context import Context, Microbatch, rows_of
+from meshfit.model.context import Context, Microbatch, needs_whole_batch, rows_of
 from meshfit.model.policy import Policy
+from meshfit.model.view import has_length
 from meshfit.step import jaxprs, wrapped
 from meshfit.step.forms import form_for
 from meshfit.step.objective import Inputs, Objective, refuse_unused_remat
@@ -24,6 +26,8 @@ from meshfit.units import format_bytes
 
 _MOST_STEPS_PER_CALL = 32
 _DATA_PER_CALL = 16 * 2**20
+# A loop around the step about doubles the time to compile it, which by now is minutes.
+_MOST_ARRAYS_IN_A_LOOP = 2000
 _LARGE_CONSTANT_BYTES = 4_000_000
 # Tracing with a prime in the number of rows shows which arrays grow with it: their sizes have
 # that factor. The 8 leaves room for models that cut a batch into parts.
@@ -41,11 +45,15 @@ REDUCED_ROWS = (
 class Survey:
     # Of a whole step's matmuls, with the backward pass taken as twice the forward one.
     flops: int
+    trained_arrays: int
     is_random: bool
     gathers: bool
     # Whether the loss has a scalar that the user reduced from the rows in sight.
     reduces_rows: bool
     entries: tuple[Entry, ...]
+    heads: frozenset[int]  # The query heads of each call of `layers.attention`.
+    # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
+    handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[Any]
     # Settings that do not do what their user will think.
@@ -81,7 +89,11 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     """`example` has the shapes of one example."""
     traces: list[tuple[Policy, Context]] = []
     objective = Objective(
-        recipe.methods, recipe.blueprint, config, watcher=lambda *seen: traces.append(seen)
+        recipe.methods,
+        recipe.blueprint,
+        config,
+        watcher=lambda *seen: traces.append(seen),
+        list_calls=config.strategy.sequence > 1,
     )
     rows = -(-config.batch_size // config.microbatches)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), example)
@@ -94,16 +106,20 @@ def survey(recipe: Recipe, config: ConfigDict, example: Any) -> Survey:
     has_gathered = any(rows_of(ctx).gathered for _, ctx in traces)
     _refuse_repeated_draws(traced.jaxpr)
     refuse_unused_remat([policy for policy, _ in traces])
+    handed = sum((policy.handed for policy, _ in traces), collections.Counter[str]())
     end = len(traced.jaxpr.outvars)
     behind_scalars = jaxprs.inputs_behind(traced.jaxpr, range(end - len(tally.scalars), end))
     return Survey(
         flops=3 * jaxprs.matmul_flops(traced.jaxpr) * config.batch_size // rows,
+        trained_arrays=len(recipe.trained),
         is_random=jaxprs.uses(traced.jaxpr, "random_bits"),
         gathers=has_gathered,
         reduces_rows=not has_gathered and any(behind_scalars[: len(jax.tree.leaves(batch))]),
         entries=tally.totals.entries,
+        heads=frozenset().union(*(policy.heads for policy, _ in traces)),
+        handed={key: count * config.batch_size // rows for key, count in handed.items()},
         constants=[*traced.consts, *recipe.blueprint.constants],
-        surprises=list(_surprises(recipe, config, traces[0][0], traced.jaxpr)),
+        surprises=list(_surprises(recipe, config, [policy for policy, _ in traces], traced.jaxpr)),
     )
 
 
@@ -119,7 +135,21 @@ def _refuse_repeated_draws(jaxpr: Any) -> None:
         )
 
 
-def _surprises(recipe: Recipe, config: ConfigDict, policy: Policy, jaxpr: Any) -> Iterator[str]:
+def _surprises(
+    recipe: Recipe, config: ConfigDict, policies: list[Policy], jaxpr: Any
+) -> Iterator[str]:
+    policy, width = policies[0], config.strategy.sequence
+    shapes = [shape for each in policies for shape in each.shapes]
+    if (
+        width > 1
+        and not any(p.heads for p in policies)
+        and not any(has_length(s, width) for s in shapes)
+    ):
+        yield (
+            f"strategy.sequence={width} has nothing to split, so devices repeat each other's work: "
+            f"no module returns an array with the axes (batch, length, ...) and a length of at "
+            f"least {width}. Set strategy.sequence=1."
+        )
     if config.remat_policy and not config.remat:
         yield "remat_policy has no effect until remat names a block."
     narrow, total = jaxprs.matmul_flops(jaxpr, narrow_only=True), jaxprs.matmul_flops(jaxpr)
@@ -167,7 +197,7 @@ def gathers(recipe: Recipe, config: ConfigDict, example: Any, method: str) -> bo
         ),
         recipe.shapes.model_arrays(),
     )
-    return any(rows_of(ctx).gathered for ctx in seen)
+    return any(map(needs_whole_batch, seen))
 
 
 def choose_steps_per_call(
@@ -186,6 +216,8 @@ def choose_steps_per_call(
         return 1  # Whether there is a next batch, and its shape, are known only one at a time.
     if config.steps_per_call:
         return config.steps_per_call
+    if facts.trained_arrays > _MOST_ARRAYS_IN_A_LOOP:
+        return 1
     form = form_for(platform)
     count = min(
         _MOST_STEPS_PER_CALL,

@@ -1,7 +1,8 @@
 """An array in a file, of which only the slices that are asked for are read."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,3 +20,72 @@ class Lazy:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.read(tuple(slice(0, n) for n in self.shape)), dtype)
+
+    @property
+    def T(self) -> "Lazy":
+        """With the axes reversed, and still unread."""
+        shape = self.shape[::-1]
+        return Lazy(shape, lambda index: self.read(_per_axis(index, shape)[::-1]).T)
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(array.get_shape() if hasattr(array, "get_shape") else np.shape(array))
+
+
+def lazy(array: Any) -> Lazy:
+    """For anything that has a shape and can be sliced."""
+    sliceable = np.asarray(array) if isinstance(array, list) else array
+    return Lazy(shape_of(array), lambda index: np.asarray(sliceable[index]))
+
+
+def stacked(layers: Sequence[Lazy]) -> Lazy:
+    """With a new first axis. It takes one slice for each axis."""
+    return Lazy(
+        (len(layers), *layers[0].shape),
+        lambda index: np.stack([layer[index[1:]] for layer in layers[index[0]]]),
+    )
+
+
+def split_to(array: Lazy, shape: tuple[int, ...]) -> Lazy:
+    """With its axes split into those of `shape`, or as it is if they cannot be. The result takes
+    one slice for each axis."""
+    groups = _groups(array.shape, shape)
+    if groups is None or shape == array.shape:
+        return array
+
+    def read(index: Any) -> np.ndarray:
+        # The first axis of each group says which stretch to read. The others are cut afterwards.
+        stretches, sizes, cuts = [], list(shape), list(index)
+        for first, *rest in groups:
+            start, stop, _ = index[first].indices(shape[first])
+            inner = math.prod(shape[axis] for axis in rest)
+            stretches.append(slice(start * inner, stop * inner))
+            sizes[first], cuts[first] = stop - start, slice(None)
+        return array[tuple(stretches)].reshape(sizes)[tuple(cuts)]
+
+    return Lazy(shape, read)
+
+
+def _groups(merged: tuple[int, ...], shape: tuple[int, ...]) -> list[list[int]] | None:
+    """For each axis of `merged`, the axes of `shape` that make it up."""
+    axes, groups = list(range(len(shape))), []
+    for size in merged:
+        group: list[int] = []
+        while axes and (not group or math.prod(shape[axis] for axis in group) < size):
+            group.append(axes.pop(0))
+        if not group or math.prod(shape[axis] for axis in group) != size:
+            return None
+        groups.append(group)
+    if not groups or any(shape[axis] != 1 for axis in axes):
+        return None
+    groups[-1] += axes
+    return groups
+
+
+def _per_axis(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if not all(part is ... or isinstance(part, slice | int | np.integer) for part in parts):
+        raise IndexError("A transposed array takes whole numbers and slices. Use np.asarray first.")
+    gap = parts.index(...) if ... in parts else len(parts)
+    before, after = parts[:gap], parts[gap + 1 :]
+    return (*before, *(slice(0, n) for n in shape[gap : len(shape) - len(after)]), *after)

@@ -1,6 +1,6 @@
 """Puts starting weights on the devices, each of which reads only its own slice."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,46 +10,51 @@ from flax import traverse_util
 
 from meshfit import trees
 from meshfit.checkpoints.checksums import checksums
-from meshfit.checkpoints.lazy import Lazy
+from meshfit.checkpoints.lazy import Lazy, shape_of
 from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
+from meshfit.model.lora import DOWN, UP
 
 
-def place_weights(weights: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-    """Reads `weights` into the layouts of `wanted`, and reports what does not correspond."""
+def flattened(weights: Any) -> dict[str, Any]:
+    """What `make_weights` returned, by name."""
     if not isinstance(weights, Mapping):
         raise UsageError(
             f"make_weights returned a {type(weights).__name__}. Return a dict from path to array."
         )
     flat = traverse_util.flatten_dict(dict(weights))
-    given = {"/".join(map(str, keys)): array for keys, array in flat.items()}
-    given = {n if n in wanted else n.replace(".", "/"): array for n, array in given.items()}
+    return {"/".join(map(str, keys)): array for keys, array in flat.items()}
+
+
+def by_path(given: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
+    """A name may have dots for slashes."""
+    return {n if n in paths else n.replace(".", "/"): array for n, array in given.items()}
+
+
+def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """Reads `given` into the layouts of `wanted`, and reports what does not correspond."""
     found = {name: array for name, array in given.items() if name in wanted}
     missing, unused = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
     if not found:
         raise UsageError(
             f"None of the starting weights ({some_of(given, 4)}) has a path of this model "
-            f"({some_of(wanted, 4)}). Rename them in make_weights."
+            f"({some_of(wanted, 4)}). Rename them in weight_names or make_weights."
         )
     if mismatched := [
-        f"{name} is {_shape(array)} but the model has {wanted[name].shape}"
+        f"{name} is {shape_of(array)} but the model has {wanted[name].shape}"
         for name, array in found.items()
-        if _shape(array) != wanted[name].shape
+        if shape_of(array) != wanted[name].shape
     ]:
         raise UsageError(
-            f"Starting weights of the wrong shape: {some_of(mismatched)}. In make_weights, "
-            "transpose them, or leave them out to have them initialised afresh."
+            f"Starting weights of the wrong shape: {some_of(mismatched)}. Transpose them in "
+            "weight_names, or leave them out in make_weights to have them initialised afresh."
         )
     notice(f"Starting from {len(found)} of the model's {len(wanted)} arrays.")
-    if missing:
+    if missing := [name for name in missing if name.rpartition("/")[2] not in (DOWN, UP)]:
         notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
     if unused:
         notice(f"Unused in the starting weights: {some_of(unused)}.")
     return _place_checked(found, wanted)
-
-
-def _shape(array: Any) -> tuple[int, ...]:
-    return tuple(array.get_shape() if hasattr(array, "get_shape") else np.shape(array))
 
 
 def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from meshfit.checkpoints import hub, steps, tensor_files
 from meshfit.checkpoints import record as records
-from meshfit.checkpoints import steps, tensor_files
 from meshfit.checkpoints.lazy import Lazy
 from meshfit.configs.errors import UsageError
 from meshfit.store import absolute, store_of
@@ -20,9 +20,11 @@ from meshfit.store import absolute, store_of
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arrays in a run directory, a checkpoint, an `.npz`, or safetensors, by name.
 
-    safetensors may be a file, an index of shards, or a folder of them. Each value has a `shape`
-    and can be sliced; nothing is read until then.
+    safetensors may be a file, an index of shards, a folder of them, or `hf://org/name`. Each value
+    has a `shape` and a `T`, and can be sliced; nothing is read until then.
     """
+    if str(path).startswith(hub.SCHEME):
+        return hub.read_address(str(path))
     found, given = absolute(path), epath.Path(path)
     if (found.parent.name, found.name) == ("checkpoints", "best") and not found.exists():
         found = found.parent / str(steps.find_step(found.parent, "best"))

@@ -15,8 +15,9 @@ from flax.core.scope import in_filter, union_filters
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit.configs.errors import UsageError
-from meshfit.model import constraints, linen_keys, linen_modes
+from meshfit.model import constraints, linen_keys, linen_modes, lora
 from meshfit.model import policy as policies
+from meshfit.model.linen_dense import DenseLayers, Path
 
 
 def from_linen(
@@ -53,6 +54,7 @@ class _Wrapped:
     results: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
     # Further streams that it draws from under a lifted transform, found as it does.
     lifted_streams: set[str] = dataclasses.field(default_factory=set)
+    dense: DenseLayers = dataclasses.field(default_factory=DenseLayers)
 
     def is_result(self, path: tuple[str, ...]) -> bool:
         return any(path[:i] in self.results for i in range(2, len(path) + 1))
@@ -200,6 +202,7 @@ class Linen(_Scope):
                     target, args, kwargs, self._is_in_eval_mode(target)
                 )
                 attributes |= modes
+                run = self._wrapped.dense.around(target, run)
             with policies.overridden(target, attributes):
                 return (
                     policy.call(target, name, run, given, named) if policy else run(*given, **named)
@@ -244,6 +247,23 @@ class Linen(_Scope):
                 break
             scope = vars(scope)[name]
         return scope.deterministic
+
+
+def dense_layers(model: Linen) -> dict[Path, tuple[nnx.Variable, lora.Matrix]]:
+    """The kernel of each linear layer."""
+    return {
+        path: (functools.reduce(getattr, place, model), matrix)
+        for path, matrix in model._wrapped.dense.matrices.items()
+        if (place := model._wrapped.places.get(("params", *path, "kernel")))
+    }
+
+
+def add_adapter(model: Linen, path: Path, parameters: dict[str, Any], scale: float) -> None:
+    """Linen's transforms slice and pass on these parameters as they do the layer's own."""
+    for name, parameter in parameters.items():
+        setattr(functools.reduce(getattr, path, model), name, parameter)
+        model._wrapped.places["params", *path, name] = (*path, name)
+    model._wrapped.dense.scales[path] = scale
 
 
 def _store(variable: nnx.Variable, path: tuple[str, ...], value: Any) -> None:

@@ -1,0 +1,202 @@
+"""Where a published model is: a folder, or a repository on the Hugging Face Hub at one commit."""
+
+import contextlib
+import contextvars
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from meshfit.checkpoints import tensor_files
+from meshfit.checkpoints.lazy import Lazy
+from meshfit.configs.errors import UsageError
+
+SCHEME = "hf://"
+CONFIG = "config.json"
+_ADDRESS = re.compile(
+    r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[^/\s]+))?(/(?P<file>[^@]+?))?/?", re.ASCII
+)
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class Revisions:
+    """The commit that each name stands for in one run, which a later push must not change."""
+
+    def __init__(self, recorded: Callable[[], Mapping[str, str]]) -> None:
+        self._recorded = recorded
+        self.used: dict[str, str] = {}
+
+    def of(self, name: str) -> str | None:
+        return self.used.get(name) or self._recorded().get(name)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _revisions.set(self)
+        try:
+            yield
+        finally:
+            _revisions.reset(token)
+
+
+_revisions: contextvars.ContextVar[Revisions | None] = contextvars.ContextVar(
+    "revisions", default=None
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    name: str
+    commit = None
+
+    def file(self, name: str) -> Path | None:
+        return path if os.path.lexists(path := Path(self.name, name)) else None
+
+    def files(self, patterns: Sequence[str]) -> dict[str, Path]:
+        found = (path for pattern in patterns for path in Path(self.name).glob(pattern))
+        return {str(path.relative_to(self.name)): path for path in found}
+
+    def weights(self) -> dict[str, Lazy]:
+        return tensor_files.read_folder(epath.Path(self.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    name: str
+    commit: str
+
+    def file(self, name: str) -> Path | None:
+        return _download(self.name, self.commit, name)
+
+    def files(self, patterns: Sequence[str]) -> dict[str, Path]:
+        with _explained(self.name, self.commit) as library:
+            folder = library.snapshot_download(
+                self.name, revision=self.commit, allow_patterns=list(patterns)
+            )
+        return Folder(folder).files(patterns)
+
+    def weights(self, file: str | None = None) -> dict[str, Lazy]:
+        """Downloads that file, or else the model's safetensors, and nothing more."""
+        if file and file.endswith(tensor_files.PICKLES):
+            raise UsageError(f"{file} is a pickle. {tensor_files.PICKLE_ADVICE}")
+        for name in [file] if file else (tensor_files.SINGLE, tensor_files.INDEX):
+            if (found := self.file(name)) is None:
+                continue
+            if not name.endswith(".json"):
+                return tensor_files.read_file(epath.Path(found))
+            for shard in sorted(set(tensor_files.read_index(epath.Path(found)).values())):
+                self.file(str(Path(name).parent / shard))
+            return tensor_files.read_shards(epath.Path(found))
+        with _explained(self.name, self.commit) as library:
+            for name in () if file else _PICKLES:
+                if library.file_exists(self.name, name, revision=self.commit):
+                    raise UsageError(
+                        f"{self.name} has only pickles ({name}). {tensor_files.PICKLE_ADVICE}"
+                    )
+        raise _no_file(self.name, file or tensor_files.SINGLE)
+
+
+Origin = Folder | Repository
+
+
+def find(name_or_folder: str | os.PathLike[str]) -> Origin:
+    """A folder that exists wins over a repository of the same name, as in `transformers`."""
+    text = os.fspath(name_or_folder)
+    if text.startswith(SCHEME):
+        return _open(text)[0]
+    folder = Path(text).expanduser()
+    if text and folder.is_dir():
+        return Folder(str(folder.resolve()))
+    address = _ADDRESS.fullmatch(text) if isinstance(name_or_folder, str) else None
+    if not address or address["file"] or folder.exists():
+        raise UsageError(
+            f"{text!r} is neither a folder nor a repository's name. Give the local folder that "
+            "has config.json, or a name such as 'org/name' or 'org/name@revision'."
+        )
+    return _open(text)[0]
+
+
+def read_address(address: str) -> dict[str, Lazy]:
+    repository, file = _open(address)
+    return repository.weights(file)
+
+
+def _open(address: str) -> tuple[Repository, str | None]:
+    parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
+    if not parts:
+        raise UsageError(
+            f"{address!r} is no address on the Hub. Write hf://org/name, and after it any "
+            "@revision and /file.safetensors."
+        )
+    name, revision, file = parts.group("name", "revision", "file")
+    key, revisions = f"{name}@{revision}" if revision else name, _revisions.get()
+    commit = (revisions and revisions.of(key)) or _commit(name, revision, file)
+    if revisions:
+        revisions.used[key] = commit
+    return Repository(name, commit), file
+
+
+def _commit(name: str, revision: str | None, file: str | None) -> str:
+    """The cache keeps each file under its commit, so this works offline too."""
+    is_weights = file and not file.endswith(tensor_files.PICKLES)
+    for one in [file] if file and is_weights else (CONFIG, tensor_files.INDEX, tensor_files.SINGLE):
+        if found := _download(name, revision, one):
+            return found.parents[one.count("/")].name
+    raise _no_file(name, file or f"{CONFIG} and no safetensors")
+
+
+def _no_file(name: str, file: str) -> UsageError:
+    return UsageError(
+        f"{name} has no {file}. Choose a repository in the format of transformers, or name a file "
+        f"of weights, as in init_from='hf://{name}/FILE.safetensors'."
+    )
+
+
+def _download(name: str, revision: str | None, file: str) -> Path | None:
+    """None if the repository has no such file."""
+    with _explained(name, revision) as library:
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):
+            known = library.try_to_load_from_cache(name, file, revision=revision)
+            if known is not None:  # What a commit lacks is cached too.
+                return Path(known) if isinstance(known, str) else None
+        with contextlib.suppress(library.errors.RemoteEntryNotFoundError):
+            return Path(library.hf_hub_download(name, file, revision=revision))
+    return None
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[Any]:
+    """Gives `huggingface_hub`, and turns its errors into ones with the fix."""
+    try:
+        import huggingface_hub
+        from huggingface_hub import errors
+    except ImportError:
+        raise UsageError(
+            f"Reading {name} from the Hub needs the hub extra: pip install 'meshfit[hub]'."
+        ) from None
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield huggingface_hub
+    except errors.GatedRepoError as error:
+        raise UsageError(
+            f"{name} is gated. Accept its terms on its page on the Hub, and then {log_in}."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UsageError(
+            f"{name} was not found, as a folder here or as a repository on the Hub. Check the "
+            f"name. If it is private, {log_in}."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(
+            f"{name} has no revision {revision}. Name a branch, tag or commit, as in {name}@main."
+        ) from error
+    except (OSError, errors.HTTPError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UsageError(
+            f"{name} is not in the cache, and cannot be fetched from the Hub ({cause:.200}). Check "
+            "the network, HF_HUB_OFFLINE, HF_TOKEN and the room in HF_HOME. Or run `hf download "
+            f"{name} --local-dir FOLDER` where there is a network, and give that folder."
+        ) from error

@@ -1,0 +1,1 @@
+"""Published models, in and out: the decoder, names of weights, adapters and export."""

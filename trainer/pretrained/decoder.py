@@ -1,0 +1,111 @@
+"""One decoder for Llama, Mistral, Qwen 2 and Qwen 3."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from meshfit import trees
+from meshfit.checkpoints.hub import Origin
+from meshfit.configs.errors import UsageError
+from meshfit.layers import Stack, cross_entropy
+from meshfit.pretrained import blocks, generating
+from meshfit.pretrained.architecture import Architecture, end_tokens, read_json
+from meshfit.pretrained.cache import Cache
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+class Decoder(nnx.Module):
+    """What `from_hub` returns."""
+
+    def __init__(self, size: Architecture, origin: Origin, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.size, self.origin = size, origin
+        # A vocabulary of an odd size is kept whole, rather than rule out tensor parallelism.
+        classes = "tensor" if size.vocabulary % 16 == 0 else None
+        fresh = nnx.with_partitioning(nnx.initializers.normal(size.deviation), (classes, None))
+        options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
+        with nnx.use_eager_sharding(False):
+            self.embed_tokens = nnx.Embed(
+                size.vocabulary, size.width, dtype=trees.wide(dtype), embedding_init=fresh, **options
+            )
+            self.layers = Stack(
+                lambda rngs: blocks.DecoderBlock(size, param_dtype=dtype, rngs=rngs),
+                size.layers,
+                rngs=rngs,
+            )
+            self.norm = nnx.RMSNorm(size.width, epsilon=size.epsilon, **options)
+            if not size.is_tied:
+                self.lm_head = blocks.linear(
+                    size.width, size.vocabulary, ("fsdp", classes), False, size=size, **options
+                )
+
+    def __call__(self, tokens: Any, positions: Any = None, segments: Any = None) -> jax.Array:
+        """The logits of the next token, with the axes (batch, length, vocabulary)."""
+        return self.head(self.features(tokens, positions, segments))
+
+    def features(self, tokens: Any, positions: Any = None, segments: Any = None) -> jax.Array:
+        """The last layer's normalised result, for a head of your own."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
+            raise UsageError(
+                f"The decoder got tokens of {tokens.dtype}{list(tokens.shape)}. Give it integers "
+                "with the axes (batch, length)."
+            )
+        positions = jnp.arange(tokens.shape[1]) if positions is None else jnp.asarray(positions)
+        segments = None if segments is None else jnp.asarray(segments)
+        return self._run(tokens, jnp.broadcast_to(positions, tokens.shape), segments, None)[0]
+
+    def head(self, features: jax.Array) -> jax.Array:
+        return self.embed_tokens.attend(features) if self.size.is_tied else self.lm_head(features)
+
+    def losses(self, batch: Mapping[str, Any]) -> jax.Array:
+        """The loss of each of `batch["targets"]`, from its `inputs` and any `positions` and
+        `segments`. It is 0 for a negative target, and in segment 0, which is padding."""
+        if not (isinstance(batch, Mapping) and {"inputs", "targets"} <= batch.keys()):
+            got = f"the fields {list(batch)}" if isinstance(batch, Mapping) else "no dict"
+            raise UsageError(
+                f"losses got {got}. Give it a batch with 'inputs' and 'targets', as "
+                "meshfit.data.chat and from_tokens make."
+            )
+        segments = batch.get("segments")
+        features = self.features(batch["inputs"], batch.get("positions"), segments)
+        losses = cross_entropy(self.head, features, batch["targets"])
+        return losses if segments is None else jnp.where(jnp.asarray(segments) == 0, 0, losses)
+
+    def generate(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 0,
+        seed: int = 0,
+        stop: int | Sequence[int] | None = None,
+    ) -> list[list[int]]:
+        """For each list of tokens, the new ones, up to and including the first that is in `stop`.
+
+        `stop` is by default the model's end tokens. With `temperature=0` each token is the
+        likeliest. On several hosts, all must make the same call.
+        """
+        if stop is None:
+            file = self.origin.file(GENERATION_CONFIG)
+            stop = (file and end_tokens(read_json(file), self.origin.name)) or self.size.ends
+            stop = [token for token in stop if token < self.size.vocabulary]
+        return generating.generate(self, _advance, prompts, max_new_tokens, temperature, seed, stop)
+
+    def _run(self, tokens: Any, positions: Any, segments: Any, cache: Cache | None) -> Any:
+        x = self.embed_tokens(tokens)
+        if self.size.padding is not None:  # As in PyTorch, looking it up does not train its row.
+            x = jnp.where((tokens == self.size.padding)[..., None], jax.lax.stop_gradient(x), x)
+        flow = blocks.Flow(x, jnp.zeros(tokens.shape[:1], jnp.int32), cache)
+        flow = self.layers(flow, blocks.rotation(self.size, positions), segments)
+        return self.norm(flow.hidden), flow.cache
+
+
+def _advance(model: Decoder, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    """The features of the last of some more tokens."""
+    positions = cache.slot + jnp.arange(tokens.shape[1]) - cache.first[:, None]
+    features, cache = model._run(tokens, jnp.maximum(positions, 0), None, cache)
+    return features[:, -1], cache._replace(slot=cache.slot + tokens.shape[1])

@@ -1,0 +1,148 @@
+"""Generation as one compiled call. Lengths are data, so only the cache's size makes a new one."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from meshfit.configs import values
+from meshfit.configs.errors import UsageError
+from meshfit.pretrained.cache import Cache
+
+# Prompts are read this many tokens at a time.
+_CHUNK = 32
+# The cache has this many slots, or the next power of two that is enough.
+_FEWEST_SLOTS = 256
+MOST_TOKENS = 2**20
+_ROW_AXES = ("replica", "data", "experts")
+
+
+class _Request(NamedTuple):
+    tokens: Any  # With the axes (row, slot). Every prompt ends just before `start`.
+    first: Any
+    start: Any
+    end: Any
+    stops: Any  # A bool for each token of the vocabulary.
+    temperature: Any
+    seed: Any
+
+
+def generate(
+    model: Any,
+    advance: Callable[..., Any],
+    prompts: Iterable[Any],
+    count: int,
+    temperature: float,
+    seed: int,
+    stop: Any,
+) -> list[list[int]]:
+    """`advance(model, tokens, cache)` gives the last token's features, and the new cache."""
+    vocabulary = model.embed_tokens.embedding.shape[0]
+    count = _read("max_new_tokens", count, values.whole(0, MOST_TOKENS))
+    temperature = _read("temperature", temperature, values.number(zero=True))
+    seed = _read("seed", seed, values.whole(0, 2**32 - 1))
+    stop = _read("stop", stop, values.several(values.whole(0, vocabulary - 1)))
+    graph, state = nnx.split(model)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
+        raise UsageError(
+            "generate cannot be traced. Call it on trainer.model, outside loss and outputs."
+        )
+    given = [_checked(prompt, index, vocabulary) for index, prompt in enumerate(prompts)]
+    if not (given and count):
+        return [[] for _ in given]
+
+    sharding = model.embed_tokens.embedding.get_value().sharding
+    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
+    shards = math.prod(mesh.shape.get(axis, 1) for axis in _ROW_AXES) if mesh else 1
+    start = -(-max(map(len, given)) // _CHUNK) * _CHUNK
+    slots = max(_FEWEST_SLOTS, 1 << (start + count - 1).bit_length())
+    tokens = np.zeros((-(-len(given) // shards) * shards, slots), np.int32)
+    first = np.full(len(tokens), start, np.int32)
+    for row, prompt in enumerate(given):
+        first[row] = start - len(prompt)
+        tokens[row, first[row] : start] = prompt
+    ends = np.int32(start), np.int32(start + count)
+    stops = np.isin(np.arange(vocabulary), stop)
+    request = _Request(tokens, first, *ends, stops, np.float32(temperature), np.uint32(seed))
+    new = np.asarray(_complete(graph, advance, mesh, state, request))[:, start : start + count]
+    return [row[row >= 0].tolist() for row in new[: len(given)]]
+
+
+def _read(name: str, value: Any, reader: values.Reader) -> Any:
+    try:
+        return reader(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"generate: {name}={value!r} must be {error}.") from None
+
+
+def _checked(prompt: Any, index: int, vocabulary: int) -> np.ndarray:
+    tokens = np.asarray(prompt)
+    if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "iu":
+        raise UsageError(
+            f"generate: prompt {index} is {prompt!r:.60}. Give a list of prompts, each a list of "
+            "at least one token, as in generate([tokenizer.encode(text)], 20)."
+        )
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        raise UsageError(
+            f"generate: prompt {index} has the token {outside[0]}, but the vocabulary has "
+            f"{vocabulary}. Use the model's own tokenizer."
+        )
+    return tokens
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _complete(graph: Any, advance: Any, mesh: Mesh | None, state: Any, request: _Request) -> Any:
+    """`request.tokens` with the new ones, which are -1 after a row has stopped."""
+    size, (rows, slots) = nnx.merge(graph, state).size, request.tokens.shape
+
+    def model() -> Any:
+        return nnx.merge(graph, state, copy=True)  # Flax ties each copy to the loop it is made in.
+
+    def read(index: jax.Array, before: Any) -> Any:
+        chunk = jax.lax.dynamic_slice_in_dim(request.tokens, index * _CHUNK, _CHUNK, 1)
+        return advance(model(), chunk, before[1])
+
+    def write(before: Any) -> Any:
+        tokens, is_done, features, cache = before
+        token = _choose(model().head(features), cache.slot - request.start, request)
+        tokens = tokens.at[:, cache.slot].set(jnp.where(is_done, -1, token))
+        return tokens, is_done | request.stops[token], *advance(model(), token[:, None], cache)
+
+    dtype = model().embed_tokens.dtype
+    empty = jnp.zeros((size.layers, rows, size.key_heads, slots, size.depth), dtype)
+    if mesh:
+        is_split = "tensor" in mesh.shape and size.key_heads % mesh.shape["tensor"] == 0
+        row_axes = tuple(axis for axis in _ROW_AXES if axis in mesh.shape)
+        empty = _laid_out(empty, mesh, None, row_axes, "tensor" if is_split else None)
+    start = jnp.zeros((rows, size.width), dtype), Cache(empty, empty, request.first, jnp.int32(0))
+    features, cache = jax.lax.fori_loop(0, request.start // _CHUNK, read, start)
+    tokens, *_ = jax.lax.while_loop(
+        lambda now: (now[3].slot < request.end) & ~now[1].all(),
+        write,
+        (jnp.full((rows, slots), -1), request.first == request.start, features, cache),
+    )
+    return _laid_out(tokens, mesh) if mesh else tokens
+
+
+def _laid_out(array: jax.Array, mesh: Mesh, *axes: Any) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*axes)))
+
+
+def _choose(logits: jax.Array, step: jax.Array, request: _Request) -> jax.Array:
+    """A draw follows from the seed, the row and the step, so no layout or padding changes it."""
+
+    def draw(row: jax.Array, logits: jax.Array) -> jax.Array:
+        key = functools.reduce(jax.random.fold_in, (row, step), jax.random.key(request.seed))
+        return jax.random.categorical(key, (logits - logits.max()) / request.temperature)
+
+    return jax.lax.cond(
+        request.temperature > 0,
+        lambda: jax.vmap(draw)(jnp.arange(len(logits)), logits),
+        lambda: logits.argmax(-1),
+    )

@@ -51,7 +51,8 @@ def wide(strategy, width=4096, depth=4, **changes):
 
 
 def example(name, **changes):
-    config = meshfit.load_config(EXAMPLES / f"{name}.py")
+    file, colon, variant = name.partition(":")
+    config = meshfit.load_config(f"{EXAMPLES / file}.py{colon}{variant}")
     config.update({"workdir": None, **changes})
     return config.trainer(config)
 
@@ -95,11 +96,7 @@ def peak(lowered, topology):
 def estimate_and_peak(trainer, topology):
     """For the config as it is."""
     planner = Planner(engine_of(trainer).subject(), None, topology)
-    (estimate,) = (
-        c.peak_bytes
-        for c in planner.candidates()
-        if (c.way, c.microbatches, c.remat) == planner.own
-    )
+    (estimate,) = (c.peak_bytes for c in planner.candidates() if c.choices == planner.own)
     return estimate, peak(lowered_step(trainer, topology), topology)
 
 

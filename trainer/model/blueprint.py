@@ -79,6 +79,7 @@ class Blueprint:
         self.parameters = self._of_kind(Kind.PARAMETER)
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
+        self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
         frozen = select(freeze, self.parameters, "freeze")
         self.trainable = [
             name
@@ -107,6 +108,10 @@ class Blueprint:
             for name in self._of_kind(Kind.STATISTIC)
             if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
         ]
+
+    @property
+    def statistics_outside_stacks(self) -> list[str]:
+        return [name for name in self.statistics if self.slots[name].layer_axis is None]
 
     def _describe(self, model: Any) -> Arrays:
         if not isinstance(model, nnx.Module):

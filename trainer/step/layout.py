@@ -6,9 +6,10 @@ import warnings
 import jax
 
 from meshfit import trees
-from meshfit.configs.errors import some_of
+from meshfit.configs.errors import UsageError, some_of
 from meshfit.model.blueprint import Blueprint
 from meshfit.model.state import State
+from meshfit.step import offloading
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
 from meshfit.strategies.splits import check_own_axes
 from meshfit.units import format_bytes
@@ -28,25 +29,30 @@ def describe(blueprint: Blueprint, name: str, role: Role) -> ArrayInfo:
     return ArrayInfo(name, slot.shape, slot.dtype, role, *axes)
 
 
-def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy) -> State:
-    """`shapes`, with the strategy's sharding on every array."""
+def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bool) -> State:
+    """`shapes`, with the strategy's sharding on every array. `offload` is for the optimizer's."""
+    if offload and strategy.axis_name:
+        raise UsageError(
+            f"offload='optimizer' is not supported by {type(strategy).__name__}, which maps the "
+            "step over devices. Use strategy.name='jit', 'zero1' or 'fsdp'."
+        )
     parameters = [describe(blueprint, name, "parameter") for name in blueprint.parameters]
     strategy.check(parameters)
     check_own_axes(strategy, parameters)
 
     def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        field, *keys = name.split("/")
+        field = name.partition("/")[0]
         sharding = strategy.replicated
         if field in _ROLES and not trees.is_key(shape):
-            # Optax keeps its moments in trees shaped like the parameters.
-            tails = ("/".join(keys[i:]) for i in range(len(keys)))
-            owner = next((tail for tail in tails if tail in blueprint.slots), None)
+            owner = trees.owner_of(name, blueprint.slots)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
             if owner and blueprint.slots[owner].shape == shape.shape:
                 array = dataclasses.replace(describe(blueprint, owner, array.role), dtype=shape.dtype)
             elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
                 array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
             sharding = strategy.sharding(array)
+            if offload and field == "opt_state" and offloading.movable(shape):
+                sharding = offloading.on_host(sharding)
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
     return trees.map_named(place, shapes)

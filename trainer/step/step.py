@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
-from meshfit.step import norms, reports, wrapped
+from meshfit.step import norms, offloading, reports, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import Gradients, gradients, normalise
 from meshfit.step.keys import Purpose, random_key
@@ -33,6 +33,7 @@ class Step:
     def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
         config = self.objective.config
+        stored, state = state, offloading.fetched(state)
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes({}, {}, {}), {}
         for part in self.parts:
@@ -48,7 +49,8 @@ class Step:
         def updated(old: State) -> State:
             return commit(self.objective, old, done.then(pending(old)))
 
-        new = self._only_if(~(bad | state.halted), updated, state)
+        sound = ~(bad | state.halted)
+        new = offloading.in_turns(functools.partial(self._only_if, sound, updated), stored, sound)
 
         halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
         rates = [_rates(part, state, new) for part in self.parts]

@@ -1,5 +1,6 @@
 """Checks a whole config before anything is built."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +57,9 @@ def validate(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
             "offload='activations' moves the inputs of rematerialised blocks, but remat names "
             "none. Set remat to your block's class, or leave 'activations' out."
         )
+    for name in ("lora.alpha", "lora.targets", "lora.train"):
+        if result[name] and not result.lora.rank:
+            warnings.warn(f"{name} has no effect until lora.rank is set.", stacklevel=1)
     devices = result.strategy.devices
     if len(set(devices)) < len(devices):
         raise UsageError(f"strategy.devices={devices} repeats a device. Name each one once.")

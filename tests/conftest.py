@@ -12,6 +12,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
 # Most of the suite's time is compiling, and many tests compile the same programs.
 os.environ.setdefault(
@@ -73,11 +74,21 @@ def small_fashion(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def distilgpt2():
+def _downloaded(name):
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+        hf_hub_download(name, "model.safetensors")
     except (OSError, RuntimeError) as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
+
+
+@pytest.fixture
+def distilgpt2():
+    return _downloaded("distilbert/distilgpt2")
+
+
+@pytest.fixture
+def smollm2():
+    return _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")

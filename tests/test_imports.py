@@ -10,7 +10,7 @@ FLOORS = [
     ["trees", "units", "console", "store", "configs"],
     ["model", "metrics", "cluster", "strategies"],
     ["step", "data", "checkpoints", "layers"],
-    ["planning", "diagnosis", "reporting"],
+    ["planning", "diagnosis", "reporting", "pretrained"],
     ["engine"],
     ["loop"],
     ["trainer", "callbacks", "__init__"],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from meshfit.metrics.mean import Mean
     from meshfit.model.context import Context
     from meshfit.model.linen import from_linen
+    from meshfit.pretrained.published import from_hub
     from meshfit.reporting.writers import Writer
     from meshfit.step.phases import Phase
     from meshfit.trainer import Trainer, plan, verify
@@ -32,6 +33,7 @@ __all__ = [
     "callbacks",
     "data",
     "default_config",
+    "from_hub",
     "from_linen",
     "initialize",
     "layers",
@@ -56,6 +58,7 @@ _MODULES = {
     "UsageError": "configs.errors",
     "Writer": "reporting.writers",
     "default_config": "configs",
+    "from_hub": "pretrained.published",
     "from_linen": "model.linen",
     "initialize": "cluster.joining",
     "load_config": "configs",

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import jax
@@ -11,7 +10,6 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.checkpoints.export import export
 from meshfit.checkpoints.weights import read_weights
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster.joining import initialize
@@ -31,6 +29,7 @@ from meshfit.model.context import Context
 from meshfit.model.state import State
 from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
+from meshfit.pretrained import exporting
 from meshfit.reporting.writers import Writer
 from meshfit.step.phases import Phase
 from meshfit.strategies.layouts import Widths
@@ -89,6 +88,13 @@ class Trainer:
         Not traced, and skipped on a resume. The default reads `config.init_from`.
         """
         return read_weights(self.config.init_from) if self.config.init_from else None
+
+    def weight_names(self) -> Mapping[str, str] | None:
+        """Our path to the published name, for `init_from` and export.
+
+        `{i}` stands for a layer, listed or stacked, and a final `.T` transposes, as in
+        `{"blocks/{i}/up/kernel": "layers.{i}.up.weight.T"}`. Other paths keep their names.
+        """
 
     def after_update(self, model: Any, ctx: Context) -> None:
         """Traced, once per update. It may write any variable, parameters included."""
@@ -223,10 +229,14 @@ def at_step(trainer: T, step: int | str) -> T:
     return trainer
 
 
-def export_model(trainer: Trainer, out: Path) -> int:
-    """Returns the number of arrays written."""
-    program = engine_of(trainer).program
-    return export(program.evaluation_arrays(trainer.state), out, program.strategy.replicated)
+def export_model(trainer: Trainer, request: exporting.Request) -> str:
+    """Returns what was written, in words."""
+    engine = engine_of(trainer)
+    now, build = engine.progress, engine.build
+    with engine.working():
+        return exporting.export(
+            request, build.assembly, build.program, now.state, now.config, engine.example
+        )
 
 
 def trainer_class(config: ConfigDict, advice: str) -> type[Trainer]:

@@ -1,39 +1,191 @@
-"""Writes a model's arrays as safetensors."""
+"""Writes what is exported, whole or not at all. Every host calls these, and the lead writes."""
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
+from etils import epath
 from jax.sharding import NamedSharding
 
-from meshfit import trees
+from meshfit.checkpoints.tensor_files import INDEX, SINGLE
 from meshfit.cluster import hosts
-from meshfit.configs.errors import UsageError
+from meshfit.configs.errors import UsageError, some_of
+
+SHARD_BYTES = 2 * 2**30
+# Lists a folder's files, which are all that a later export replaces.
+MANIFEST = "meshfit_export.json"
 
 
-def export(arrays: Mapping[str, jax.Array], out: Path, replicated: NamedSharding) -> int:
-    """Returns the number of arrays written. They pass through the lead host's memory."""
-    import safetensors.numpy
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """An array to write, which is still on the devices."""
 
-    gather = jax.jit(lambda x: x, out_shardings=replicated)
-    on_host = {}
-    for name, array in arrays.items():
-        if not trees.is_key(array):
-            whole = array if array.is_fully_addressable else gather(array).block_until_ready()
-            if hosts.is_lead():
-                on_host[name] = np.asarray(whole, order="C")
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    # Every host must call it, since it may gather.
+    fetch: Callable[[], np.ndarray]
 
-    def write() -> int:
-        partial = out.with_name(f".{out.name}.partial")
+    def read(self) -> np.ndarray:
+        given = self.fetch().reshape(self.shape)
+        with np.errstate(over="ignore"):
+            array = np.asarray(given, self.dtype, order="C")
+        if array.dtype != given.dtype and np.isinf(array).sum() > np.isinf(given).sum():
+            raise UsageError(f"{self.name} does not fit {self.dtype}. Use --dtype bfloat16.")
+        return array
+
+
+def to_host(array: jax.Array, replicated: NamedSharding, layer: int | None = None) -> np.ndarray:
+    """The whole of an array, or of one layer. It goes by way of a copy, since JAX would keep what
+    it has sent to the host for as long as the original lives."""
+    return np.asarray(_gather(array, layer if layer is None else np.int32(layer), replicated))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _gather(array: jax.Array, layer: Any, replicated: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
+
+
+def on_the_lead(pieces: Sequence[Piece]) -> dict[str, np.ndarray]:
+    arrays = ((piece.name, piece.read()) for piece in pieces)
+    return {name: array for name, array in arrays if hosts.is_lead()}
+
+
+def save_arrays(arrays: dict[str, np.ndarray], file: Path, **metadata: str) -> None:
+    file.touch()
+    mode = file.stat().st_mode
+    safetensors.numpy.save_file(arrays, file, metadata or None)
+    file.chmod(mode)  # safetensors leaves a file that only its owner can read.
+
+
+def _on_lead(out: object, function: Callable[[], Any]) -> None:
+    def explained() -> None:
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            safetensors.numpy.save_file(on_host, partial)
-            partial.replace(out)
+            function()
         except (OSError, safetensors.SafetensorError) as error:
-            if partial.is_file():
-                partial.unlink()
             raise UsageError(f"--out {out} cannot be written: {error}") from None
-        return len(on_host)
 
-    return hosts.from_lead(write)
+    hosts.from_lead(explained)
+
+
+def write_file(out: str, write: Callable[[Path], Any]) -> None:
+    """`write` is given a local file, which then takes the place of `out`."""
+
+    def upload() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            write(local := Path(folder, "export"))
+            epath.Path(local).copy(out, overwrite=True)
+
+    def replace() -> None:
+        file = Path(out).expanduser().resolve()
+        partial = file.with_name(f".{file.name}.partial")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write(partial)
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    _on_lead(out, upload if "://" in out else replace)
+
+
+class Draft:
+    """A folder that is being filled, beside the one that it will replace."""
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self._partial = out.with_name(f".{out.name}.partial")
+        self._previous = out.with_name(f".{out.name}.previous")
+
+    def add_json(self, name: str, content: Any) -> None:
+        text = json.dumps(content, indent=2) + "\n"
+        _on_lead(self.out, lambda: (self._partial / name).write_text(text))
+
+    def add_copy(self, name: str, file: Path) -> None:
+        def copy() -> None:
+            (self._partial / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, self._partial / name)
+
+        _on_lead(self.out, copy)
+
+    def add_arrays(self, name: str, pieces: Sequence[Piece]) -> None:
+        arrays = on_the_lead(pieces)
+        _on_lead(self.out, lambda: save_arrays(arrays, self._partial / name, format="pt"))
+
+    def add_shards(self, pieces: Sequence[Piece]) -> None:
+        """The host holds one shard at a time."""
+        sizes = [math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces]
+        shards, room = list[list[Piece]](), 0
+        for piece, size in zip(pieces, sizes, strict=True):
+            if size > room or not shards:
+                shards.append([])
+                room = SHARD_BYTES
+            shards[-1].append(piece)
+            room -= size
+        if len(shards) == 1:
+            return self.add_arrays(SINGLE, pieces)
+        files = {}
+        for number, shard in enumerate(shards, 1):
+            self.add_arrays(file := f"model-{number:05}-of-{len(shards):05}.safetensors", shard)
+            files |= {piece.name: file for piece in shard}
+        self.add_json(INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": files})
+
+    def _begin(self) -> None:
+        if self._previous.exists():  # An export was killed as it took the place of another.
+            self._retire() if self.out.exists() else self._previous.rename(self.out)
+        held = sorted(os.listdir(self.out)) if self.out.exists() else []
+        if held and not _written_in(self.out):
+            raise UsageError(
+                f"--out {self.out} has files that are not from an export ({some_of(held, 3)}), and "
+                "meshfit does not replace those. Give a new folder."
+            )
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir(parents=True)
+
+    def _finish(self) -> None:
+        if self.out.exists():
+            self.out.rename(self._previous)
+        try:
+            self._partial.rename(self.out)
+        finally:
+            if self._previous.exists():
+                self._retire() if self.out.exists() else self._previous.rename(self.out)
+
+    def _retire(self) -> None:
+        """Deletes the earlier export, but for what the user has added, such as a model card."""
+        written = _written_in(self._previous)
+        for name in set(os.listdir(self._previous)) - written:
+            (self._previous / name).replace(self.out / name)
+        shutil.rmtree(self._previous.rename(self._partial))
+
+
+def _written_in(folder: Path) -> set[str]:
+    try:
+        return {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+
+@contextlib.contextmanager
+def drafted(out: Path, about: dict[str, Any]) -> Iterator[Draft]:
+    draft = Draft(out)
+    _on_lead(out, draft._begin)
+    try:
+        yield draft
+        files = sorted(os.listdir(draft._partial)) if hosts.is_lead() else []
+        draft.add_json(MANIFEST, about | {"files": files})
+        _on_lead(out, draft._finish)
+    finally:
+        if hosts.is_lead():
+            shutil.rmtree(draft._partial, ignore_errors=True)

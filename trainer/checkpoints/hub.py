@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from etils import epath
 
 from meshfit.checkpoints import tensor_files
 from meshfit.checkpoints.lazy import Lazy
+from meshfit.checkpoints.lines import read_lines
 from meshfit.configs.errors import UsageError
 
 SCHEME = "hf://"
@@ -26,12 +27,14 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 class Revisions:
     """The commit that each name stands for in one run, which a later push must not change."""
 
-    def __init__(self, recorded: Callable[[], Mapping[str, str]]) -> None:
-        self._recorded = recorded
+    def __init__(self, starts: epath.Path | None) -> None:
+        self._starts = starts
         self.used: dict[str, str] = {}
 
     def of(self, name: str) -> str | None:
-        return self.used.get(name) or self._recorded().get(name)
+        starts = read_lines(self._starts) if self._starts and name not in self.used else []
+        known = [self.used, *(start.get("revisions", {}) for start in starts)]
+        return next((commits[name] for commits in known if name in commits), None)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -117,6 +120,16 @@ def find(name_or_folder: str | os.PathLike[str]) -> Origin:
             "has config.json, or a name such as 'org/name' or 'org/name@revision'."
         )
     return _open(text)[0]
+
+
+def around(weights: str) -> Origin | None:
+    """The model that some weights are part of, if they have a config beside them."""
+    if weights.startswith(SCHEME):
+        return _open(weights)[0]
+    path = Path(weights).expanduser()
+    folder = path if path.is_dir() else path.parent
+    is_a_run = (folder / "checkpoints").exists()  # Whose config.json is meshfit's own.
+    return Folder(str(folder.resolve())) if (folder / CONFIG).exists() and not is_a_run else None
 
 
 def read_address(address: str) -> dict[str, Lazy]:

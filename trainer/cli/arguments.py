@@ -11,7 +11,7 @@ _CONFIG_COMMANDS = {
     "evaluate": "Print the metrics of a checkpoint, one JSON line per split.",
     "verify": "Check that every strategy computes the same step. Exits 1 if not.",
     "plan": "Show what fits on a device, without allocating anything.",
-    "export": "Write a checkpoint's model as safetensors.",
+    "export": "Write a checkpoint's model, for transformers, peft or serving.",
 }
 
 
@@ -19,6 +19,22 @@ def _positive(text: str) -> int:
     if not text.isdigit() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
     return int(text)
+
+
+def _add_export_options(export: argparse.ArgumentParser) -> None:
+    export.add_argument("--out", required=True, metavar="PATH", help="a file, or a folder")
+    export.add_argument(
+        "--format",
+        choices=("safetensors", "hub", "adapter", "stablehlo"),
+        default="safetensors",
+        help="hub is a folder for transformers, and adapter one for peft",
+    )
+    export.add_argument(
+        "--only", action="append", default=[], metavar="PATTERN", help="the paths to write"
+    )
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="what floats are cast to"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
             "--step", default="latest", help="latest (default), best or a number"
         )
     made["evaluate"].add_argument("--split", action="append", help="default: every split but train")
-    made["export"].add_argument("--out", required=True, metavar="FILE.safetensors")
+    _add_export_options(made["export"])
     made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
     made["plan"].add_argument(
         "--topology", help="plan for devices that are not there, as in h100:2x8 or v5e:4x4"

@@ -79,15 +79,26 @@ def plan(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    out = Path(arguments.out).expanduser()
-    if out.suffix != ".safetensors":
-        raise UsageError(f"--out {out} must end in .safetensors, the format that export writes.")
+    out, kind = arguments.out, arguments.format
+    is_folder = kind in ("hub", "adapter")
+    if (kind == "safetensors") != out.endswith(".safetensors"):
+        raise UsageError(
+            f"--out {out} does not suit --format {kind}. Only the format safetensors writes a file "
+            "that ends in .safetensors; hub and adapter write a folder."
+        )
+    if "://" in out and (is_folder or not out.startswith("gs://")):
+        raise UsageError(
+            f"--out {out}: export writes to a disk, or a single file to gs://, where it appears "
+            "whole or not at all. Export to a disk, and upload that."
+        )
+    if arguments.only and kind == "stablehlo":
+        raise UsageError("--only does not apply to stablehlo, which has what outputs() uses.")
     trainer = _load_trainer(arguments)
     from meshfit.console import say
+    from meshfit.pretrained.exporting import Request
     from meshfit.trainer import export_model
 
-    count = export_model(trainer, out)
-    say(f"Wrote {count} arrays of step {trainer.step} to {out}.")
+    say(export_model(trainer, Request(out, kind, arguments.only, arguments.dtype)))
     return 0
 
 

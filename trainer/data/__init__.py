@@ -4,8 +4,10 @@ Arrays, and anything with `__len__` and `__getitem__`, are sources as they are. 
 make the other kinds.
 """
 
+from meshfit.data.conversations import chat
+from meshfit.data.packing import pack
 from meshfit.data.sources import from_stream, pad_to_buckets, transform
 from meshfit.data.tfds import from_tfds
 from meshfit.data.tokens import from_tokens
 
-__all__ = ["from_stream", "from_tfds", "from_tokens", "pad_to_buckets", "transform"]
+__all__ = ["chat", "from_stream", "from_tfds", "from_tokens", "pack", "pad_to_buckets", "transform"]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from meshfit import trees
+from meshfit.checkpoints.hub import Revisions
 from meshfit.cluster import hosts
 from meshfit.configs import reads
 from meshfit.configs.errors import UsageError
@@ -15,6 +16,7 @@ from meshfit.configs.validation import with_changes
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch
 from meshfit.model.blueprint import Blueprint
+from meshfit.pretrained.assembly import Assembly
 from meshfit.step import optimizers, phases
 from meshfit.step.coupling import COUPLING, couples_examples
 from meshfit.step.layout import warn_of_whole_arrays
@@ -39,6 +41,7 @@ class Build:
         self._total_steps = total_steps
         self._schedule = optimizers.make_schedule(self._config.optimizer, self._length)
         self._choose_layout = choose_layout
+        self.revisions = Revisions(snapshot.workdir.starts if snapshot.workdir else None)
         self._traced: dict[tuple[Any, str], Any] = {}
 
     def _length(self) -> int:
@@ -50,10 +53,13 @@ class Build:
         return optimizers.make_optimizer(self._config.optimizer, self._schedule)
 
     @functools.cached_property
+    def assembly(self) -> Assembly:
+        return Assembly(self.methods, self._config, self.revisions)
+
+    @functools.cached_property
     def recipe(self) -> Recipe:
-        config = self._config
-        blueprint = Blueprint(self.methods.make_model, config.seed, config.freeze, config.eval_mode)
-        return Recipe(self.methods, blueprint, self._parts(blueprint), config)
+        blueprint = self.assembly.blueprint
+        return Recipe(self.methods, blueprint, self._parts(blueprint), self._config)
 
     def _parts(self, blueprint: Blueprint) -> list[phases.Part]:
         options, methods = self._config.optimizer, self.methods

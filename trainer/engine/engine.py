@@ -256,8 +256,8 @@ class Engine:
                 held = progresses.moved(held, program)
             elif workdir:
                 held = progresses.restore(program, self.snapshot, self.loaded_step, tidy)
-            weights = self.build.methods.make_weights
-            self._progress = held or progresses.create(program, weights(), workdir)
+            weights = self.build.assembly.starting_weights
+            self._progress = held or progresses.create(program, weights(program.layout), workdir)
         return self._progress
 
     def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Report:

@@ -9,7 +9,6 @@ import jax
 
 from meshfit import trees
 from meshfit.checkpoints import restoring, steps
-from meshfit.checkpoints.placing import place_weights
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs.errors import UsageError, some_of
@@ -36,9 +35,8 @@ class Progress:
         return self.state.step.is_deleted()
 
 
-def create(program: Program, weights: Any, workdir: Workdir | None) -> Progress:
-    placed = {} if weights is None else place_weights(weights, program.layout.model_arrays())
-    return Progress(program.create(placed), weakref.ref(program), workdir)
+def create(program: Program, weights: Mapping[str, jax.Array], workdir: Workdir | None) -> Progress:
+    return Progress(program.create(weights), weakref.ref(program), workdir)
 
 
 def restore(

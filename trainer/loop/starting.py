@@ -68,6 +68,10 @@ def _survey(engine: Engine, example: Any) -> Survey:
         {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
         "Give every example the same fields, shapes and dtypes.",
     )
+    roll_call.require_agreement(
+        {f"the revision of {name}": commit for name, commit in engine.build.revisions.used.items()},
+        "Name one, as in org/name@commit.",
+    )
     facts = engine.build.survey(example)
     for split in engine.splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
@@ -112,6 +116,7 @@ def _announce(engine: Engine, per_call: int) -> None:
             step,
             changes=changes,
             auto=engine.build.choice,
+            revisions=engine.build.revisions.used,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
         )

@@ -65,7 +65,7 @@ class Blueprint:
         self,
         make_model: Callable[[nnx.Rngs], Any],
         seed: int,
-        freeze: Sequence[str] = (),
+        freeze: Sequence[str] | Callable[[list[str]], set[str]] = (),
         eval_mode: Sequence[str] = (),
     ) -> None:
         def initial_arrays() -> Arrays:
@@ -80,7 +80,8 @@ class Blueprint:
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
         self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
-        frozen = select(freeze, self.parameters, "freeze")
+        names = self.parameters
+        frozen = freeze(names) if callable(freeze) else select(freeze, names, "freeze")
         self.trainable = [
             name
             for name in self.parameters
@@ -88,7 +89,7 @@ class Blueprint:
         ]
         if not self.trainable:
             raise UsageError(
-                f"freeze={tuple(freeze)} leaves no parameter to train. Freeze less."
+                f"freeze={freeze} leaves no parameter to train. Freeze less."
                 if frozen
                 else "The model has no parameters to train. Wrap its weights in nnx.Param."
             )

@@ -54,6 +54,8 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
 
 
 def _matrix(module: Any) -> lora.Matrix | None:
+    if not isinstance(vars(module).get("kernel"), nnx.Param):
+        return None
     if isinstance(module, nnx.Linear):
         return lora.Matrix(1, 1)
     if isinstance(module, nnx.LinearGeneral) and not (module.batch_axis or module.dot_general_cls):

@@ -1,0 +1,129 @@
+"""Conversations as tokens, with weights that pick out what the assistant says."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshfit.configs.errors import UsageError, suggest
+from meshfit.data.sources import Source
+from meshfit.data.turns import Messages, Template
+from meshfit.data.whole import open_whole
+
+_FORM = "a list such as [{'role': 'user', 'content': ...}, {'role': 'assistant', 'content': ...}]"
+
+
+def chat(source: Any, tokenizer: Any, *, field: str = "messages") -> Source:
+    """Examples of `inputs`, `targets` and `weights`, through the tokenizer's own chat template.
+
+    Each example of `source` has a list of messages under `field`, and may have `tools`. The
+    weights are 1 where the target is the assistant's, its end of turn included, and 0 elsewhere.
+    """
+    if not getattr(tokenizer, "chat_template", None):
+        raise UsageError(
+            f"chat: this {type(tokenizer).__name__} has no chat template. Give a tokenizer from "
+            "transformers.AutoTokenizer for an instruction-tuned model, or set its chat_template."
+        )
+    if not getattr(tokenizer, "is_fast", False):
+        raise UsageError(
+            "chat needs to know where each token is in the text, which this tokenizer does not "
+            "tell. Load one that has a tokenizer.json."
+        )
+    conversations = Conversations(open_whole(source, "chat"), tokenizer, field)
+    conversations[0]  # Most mistakes are in every example.
+    return Source(conversations)
+
+
+class Conversations:
+    def __init__(self, source: Source, tokenizer: Any, field: str) -> None:
+        self._source, self._tokenizer, self._field = source, tokenizer, field
+        with _prefixed("chat"):
+            self._template = Template(tokenizer)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        example = self._source[index]
+        with _prefixed(f"chat, index {index}"):
+            messages, options = self._read(example)
+            text = self._template.render(messages, **options)
+            encoded = self._tokenizer(
+                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
+            weights = np.zeros(len(starts), np.float32)
+            for start, end in self._template.spans(text, messages, **options):
+                own = np.flatnonzero((ends > start) & (starts < end))
+                _require_whole_tokens(text, start, end, starts[own], ends[own])
+                weights[own] = 1
+        tokens = np.array(encoded["input_ids"], np.int32)
+        return {"inputs": tokens[:-1], "targets": tokens[1:], "weights": weights[1:]}
+
+    def _read(self, example: Any) -> tuple[Messages, dict[str, Any]]:
+        if not isinstance(example, Mapping):
+            raise UsageError(
+                f"the example is a {type(example).__name__}. Give a dict with {self._field!r}."
+            )
+        if self._field not in example:
+            raise UsageError(f"it has no field {self._field!r}. {suggest(self._field, example)}")
+        messages = _plain(example[self._field])
+        if not (isinstance(messages, list) and all(map(_is_message, messages))):
+            raise UsageError(f"{self._field!r} is {messages!r:.120}. It must be {_FORM}.")
+        roles = [message["role"] for message in messages]
+        if "assistant" not in roles:
+            raise UsageError(
+                f"the conversation has no assistant turn to learn from (its roles are "
+                f"{sorted(set(roles))}). Drop it, or give the answers the role 'assistant'."
+            )
+        if roles[0] == "assistant":
+            raise UsageError("the assistant speaks first. Put a system or user turn before it.")
+        tools = _plain(example.get("tools"))
+        return messages, {"tools": tools} if tools else {}
+
+    def digest(self) -> str:
+        """Changes with anything that changes the tokens. It is much cheaper than making them."""
+        tokenizer = self._tokenizer
+        settings = json.loads(tokenizer.backend_tokenizer.to_str())
+        settings |= {"truncation": None, "padding": None}  # Each call sets these anew.
+        about = [settings, tokenizer.chat_template, tokenizer.special_tokens_map]
+        about += [tokenizer.split_special_tokens, self._template.sample]
+        total = hashlib.sha256(repr(about).encode())
+        for index in range(len(self)):
+            with _prefixed(f"chat, index {index}"):
+                total.update(repr(self._read(self._source[index])).encode())
+        return total.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """A table gives every message every key, with None for those that it never had."""
+    if isinstance(value, Mapping):
+        kept = {key: x for key, x in value.items() if x is not None or key == "content"}
+        return {key: _plain(x) for key, x in kept.items()}
+    return [_plain(x) for x in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    return isinstance(message.get("content"), str | list) or "tool_calls" in message
+
+
+def _require_whole_tokens(text: str, start: int, end: int, starts: Any, ends: Any) -> None:
+    """A token may take in the space beside a turn, but no word of another."""
+    if not len(starts) or (text[starts[0] : start] + text[end : ends[-1]]).strip():
+        raise UsageError(
+            "a token spans two turns, so they cannot be told apart. Set tokenizer.chat_template to "
+            "one that puts a special token or a new line between them."
+        )
+
+
+@contextlib.contextmanager
+def _prefixed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from error.__cause__

@@ -1,0 +1,99 @@
+"""The user's model with its adapters, and where its starting weights come from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+from flax import nnx
+from ml_collections import ConfigDict
+
+from meshfit.checkpoints import hub, placing
+from meshfit.configs.patterns import select
+from meshfit.model.blueprint import Blueprint
+from meshfit.model.linear_layers import linear_layers, path_of
+from meshfit.model.lora import Matrix
+from meshfit.model.state import State
+from meshfit.pretrained import adapting, names, promises, published
+from meshfit.pretrained.architecture import Architecture
+from meshfit.pretrained.decoder import Decoder
+from meshfit.pretrained.names import Name
+
+
+class Methods(Protocol):
+    def make_model(self, rngs: nnx.Rngs) -> Any: ...
+    def make_weights(self) -> Any: ...
+    def weight_names(self) -> Any: ...
+
+
+class Assembly:
+    """It holds no arrays, and reads no weights until it is asked for them."""
+
+    def __init__(self, methods: Methods, config: ConfigDict, revisions: hub.Revisions) -> None:
+        self.config, self._methods, self._revisions = config, methods, revisions
+        # Each of these goes by a module's path, and is filled in as the model is traced.
+        self.decoders: dict[str, tuple[Architecture, hub.Origin]] = {}
+        self.matrices: dict[str, Matrix] = {}
+        self.adapted: list[str] = []
+        self._frozen: set[str] = set()
+        self._made: list[promises.Promise] = []
+
+        freeze: Sequence[str] | Callable[[list[str]], set[str]] = config.freeze
+        if config.lora.rank:
+            freeze = self._left_frozen
+        self.blueprint = Blueprint(self._make_model, config.seed, freeze, config.eval_mode)
+        stored = {*self.blueprint.parameters, *self.blueprint.variables}
+        self.shapes = {n: slot.shape for n, slot in self.blueprint.slots.items() if n in stored}
+        self.promised: dict[str, promises.Promise] = {}
+        if self._made:
+            self.promised = promises.by_path(self._made, self.blueprint.initial_arrays.trace())
+        self.own_names = names.resolve(methods.weight_names() or {}, self.shapes)
+
+    def _make_model(self, rngs: nnx.Rngs) -> Any:
+        with self._revisions.applied(), promises.taken() as self._made:
+            model = self._methods.make_model(rngs)
+        if not isinstance(model, nnx.Module):
+            return model  # For the blueprint to refuse.
+        modules = {path_of(*keys): module for keys, module in nnx.iter_modules(model)}
+        self.decoders = {p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Decoder)}
+        layers = linear_layers(model)
+        self.matrices = {path: layer.matrix for path, layer in layers.items()}
+        if self.config.lora.rank:
+            paths = [path_of(*keys) for keys, x in nnx.iter_graph(model) if isinstance(x, nnx.Param)]
+            self._frozen = select(self.config.freeze, paths, "freeze")
+            heads = [path_of(path, "lm_head") for path in self.decoders]
+            self.adapted = adapting.adapt(layers, heads, self.config, self._frozen)
+        return model
+
+    def _left_frozen(self, parameters: list[str]) -> set[str]:
+        return adapting.left_frozen(parameters, self.adapted, self.config, self._frozen)
+
+    def names_in(self, decoder: str) -> dict[str, Name]:
+        """The published name of each array of the decoder at that path."""
+        table = published.decoder_names(*self.decoders[decoder])
+        return {path_of(decoder, path): name for path, name in table.items()}
+
+    def given_weights(self) -> dict[str, Any] | None:
+        with self._revisions.applied():
+            weights = self._methods.make_weights()
+        return None if weights is None else placing.flattened(weights)
+
+    def origin_of_weights(self) -> hub.Origin | None:
+        """The repository or folder that `init_from` names."""
+        with self._revisions.applied():
+            return hub.around(self.config.init_from) if self.config.init_from else None
+
+    def starting_weights(self, layout: State) -> dict[str, jax.Array]:
+        """On the devices: what `make_weights` gives, and the published weights for the rest."""
+        given, layouts = self.given_weights(), layout.model_arrays()
+        if given is None and not self.promised:
+            return {}
+        if given:
+            table = {p: name for path in self.decoders for p, name in self.names_in(path).items()}
+            table = {path: name for path, name in table.items() if path in self.shapes}
+            given = names.renamed(given, table | self.own_names, self.shapes)
+            given = placing.by_path(given, self.shapes)
+            if not given.keys() & self.shapes.keys():
+                return placing.place_weights(given, layouts)  # Which refuses them.
+        given = given or {}
+        due = {path: promise for path, promise in self.promised.items() if path not in given}
+        return placing.place_weights(published.keep_promises(due, self.shapes) | given, layouts)

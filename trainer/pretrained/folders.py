@@ -1,0 +1,172 @@
+"""The folders that `transformers` and `peft` load."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+from meshfit.checkpoints import hub
+from meshfit.checkpoints.export import drafted
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.console import notice
+from meshfit.model.linear_layers import path_of
+from meshfit.pretrained import published
+from meshfit.pretrained.decoder import GENERATION_CONFIG
+from meshfit.pretrained.names import Name
+from meshfit.pretrained.pieces import Pieces
+
+_COMPANIONS = (
+    *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer.model*", "spiece.model", "sentencepiece.bpe.model", "preprocessor_config.json"),
+    *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """The part of the user's model that is the published one."""
+
+    paths: list[str]  # Without adapters.
+    names: dict[str, Name]
+    origin: hub.Origin | None  # Of its config and tokenizer.
+    is_decoder: bool
+
+
+def write_hub(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]) -> int:
+    model = _find_model(pieces, paths, out)
+    if model.origin is None:
+        raise UsageError(
+            "--format hub takes the config and the tokenizer from the model that the run began "
+            "with. Use meshfit.from_hub, or set init_from to hf://org/name or to a folder with "
+            "config.json. For the weights alone, use --format safetensors."
+        )
+    dtypes = {pieces.arrays[path].dtype for path in model.paths}
+    dtypes = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
+    # Rounding a merged kernel to 16 bits would lose much of what its adapter has learned.
+    is_uniform = len(dtypes) == 1 and not pieces.adapters.keys() & model.paths
+    dtype = pieces.dtype or (str(*dtypes) if is_uniform else "float32")
+    arrays = dataclasses.replace(pieces, dtype=dtype).named(model.paths, model.names, merge=True)
+    config = published.read_config(model.origin)
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
+    companions = model.origin.files(_COMPANIONS)
+    with drafted(out, about) as draft:
+        draft.add_json(hub.CONFIG, config)
+        for name, file in sorted(companions.items()):
+            draft.add_copy(name, file)
+        draft.add_shards(arrays)
+    return len(arrays)
+
+
+def write_adapter(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]) -> int:
+    assembly, model = pieces.assembly, _find_model(pieces, paths, out)
+    if not (kernels := [path for path in model.paths if path in pieces.adapters]):
+        raise UsageError(
+            "--format adapter needs a model that was trained with lora.rank, and this has no "
+            "adapters. Set the lora keys as they were in training, or use --format hub."
+        )
+    trained = [path for path in model.paths if path in assembly.blueprint.trainable]
+    layers = {path: _module_names(path, model.names) for path in [*kernels, *trained]}
+    targets = sorted(module for path in kernels for module in layers[path])
+    # peft replaces a module whole, unless it has an adapter.
+    whole = {module for path in trained for module in layers[path]} - {*targets}
+    kept = [
+        path
+        for path in model.paths
+        if path in trained or (path in model.names and {*_module_names(path, model.names)} & whole)
+    ]
+    arrays = [piece for path in kernels for piece in pieces.factors(path, model.names[path])]
+    for piece in pieces.named(kept, model.names, merge=False):
+        module, _, leaf = piece.name.rpartition(".")
+        inner = f"{module}.base_layer.{leaf}" if module in targets else piece.name
+        arrays.append(dataclasses.replace(piece, name=inner))
+    options, base = assembly.config.lora, _base(pieces, model)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if model.is_decoder else None,
+        "base_model_name_or_path": base and base.name,
+        "revision": base and base.commit,
+        "r": options.rank,
+        "lora_alpha": options.alpha or options.rank,
+        "target_modules": targets,
+        "fan_in_fan_out": not model.names[kernels[0]].is_transposed,
+        "modules_to_save": sorted(whole) or None,
+        "inference_mode": True,
+    }
+    if "model.embed_tokens" in whole and not any("lm_head" in path for path in model.paths):
+        config["ensure_weight_tying"] = True
+        table = next(piece for piece in arrays if piece.name == "model.embed_tokens.weight")
+        arrays.append(dataclasses.replace(table, name="lm_head.weight"))
+    arrays = [dataclasses.replace(x, name=f"base_model.model.{x.name}") for x in arrays]
+    companions = model.origin.files(_COMPANIONS) if model.origin else {}
+    with drafted(out, about) as draft:
+        draft.add_json("adapter_config.json", config)
+        for name, file in sorted(companions.items()):
+            draft.add_copy(name, file)
+        draft.add_arrays("adapter_model.safetensors", arrays)
+    return len(arrays)
+
+
+def _module_names(path: str, names: dict[str, Name]) -> list[str]:
+    if path not in names:
+        raise UsageError(
+            f"--format adapter needs the published name of {path}. List it in weight_names, or "
+            "leave it out with --only."
+        )
+    return [theirs.rpartition(".")[0] for theirs in names[path].theirs]
+
+
+def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
+    """The weights that the adapters were trained on top of."""
+    assembly = pieces.assembly
+    if base := assembly.origin_of_weights():
+        return base
+    if not assembly.config.init_from and assembly.promised.keys() >= {*model.paths}:
+        return model.origin
+    notice(
+        "The adapter names no base model, as the run did not begin from a published one. Load it "
+        "onto the same weights, or use --format hub."
+    )
+    return None
+
+
+def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
+    assembly = pieces.assembly
+    adapters = {path for pair in pieces.adapters.values() for path in pair}
+    own = [path for path in paths if path not in adapters]
+    tables = {decoder: assembly.names_in(decoder) for decoder in assembly.decoders}
+    found = [decoder for decoder, names in tables.items() if names.keys() & own]
+    if not found:
+        model = _Model(own, assembly.own_names, assembly.origin_of_weights(), False)
+    else:
+        trains = [d for d in found if any(_is_in(d, p) for p in assembly.blueprint.trainable)]
+        decoder, *others = trains or found
+        if others:
+            raise UsageError(
+                f"The model has several decoders: {some_of([decoder, *others])}. Choose one, as in "
+                f"--only {decoder}."
+            )
+        _require_as_published(pieces, decoder, own)
+        if left := [p for p in paths if p in assembly.blueprint.trainable and not _is_in(decoder, p)]:
+            notice(f"Left out, as they are not part of the decoder: {some_of(left)}.")
+        model = _Model(list(tables[decoder]), tables[decoder], assembly.decoders[decoder][1], True)
+    if any(x and x.name == str(out) for x in (model.origin, assembly.origin_of_weights())):
+        raise UsageError(f"--out {out} is the model that this run began with. Give a new folder.")
+    return model
+
+
+def _is_in(module: str, path: str) -> bool:
+    return not module or path.startswith(f"{module}/")
+
+
+def _require_as_published(pieces: Pieces, decoder: str, paths: list[str]) -> None:
+    shapes = published.decoder_shapes(*pieces.assembly.decoders[decoder])
+    expected = {path_of(decoder, path): shape for path, shape in shapes.items()}
+    held = {path: pieces.arrays[path].shape for path in paths if _is_in(decoder, path)}
+    if changed := [path for path in expected | held if expected.get(path) != held.get(path)]:
+        raise UsageError(
+            f"The decoder differs from its config in {some_of(changed, 3)}, so transformers would "
+            "not load it as it is here. Have --only name the whole decoder, and keep other layers "
+            "outside it. Or use --format safetensors."
+        )

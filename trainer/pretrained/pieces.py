@@ -1,0 +1,117 @@
+"""A trained model's arrays, under the names and in the shapes that they are exported with."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from meshfit import trees
+from meshfit.checkpoints.export import Piece, to_host
+from meshfit.checkpoints.lazy import shape_of
+from meshfit.configs.errors import UsageError
+from meshfit.model.linear_layers import path_of
+from meshfit.model.lora import DOWN, UP
+from meshfit.pretrained.adapting import scale_of
+from meshfit.pretrained.assembly import Assembly
+from meshfit.pretrained.names import Name
+
+
+@dataclasses.dataclass
+class Pieces:
+    assembly: Assembly
+    arrays: Mapping[str, jax.Array]
+    replicated: NamedSharding
+    dtype: str | None  # That floats are cast to.
+
+    @functools.cached_property
+    def adapters(self) -> dict[str, tuple[str, str]]:
+        """The paths of each adapter's two arrays, by that of its kernel."""
+        return {
+            path_of(layer, "kernel"): (path_of(layer, DOWN), path_of(layer, UP))
+            for layer in self.assembly.adapted
+        }
+
+    def named(self, paths: Iterable[str], names: Mapping[str, Name], merge: bool) -> list[Piece]:
+        """A path that `names` lacks keeps its name. With `merge`, kernels take in their adapters."""
+        pieces: dict[str, Piece] = {}
+        for path in paths:
+            name = names.get(path, Name((path,)))
+            shape, dtype = self._their_shape(path, name, names), self._dtype(path)
+            for index, theirs in enumerate(name.theirs):
+                if theirs in pieces:
+                    raise UsageError(
+                        f"weight_names gives the name {theirs} to {path} and to another array. "
+                        "Choose one of them with --only."
+                    )
+                layer = index if name.is_stacked else None
+                fetch = functools.partial(self._fetch, path, layer, shape, name, merge)
+                pieces[theirs] = Piece(theirs, shape, dtype, fetch)
+        return list(pieces.values())
+
+    def factors(self, kernel: str, name: Name) -> list[Piece]:
+        """A kernel's adapter, as `peft` names and shapes it."""
+        rank, pieces = self.assembly.config.lora.rank, []
+        for index, theirs in enumerate(name.theirs):
+            for letter, path, shape in zip(
+                "AB", self.adapters[kernel], ((-1, rank), (rank, -1)), strict=True
+            ):
+                size = math.prod(self.arrays[path].shape[name.is_stacked :]) // rank
+                flipped = tuple(size if n < 0 else n for n in reversed(shape))
+                layer = index if name.is_stacked else None
+                fetch = functools.partial(self._fetch, path, layer, flipped, _TRANSPOSED, False)
+                own = f"{theirs.removesuffix('.weight')}.lora_{letter}.weight"
+                pieces.append(Piece(own, flipped, self._dtype(path), fetch))
+        return pieces
+
+    def _dtype(self, path: str) -> Any:
+        own = self.arrays[path].dtype
+        return jnp.dtype(self.dtype) if self.dtype and jnp.issubdtype(own, jnp.floating) else own
+
+    def _fetch(self, path: str, layer: int | None, shape: Any, name: Name, merge: bool) -> Any:
+        array = to_host(self.arrays[path], self.replicated, layer)
+        if merge and path in self.adapters:
+            array = self._merged(array, path, layer)
+        return array.reshape(shape[::-1]).T if name.is_transposed else array
+
+    def _merged(self, kernel: np.ndarray, path: str, layer: int | None) -> np.ndarray:
+        down, up = (to_host(self.arrays[one], self.replicated, layer) for one in self.adapters[path])
+        layers, _, _ = self.assembly.matrices[path.rpartition("/")[0]].split(kernel.shape)
+        rank = down.shape[-1]
+        change = down.reshape(*layers, -1, rank) @ up.reshape(*layers, rank, -1)
+        change *= scale_of(self.assembly.config.lora)
+        return kernel.astype(trees.wide(kernel.dtype)) + change.reshape(kernel.shape)
+
+    def _their_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
+        """Undoes the splitting of axes, which a linear layer's own sizes tell."""
+        shape = self.arrays[path].shape[name.is_stacked :]
+        module, _, leaf = path.rpartition("/")
+        matrix, kernel = self.assembly.matrices.get(module), names.get(path_of(module, "kernel"))
+        if matrix and kernel and kernel.is_transposed and path in names:
+            if leaf == "bias" and len(shape) == matrix.outputs:
+                return (math.prod(shape),)
+            if leaf == "kernel" and len(shape) == matrix.inputs + matrix.outputs:
+                _, inputs, outputs = matrix.split(shape)
+                return math.prod(outputs), math.prod(inputs)
+        if not name.is_transposed:
+            return shape
+        if len(shape) == 2:
+            return shape[::-1]
+        if (original := self._given.get(name.theirs[0])) is None:
+            raise UsageError(
+                f"weight_names transposes {path} {shape}, and only the starting weights can say "
+                "how its axes merge into two. Set init_from to them."
+            )
+        return shape_of(original)
+
+    @functools.cached_property
+    def _given(self) -> Mapping[str, Any]:
+        return self.assembly.given_weights() or {}
+
+
+_TRANSPOSED = Name((), is_transposed=True)

@@ -1,0 +1,80 @@
+"""Stands in for published weights while `make_model` is traced.
+
+The traced program then shows where each one ends up, however the decoder is held, copied or cut.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from meshfit.checkpoints.hub import Origin
+from meshfit.configs.errors import UsageError
+from meshfit.pretrained.architecture import Architecture
+from meshfit.pretrained.names import Name
+
+_MARK = "published weight "
+
+
+@dataclasses.dataclass(frozen=True)
+class Promise:
+    origin: Origin
+    size: Architecture
+    name: Name
+
+
+_made: contextvars.ContextVar[list[Promise] | None] = contextvars.ContextVar("made", default=None)
+
+
+@contextlib.contextmanager
+def taken() -> Iterator[list[Promise]]:
+    made: list[Promise] = []
+    token = _made.set(made)
+    try:
+        yield made
+    finally:
+        _made.reset(token)
+
+
+def are_taken() -> bool:
+    return _made.get() is not None
+
+
+def make(promise: Promise, like: Any) -> jax.Array:
+    made = _made.get()
+    assert made is not None
+    made.append(promise)
+    return checkpoint_name(jnp.zeros(like.shape, like.dtype), f"{_MARK}{len(made) - 1}")
+
+
+def by_path(made: Sequence[Promise], traced: Any) -> dict[str, Promise]:
+    """`traced` is the function that made them, and returned arrays by path."""
+    jaxpr, held, unseen = traced.jaxpr.jaxpr, dict[int, Promise](), set(range(len(made)))
+    for equation in jaxpr.eqns:
+        kind = equation.primitive.name
+        used = [held[id(v)] for v in equation.invars if id(v) in held]
+        if kind == "name" and equation.params["name"].startswith(_MARK):
+            index = int(equation.params["name"].removeprefix(_MARK))
+            unseen.discard(index)
+            held[id(equation.outvars[0])] = made[index]
+        elif used and kind in ("convert_element_type", "copy"):
+            held[id(equation.outvars[0])] = used[0]
+        elif used:
+            raise UsageError(
+                f"make_model computes with {used[0].name.theirs[0]}, but published weights are "
+                "read only later, each device's slice alone. In make_model, put a fresh array or "
+                "layer in its place, and give its values in make_weights, from "
+                "meshfit.read_weights."
+            )
+    if unseen:
+        raise UsageError(
+            "make_model calls from_hub inside a JAX transform, such as jit. Call it directly: "
+            "meshfit traces make_model itself."
+        )
+    results = zip(sorted(traced.out_info), jaxpr.outvars, strict=True)
+    return {path: held[id(v)] for path, v in results if id(v) in held}

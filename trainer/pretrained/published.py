@@ -1,0 +1,125 @@
+"""`from_hub`: a decoder with the weights that were published for it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from meshfit.checkpoints import hub
+from meshfit.checkpoints.lazy import Lazy
+from meshfit.configs.errors import UsageError, some_of
+from meshfit.console import notice
+from meshfit.pretrained import names, promises
+from meshfit.pretrained.architecture import Architecture, architecture_of, read_json
+from meshfit.pretrained.decoder import Decoder
+from meshfit.pretrained.names import Name
+
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def from_hub(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    rngs: nnx.Rngs,
+    pretrained: bool = True,
+    param_dtype: Any = jnp.float32,
+) -> Decoder:
+    """A Llama, Mistral, Qwen 2 or Qwen 3 decoder, for `make_model` to return or hold.
+
+    Args:
+        name_or_folder: "org/name" or "org/name@revision" on the Hugging Face Hub, or a folder.
+        pretrained: With False its weights are drawn afresh, and only `config.json` is read.
+        param_dtype: What its weights are kept in. "bfloat16" suits those that stay frozen.
+    """
+    if not jnp.issubdtype(param_dtype, jnp.floating):
+        raise UsageError(f"from_hub: param_dtype={param_dtype!r} must be a type of float.")
+    origin = hub.find(name_or_folder)
+    size = architecture_of(read_config(origin), origin.name)
+    if not pretrained:
+        return Decoder(size, origin, jnp.dtype(param_dtype), rngs)
+    model = _abstract(size, origin, param_dtype)
+    variables, table = _variables(model), decoder_names(size, origin)
+    weights = None if promises.are_taken() else published_weights(origin, size)
+    for path, variable in variables.items():
+        like = variable.get_value()
+        if weights is None:
+            variable.set_value(promises.make(promises.Promise(origin, size, table[path]), like))
+        else:
+            array = names.read(table[path], weights, like.shape)
+            variable.set_value(jnp.asarray(np.asarray(array, like.dtype)))
+    return model
+
+
+def read_config(origin: hub.Origin) -> dict[str, Any]:
+    if file := origin.file(hub.CONFIG):
+        return read_json(file)
+    fix = "Give a model in the format that save_pretrained writes."
+    if origin.file("adapter_config.json"):
+        fix = "It is an adapter: merge it into its base model, as --format hub does."
+    elif origin.commit is None and origin.file("snapshots"):
+        fix = "Give one of the folders in its snapshots."
+    raise UsageError(f"{origin.name} has no {hub.CONFIG}. {fix}")
+
+
+def _abstract(size: Architecture, origin: hub.Origin, dtype: Any = jnp.float32) -> Decoder:
+    return jax.eval_shape(lambda: Decoder(size, origin, jnp.dtype(dtype), nnx.Rngs(0)))
+
+
+def _variables(model: Decoder) -> dict[str, nnx.Variable]:
+    found = nnx.iter_graph(model)
+    return {"/".join(map(str, keys)): x for keys, x in found if isinstance(x, nnx.Param)}
+
+
+def decoder_shapes(size: Architecture, origin: hub.Origin) -> dict[str, tuple[int, ...]]:
+    return {path: x.get_value().shape for path, x in _variables(_abstract(size, origin)).items()}
+
+
+def decoder_names(size: Architecture, origin: hub.Origin) -> dict[str, Name]:
+    shapes, table = decoder_shapes(size, origin), {}
+    for path in shapes:
+        module, _, leaf = path.replace("layers/", "layers/{i}/").rpartition("/")
+        theirs = module if module == "lm_head" else f"model/{module}"
+        ending = {"kernel": "weight.T", "bias": "bias"}.get(leaf, "weight")
+        table[f"{module}/{leaf}"] = f"{theirs.replace('/', '.')}.{ending}"
+    return names.resolve(table, shapes)
+
+
+def published_weights(origin: hub.Origin, size: Architecture) -> dict[str, Lazy]:
+    """Checked to be all that the config calls for."""
+    weights = origin.weights()
+    if "embed_tokens.weight" in weights:  # Saved without its head.
+        weights = {n if n == _HEAD else f"model.{n}": array for n, array in weights.items()}
+    if size.is_tied and _HEAD in weights:
+        head = weights.pop(_HEAD)
+        _require_the_same(head, weights.setdefault(_TABLE, head), origin)
+    wanted = [one for name in decoder_names(size, origin).values() for one in name.theirs]
+    if absent := [name for name in wanted if name not in weights]:
+        raise UsageError(
+            f"The weights of {origin.name} have no {some_of(absent, 3)}, which its config calls "
+            "for. Fetch both again, or choose a copy that is whole and not quantised."
+        )
+    if extra := sorted(n for n in weights.keys() - wanted if not n.endswith("inv_freq")):
+        notice(f"Unused in the weights of {origin.name}: {some_of(extra)}.")
+    return weights
+
+
+def _require_the_same(head: Lazy, table: Lazy, origin: hub.Origin) -> None:
+    rows = slice(0, min(head.shape[0], 256))
+    if head.shape != table.shape or not np.array_equal(head[rows], table[rows]):
+        raise UsageError(
+            f"The config of {origin.name} has tie_word_embeddings=True, but its weights have a "
+            f"different {_HEAD}. In a copy of it, set that field to false."
+        )
+
+
+def keep_promises(due: Mapping[str, promises.Promise], shapes: names.Shapes) -> dict[str, Lazy]:
+    models = dict.fromkeys((promise.origin, promise.size) for promise in due.values())
+    weights = {model: published_weights(*model) for model in models}
+    return {
+        path: names.read(promise.name, weights[promise.origin, promise.size], shapes[path])
+        for path, promise in due.items()
+    }

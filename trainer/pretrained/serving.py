@@ -1,0 +1,90 @@
+"""`outputs` as a StableHLO program that holds its weights, and takes any number of rows."""
+
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshfit import trees
+from meshfit.checkpoints.export import on_the_lead, write_file
+from meshfit.configs.errors import UsageError
+from meshfit.model.site import Site
+from meshfit.model.view import View
+from meshfit.pretrained.pieces import Pieces
+from meshfit.step import jaxprs
+from meshfit.step.keys import Purpose, random_key
+from meshfit.step.objective import Inputs, Objective
+from meshfit.step.program import Program
+from meshfit.step.survey import gathers
+from meshfit.units import format_bytes
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+# JAX's container holds under 2 GiB, and the program needs some of that.
+MOST_BYTES = 2**31 - 2**26
+
+
+def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, out: str) -> str:
+    """Returns what the program takes, in words."""
+    if gathers(program.recipe, program.config, example, "outputs"):
+        raise UsageError(
+            "outputs() uses ctx.gather, but --format stablehlo computes each row alone. Leave that "
+            "part to the caller."
+        )
+    one_row = _row_function(program, step)
+    shapes = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in pieces.arrays.items()}
+    jaxpr = jax.make_jaxpr(one_row)(shapes, example, np.int32(0)).jaxpr
+    behind = jaxprs.inputs_behind(jaxpr, range(len(jaxpr.outvars)))
+    used, fields, _ = jax.tree.unflatten(jax.tree.structure((shapes, example, 0)), behind)
+    taken = example
+    if isinstance(example, Mapping):  # So that the caller needs no labels.
+        taken = {k: x for k, x in example.items() if any(jax.tree.leaves(fields[k]))} or example
+
+    keys = [name for name, array in pieces.arrays.items() if trees.is_key(array)]
+    arrays = pieces.named([n for n in shapes if used[n] and n not in keys], {}, merge=False)
+    if (size := sum(trees.total_bytes(piece) for piece in arrays)) > MOST_BYTES:
+        raise UsageError(
+            f"The weights take {format_bytes(size)}, and a StableHLO file holds "
+            f"{format_bytes(MOST_BYTES)}. Use --dtype bfloat16, or another --format."
+        )
+    weights = on_the_lead(arrays)
+    streams = {n: jax.device_get(jax.random.key_data(pieces.arrays[n])) for n in keys}
+
+    def serve(batch: Any) -> Any:
+        held = {n: jax.random.wrap_key_data(x) for n, x in streams.items()}
+        held |= {n: jnp.asarray(x).astype(shapes[n].dtype) for n, x in weights.items()}
+        held |= {n: jnp.zeros(x.shape, x.dtype) for n, x in shapes.items() if n not in held}
+        rows = jnp.arange(jax.tree.leaves(batch)[0].shape[0])
+
+        def row(fields: Any, index: jax.Array) -> Any:
+            if taken is not example:
+                fields = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), example) | fields
+            return one_row(held, fields, index)
+
+        return jax.vmap(row)(batch, rows)
+
+    def write(file: Any) -> None:
+        (rows,) = jax.export.symbolic_shape("batch")
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), taken)
+        file.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(batch).serialize())
+
+    write_file(out, write)
+    return str(jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", taken))
+
+
+def _row_function(program: Program, step: int) -> Any:
+    """The user's code sees a batch of one row, so it may take `len` of it, as with any other."""
+    view = View()
+    # Layers choose plain XLA for a CPU, which runs anywhere.
+    view.site = Site(types.SimpleNamespace(platform="cpu", device_kind="cpu"))
+    objective = Objective(program.recipe.methods, program.blueprint, program.config, view)
+
+    def one_row(arrays: Any, example: Any, index: jax.Array) -> Any:
+        key = random_key(program.config.seed, Purpose.EVALUATE, index)
+        batch = jax.tree.map(lambda x: x[None], example)
+        inputs = Inputs(batch, jnp.ones(1, bool), jnp.int32(step), key, training=False)
+        return jax.tree.map(lambda x: x[0], objective.outputs(arrays, inputs))
+
+    return one_row

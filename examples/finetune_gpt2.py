@@ -2,10 +2,11 @@
 
 meshfit train --config examples/finetune_gpt2.py --cpu-devices 4         # every weight
 meshfit train --config examples/finetune_gpt2.py:lora --cpu-devices 4    # adapters only
+meshfit export --config examples/finetune_gpt2.py:lora --format hub --out runs/my_gpt2
+
+This is the way in and out for a family that meshfit.from_hub does not have.
 """
 
-import functools
-import json
 import sysconfig
 from pathlib import Path
 
@@ -13,78 +14,67 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from transformers import AutoConfig, AutoTokenizer
 
 import meshfit
 
+NAME = "distilbert/distilgpt2"
+
 
 class Block(nnx.Module):
-    def __init__(self, width, heads, rank, rngs):
-        linear = nnx.Linear if not rank else functools.partial(nnx.LoRALinear, lora_rank=rank)
+    def __init__(self, width, heads, rngs):
         self.heads = heads
-        self.ln_1 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
-        self.attn = nnx.Dict(
-            c_attn=linear(width, 3 * width, rngs=rngs), c_proj=linear(width, width, rngs=rngs)
-        )
-        self.ln_2 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
-        self.mlp = nnx.Dict(
-            c_fc=linear(width, 4 * width, rngs=rngs), c_proj=linear(4 * width, width, rngs=rngs)
-        )
+        self.norm1 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
+        self.out = nnx.Linear(width, width, rngs=rngs)
+        self.norm2 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
     def __call__(self, x):
-        qkv = self.attn.c_attn(self.ln_1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        qkv = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         attended = meshfit.layers.attention(*jnp.unstack(qkv, axis=2), causal=True)
-        x = x + self.attn.c_proj(attended.reshape(x.shape))
-        return x + self.mlp.c_proj(nnx.gelu(self.mlp.c_fc(self.ln_2(x))))
+        x = x + self.out(attended.reshape(x.shape))
+        return x + self.down(nnx.gelu(self.up(self.norm2(x))))
 
 
 class GPT2(nnx.Module):
-    """Its attributes are named as in the published weights."""
-
-    def __init__(self, size, rank, rngs):
-        width = size["n_embd"]
-        self.wte = nnx.Embed(size["vocab_size"], width, rngs=rngs)
-        self.wpe = nnx.Embed(size["n_positions"], width, rngs=rngs)
-        self.h = nnx.List(Block(width, size["n_head"], rank, rngs) for _ in range(size["n_layer"]))
-        self.ln_f = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+    def __init__(self, size, rngs):
+        self.tokens = nnx.Embed(size.vocab_size, size.n_embd, rngs=rngs)
+        self.positions = nnx.Embed(size.n_positions, size.n_embd, rngs=rngs)
+        self.blocks = meshfit.layers.Stack(
+            lambda rngs: Block(size.n_embd, size.n_head, rngs), size.n_layer, rngs=rngs
+        )
+        self.norm = nnx.LayerNorm(size.n_embd, epsilon=1e-5, rngs=rngs)
 
     def __call__(self, tokens):
-        x = self.wte(tokens) + self.wpe(np.arange(tokens.shape[1]))
-        for block in self.h:
-            x = block(x)
-        return self.wte.attend(self.ln_f(x))
-
-
-def rename(name):
-    module, _, leaf = name.removeprefix("transformer.").rpartition(".")
-    if leaf == "weight":
-        leaf = "embedding" if module in ("wte", "wpe") else "scale" if "ln_" in module else "kernel"
-    return f"{module}.{leaf}"
+        x = self.tokens(tokens) + self.positions(np.arange(tokens.shape[1]))
+        return self.tokens.attend(self.norm(self.blocks(x)))
 
 
 class FineTuning(meshfit.Trainer):
-    def fetch(self, file):
-        from huggingface_hub import hf_hub_download
-
-        return hf_hub_download(self.config.model.name, file)
-
     def make_model(self, rngs):
-        size = json.loads(Path(self.fetch("config.json")).read_bytes())
-        return GPT2(size, self.config.model.lora_rank, rngs)
+        return GPT2(AutoConfig.from_pretrained(NAME), rngs)
 
-    def make_weights(self):
-        weights = meshfit.read_weights(self.fetch("model.safetensors"))
-        # What the file calls "attn.bias" is the causal mask.
-        return {rename(name): x for name, x in weights.items() if not name.endswith(".attn.bias")}
+    def weight_names(self):
+        modules = {"norm": "ln_f", "blocks/{i}/norm1": "h.{i}.ln_1", "blocks/{i}/norm2": "h.{i}.ln_2"}
+        modules |= {"blocks/{i}/qkv": "h.{i}.attn.c_attn", "blocks/{i}/out": "h.{i}.attn.c_proj"}
+        modules |= {"blocks/{i}/up": "h.{i}.mlp.c_fc", "blocks/{i}/down": "h.{i}.mlp.c_proj"}
+        names = {"tokens/embedding": "wte.weight", "positions/embedding": "wpe.weight"}
+        for ours, theirs in modules.items():
+            # GPT-2 keeps its matrices as Flax does. Those of a torch.nn.Linear would end in ".T".
+            names[f"{ours}/{'scale' if 'norm' in ours else 'kernel'}"] = f"{theirs}.weight"
+            names[f"{ours}/bias"] = f"{theirs}.bias"
+        return {ours: f"transformer.{theirs}" for ours, theirs in names.items()}
 
     def make_data(self):
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(self.fetch("tokenizer.json")).compile()
+        tokenizer = AutoTokenizer.from_pretrained(NAME)
         size = self.config.data.length + 1
 
         def windows(*names):
             files = (Path(sysconfig.get_path("stdlib"), f"{name}.py") for name in names)
-            tokens = np.array(tokenizer.encode("".join(f.read_text("utf-8") for f in files)).ids)
+            text = "".join(file.read_text("utf-8") for file in files)
+            tokens = np.array(tokenizer.encode(text, verbose=False))
             return tokens[: len(tokens) // size * size].reshape(-1, size)
 
         return {
@@ -100,7 +90,7 @@ def get_config(kind="full"):
     config = meshfit.default_config()
     config.trainer = FineTuning
     config.workdir = f"runs/gpt2_{kind}"
-    config.model = {"name": "distilbert/distilgpt2", "lora_rank": 0}
+    config.init_from = f"hf://{NAME}"
     config.data.length = 64
     config.strategy.name = "fsdp"
     config.batch_size = 8
@@ -109,7 +99,6 @@ def get_config(kind="full"):
     config.optimizer.learning_rate = 1e-4
     config.optimizer.clip_norm = 1.0
     if kind == "lora":
-        config.model.lora_rank = 8
-        config.freeze = ("*", "!*/lora")
+        config.lora.rank = 8
         config.optimizer.learning_rate = 1e-3
     return config

@@ -17,6 +17,15 @@ def name_of(path: Iterable[Any]) -> str:
     return "/".join(map(str, keys_of(path)))
 
 
+def path_of(*keys: Any) -> str:
+    """The model itself has the empty path."""
+    return "/".join(str(key) for key in keys if key != "")
+
+
+def is_in(module: str, path: str) -> bool:
+    return not module or path.startswith(f"{module}/")
+
+
 def named(tree: Any) -> dict[str, Any]:
     return {name_of(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
 

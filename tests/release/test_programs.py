@@ -19,6 +19,9 @@ def release(tmp_path_factory):
     subprocess.run([*words, "README.md", "docs", "examples"], check=True)
     with tarfile.open(folder / "tar") as archive:
         archive.extractall(folder, filter="data")
+    # That call is new in tokenizers 1, which cannot be installed beside transformers.
+    gpt2 = folder / "examples/finetune_gpt2.py"
+    gpt2.write_text(gpt2.read_text().replace(".compile()", ""))
     return folder
 
 

@@ -65,7 +65,7 @@ class Blueprint:
         self,
         make_model: Callable[[nnx.Rngs], Any],
         seed: int,
-        freeze: Sequence[str] | Callable[[list[str]], set[str]] = (),
+        freeze: Sequence[str] | Callable[[], set[str]] = (),
         eval_mode: Sequence[str] = (),
     ) -> None:
         def initial_arrays() -> Arrays:
@@ -80,8 +80,7 @@ class Blueprint:
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
         self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
-        names = self.parameters
-        frozen = freeze(names) if callable(freeze) else select(freeze, names, "freeze")
+        frozen = freeze() if callable(freeze) else select(freeze, self.parameters, "freeze")
         self.trainable = [
             name
             for name in self.parameters

@@ -11,6 +11,7 @@ from flax import nnx
 from meshfit.model import lora
 from meshfit.model.linen import Linen, add_adapter, dense_layers
 from meshfit.model.stacked import Stacked, as_block
+from meshfit.trees import path_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +20,6 @@ class Linear:
     matrix: lora.Matrix
     # Takes an adapter's parameters and its scale.
     adapt: Callable[[dict[str, Any], float], None]
-
-
-def path_of(*keys: Any) -> str:
-    return "/".join(str(key) for key in keys if key != "")
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:

@@ -4,12 +4,15 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
+from flax import nnx
 from ml_collections import ConfigDict
 
+from meshfit import trees
 from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import matches, select
 from meshfit.model import lora
-from meshfit.model.linear_layers import Linear, path_of
+from meshfit.model.linear_layers import Linear
+from meshfit.trees import is_in, path_of
 
 
 def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
@@ -17,9 +20,25 @@ def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
 
 
 def adapt(
+    model: nnx.Module, layers: Mapping[str, Linear], decoders: Collection[str], config: ConfigDict
+) -> tuple[list[str], set[str]]:
+    """Returns the paths of the layers that it gave adapters, and of the parameters to freeze."""
+    found = nnx.iter_graph(model)
+    parameters = {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
+    frozen = select(config.freeze, parameters, "freeze")
+    trained = _select(config.lora.train, parameters, frozen, "lora.train", "parameter")
+    for path in trained:
+        if any(is_in(decoder, path) for decoder in decoders):
+            # A decoder has one dtype for all its weights, and 16 bits would swallow small updates.
+            value = parameters[path].get_value()
+            parameters[path].set_value(value.astype(trees.wide(value.dtype)))
+    heads = [path_of(decoder, "lm_head") for decoder in decoders]
+    return _add_adapters(layers, heads, config, frozen), parameters.keys() - trained
+
+
+def _add_adapters(
     layers: Mapping[str, Linear], heads: Collection[str], config: ConfigDict, frozen: set[str]
 ) -> list[str]:
-    """Returns the paths of the layers that it gave adapters."""
     options = config.lora
     kernels = {path_of(path, "kernel"): path for path in layers}
     if options.targets:
@@ -38,14 +57,6 @@ def adapt(
         adapter = lora.new_adapter(layer.kernel, layer.matrix, options.rank, key)
         layer.adapt(adapter, scale_of(options))
     return paths
-
-
-def left_frozen(
-    parameters: Sequence[str], adapted: Sequence[str], config: ConfigDict, frozen: set[str]
-) -> set[str]:
-    adapters = {path_of(path, name) for path in adapted for name in (lora.DOWN, lora.UP)}
-    own = [name for name in parameters if name not in adapters]
-    return set(own) - _select(config.lora.train, own, frozen, "lora.train", "parameter")
 
 
 def _select(

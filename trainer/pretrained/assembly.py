@@ -1,6 +1,5 @@
 """The user's model with its adapters, and where its starting weights come from."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -8,15 +7,15 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit.checkpoints import hub, placing
-from meshfit.configs.patterns import select
 from meshfit.model.blueprint import Blueprint
-from meshfit.model.linear_layers import linear_layers, path_of
+from meshfit.model.linear_layers import linear_layers
 from meshfit.model.lora import Matrix
 from meshfit.model.state import State
 from meshfit.pretrained import adapting, names, promises, published
 from meshfit.pretrained.architecture import Architecture
 from meshfit.pretrained.decoder import Decoder
 from meshfit.pretrained.names import Name
+from meshfit.trees import path_of
 
 
 class Methods(Protocol):
@@ -37,9 +36,7 @@ class Assembly:
         self._frozen: set[str] = set()
         self._made: list[promises.Promise] = []
 
-        freeze: Sequence[str] | Callable[[list[str]], set[str]] = config.freeze
-        if config.lora.rank:
-            freeze = self._left_frozen
+        freeze = (lambda: self._frozen) if config.lora.rank else config.freeze
         self.blueprint = Blueprint(self._make_model, config.seed, freeze, config.eval_mode)
         stored = {*self.blueprint.parameters, *self.blueprint.variables}
         self.shapes = {n: slot.shape for n, slot in self.blueprint.slots.items() if n in stored}
@@ -58,14 +55,8 @@ class Assembly:
         layers = linear_layers(model)
         self.matrices = {path: layer.matrix for path, layer in layers.items()}
         if self.config.lora.rank:
-            paths = [path_of(*keys) for keys, x in nnx.iter_graph(model) if isinstance(x, nnx.Param)]
-            self._frozen = select(self.config.freeze, paths, "freeze")
-            heads = [path_of(path, "lm_head") for path in self.decoders]
-            self.adapted = adapting.adapt(layers, heads, self.config, self._frozen)
+            self.adapted, self._frozen = adapting.adapt(model, layers, self.decoders, self.config)
         return model
-
-    def _left_frozen(self, parameters: list[str]) -> set[str]:
-        return adapting.left_frozen(parameters, self.adapted, self.config, self._frozen)
 
     def names_in(self, decoder: str) -> dict[str, Name]:
         """The published name of each array of the decoder at that path."""

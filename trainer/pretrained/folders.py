@@ -10,11 +10,11 @@ from meshfit.checkpoints import hub
 from meshfit.checkpoints.export import drafted
 from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
-from meshfit.model.linear_layers import path_of
 from meshfit.pretrained import published
 from meshfit.pretrained.decoder import GENERATION_CONFIG
 from meshfit.pretrained.names import Name
 from meshfit.pretrained.pieces import Pieces
+from meshfit.trees import is_in, path_of
 
 _COMPANIONS = (
     *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -140,7 +140,7 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
     if not found:
         model = _Model(own, assembly.own_names, assembly.origin_of_weights(), False)
     else:
-        trains = [d for d in found if any(_is_in(d, p) for p in assembly.blueprint.trainable)]
+        trains = [d for d in found if any(is_in(d, p) for p in assembly.blueprint.trainable)]
         decoder, *others = trains or found
         if others:
             raise UsageError(
@@ -148,7 +148,7 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
                 f"--only {decoder}."
             )
         _require_as_published(pieces, decoder, own)
-        if left := [p for p in paths if p in assembly.blueprint.trainable and not _is_in(decoder, p)]:
+        if left := [p for p in paths if p in assembly.blueprint.trainable and not is_in(decoder, p)]:
             notice(f"Left out, as they are not part of the decoder: {some_of(left)}.")
         model = _Model(list(tables[decoder]), tables[decoder], assembly.decoders[decoder][1], True)
     if any(x and x.name == str(out) for x in (model.origin, assembly.origin_of_weights())):
@@ -156,14 +156,10 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
     return model
 
 
-def _is_in(module: str, path: str) -> bool:
-    return not module or path.startswith(f"{module}/")
-
-
 def _require_as_published(pieces: Pieces, decoder: str, paths: list[str]) -> None:
     shapes = published.decoder_shapes(*pieces.assembly.decoders[decoder])
     expected = {path_of(decoder, path): shape for path, shape in shapes.items()}
-    held = {path: pieces.arrays[path].shape for path in paths if _is_in(decoder, path)}
+    held = {path: pieces.arrays[path].shape for path in paths if is_in(decoder, path)}
     if changed := [path for path in expected | held if expected.get(path) != held.get(path)]:
         raise UsageError(
             f"The decoder differs from its config in {some_of(changed, 3)}, so transformers would "

@@ -15,11 +15,11 @@ from meshfit import trees
 from meshfit.checkpoints.export import Piece, to_host
 from meshfit.checkpoints.lazy import shape_of
 from meshfit.configs.errors import UsageError
-from meshfit.model.linear_layers import path_of
 from meshfit.model.lora import DOWN, UP
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
 from meshfit.pretrained.names import Name
+from meshfit.trees import path_of
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ from meshfit.configs.errors import UsageError
 DEEPEST = 64
 CONFIG_BYTES = 16 * 2**20
 LINE_BYTES = RECORD_BYTES = 64 * 2**20
+INDEX_BYTES = 32 * 2**20
 OVERRIDE_BYTES = 2**16
 
 

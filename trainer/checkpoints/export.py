@@ -15,12 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors.numpy
-from etils import epath
 from jax.sharding import NamedSharding
 
 from meshfit.checkpoints.tensor_files import INDEX, SINGLE
 from meshfit.cluster import hosts
+from meshfit.configs import limits
 from meshfit.configs.errors import UsageError, some_of
+from meshfit.store import absolute, store_of
 
 SHARD_BYTES = 2 * 2**30
 # Lists a folder's files, which are all that a later export replaces.
@@ -82,22 +83,17 @@ def _on_lead(out: object, function: Callable[[], Any]) -> None:
 def write_file(out: str, write: Callable[[Path], Any]) -> None:
     """`write` is given a local file, which then takes the place of `out`."""
 
-    def upload() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            write(local := Path(folder, "export"))
-            epath.Path(local).copy(out, overwrite=True)
-
     def replace() -> None:
-        file = Path(out).expanduser().resolve()
-        partial = file.with_name(f".{file.name}.partial")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            write(partial)
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        file, store = absolute(out), store_of(out)
+        if store.names(file) or os.path.isdir(file):
+            raise UsageError(f"--out {out} is a folder. Name a file.")
+        store.make_folder(file.parent)
+        beside = store.local_path(file.parent)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as folder:
+            write(partial := Path(folder, file.name))
+            store.upload(partial, file)
 
-    _on_lead(out, upload if "://" in out else replace)
+    _on_lead(out, replace)
 
 
 class Draft:
@@ -172,7 +168,8 @@ class Draft:
 
 def _written_in(folder: Path) -> set[str]:
     try:
-        return {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+        content = limits.read_bytes(folder / MANIFEST, limits.CONFIG_BYTES, "")
+        return {MANIFEST, *limits.load_json(content, MANIFEST)["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         return set()
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from etils import epath
 
@@ -27,13 +28,15 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 class Revisions:
     """The commit that each name stands for in one run, which a later push must not change."""
 
-    def __init__(self, starts: epath.Path | None) -> None:
+    def __init__(self, starts: Sequence[epath.Path]) -> None:
+        """`starts` are the files of this run's starts, and then of the run that it goes on from."""
         self._starts = starts
         self.used: dict[str, str] = {}
 
     def of(self, name: str) -> str | None:
-        starts = read_lines(self._starts) if self._starts and name not in self.used else []
-        known = [self.used, *(start.get("revisions", {}) for start in starts)]
+        if name in self.used:
+            return self.used[name]
+        known = (start.get("revisions", {}) for file in self._starts for start in read_lines(file))
         return next((commits[name] for commits in known if name in commits), None)
 
     @contextlib.contextmanager
@@ -95,7 +98,7 @@ class Repository:
             return tensor_files.read_shards(epath.Path(found))
         with _explained(self.name, self.commit) as library:
             for name in () if file else _PICKLES:
-                if library.file_exists(self.name, name, revision=self.commit):
+                if library.HfApi().file_exists(self.name, name, revision=self.commit):
                     raise UsageError(
                         f"{self.name} has only pickles ({name}). {tensor_files.PICKLE_ADVICE}"
                     )
@@ -145,6 +148,7 @@ def _open(address: str) -> tuple[Repository, str | None]:
             "@revision and /file.safetensors."
         )
     name, revision, file = parts.group("name", "revision", "file")
+    revision = revision and unquote(revision)  # As in refs%2Fpr%2F1.
     key, revisions = f"{name}@{revision}" if revision else name, _revisions.get()
     commit = (revisions and revisions.of(key)) or _commit(name, revision, file)
     if revisions:
@@ -175,6 +179,10 @@ def _download(name: str, revision: str | None, file: str) -> Path | None:
             known = library.try_to_load_from_cache(name, file, revision=revision)
             if known is not None:  # What a commit lacks is cached too.
                 return Path(known) if isinstance(known, str) else None
+            with contextlib.suppress(library.errors.CachedRepoTreeNotFoundError):
+                listed = library.get_cached_repo_tree(name, revision=revision)
+                if file not in (entry.path for entry in listed):
+                    return None
         with contextlib.suppress(library.errors.RemoteEntryNotFoundError):
             return Path(library.hf_hub_download(name, file, revision=revision))
     return None

@@ -49,12 +49,23 @@ def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[s
             f"Starting weights of the wrong shape: {some_of(mismatched)}. Transpose them in "
             "weight_names, or leave them out in make_weights to have them initialised afresh."
         )
+    if lost := [name for name in unused if _is_adapter(name, wanted)]:
+        raise UsageError(
+            f"The starting weights have adapters that this model lacks ({some_of(lost, 2)}), and "
+            "would lose what those have learned. Set the lora keys as in that run, or start from "
+            "its export with --format hub."
+        )
     notice(f"Starting from {len(found)} of the model's {len(wanted)} arrays.")
-    if missing := [name for name in missing if name.rpartition("/")[2] not in (DOWN, UP)]:
+    if missing := [name for name in missing if not _is_adapter(name, wanted)]:
         notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
     if unused:
         notice(f"Unused in the starting weights: {some_of(unused)}.")
     return _place_checked(found, wanted)
+
+
+def _is_adapter(name: str, paths: Collection[str]) -> bool:
+    layer, _, leaf = name.rpartition("/")
+    return leaf in (DOWN, UP) and trees.path_of(layer, "kernel") in paths
 
 
 def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -9,12 +9,11 @@ import numpy as np
 from etils import epath
 
 from meshfit.checkpoints.lazy import Lazy
-from meshfit.configs import stored
+from meshfit.configs import limits, stored
 from meshfit.configs.errors import UsageError, some_of
 from meshfit.store import store_of
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-MOST_INDEX_BYTES = 32 * 2**20
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_ADVICE = (
     "Loading a pickle can run any code, so meshfit does not. If you trust it, load it in PyTorch "
@@ -70,12 +69,8 @@ def _require_every_shard(folder: epath.Path, files: list[str]) -> None:
 def read_index(index: epath.Path) -> dict[str, str]:
     """The file of each array."""
     _require(index)
-    if (size := index.stat().length) > MOST_INDEX_BYTES:
-        raise UsageError(
-            f"{index} has {size} bytes, and an index may have {MOST_INDEX_BYTES >> 20} MiB. "
-            "Check that it is an index of safetensors."
-        )
-    files = stored.parse_json(index.read_bytes(), index).get("weight_map")
+    content = limits.read_bytes(index, limits.INDEX_BYTES, "Check that it is an index of shards.")
+    files = stored.parse_json(content, index).get("weight_map")
     if not (files and isinstance(files, dict)):
         raise UsageError(
             f"{index} has no weight_map, so it is no index of safetensors. Give the weights' own "

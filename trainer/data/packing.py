@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshfit.cluster import hosts
 from meshfit.configs import values
 from meshfit.configs.errors import UsageError
 from meshfit.console import notice
@@ -139,6 +140,8 @@ def _cached(examples: _Examples, length: int, folder: Any) -> _Plan:
             return _Plan(*(np.load(io.BytesIO(archive.read(f"{n}.npy"))) for n in _Plan._fields))
     except (OSError, zipfile.BadZipFile, ValueError, KeyError, EOFError, RuntimeError):
         plan = _arrange(examples.lengths() if lengths is None else lengths, length)
+    if not (hosts.is_lead() or store_of(file).local_path(file)):
+        return plan  # A bucket takes one write a second to a name.
     np.savez(content := io.BytesIO(), **plan._asdict())
     try:
         store_of(file).make_folder(file.parent)

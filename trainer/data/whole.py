@@ -18,6 +18,8 @@ def open_whole(source: Any, caller: str) -> Source:
             f"{caller} needs a source with a length, such as a list or a datasets table that is "
             "not streamed."
         )
+    if opened.mixture:
+        raise UsageError(f"A mixture is endless: give {caller} each part, and mix the results.")
     if opened.buckets:
         raise UsageError(f"Padding comes last: do not give {caller} the result of pad_to_buckets.")
     return opened

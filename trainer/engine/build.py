@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from meshfit import trees
+from meshfit.checkpoints import steps
 from meshfit.checkpoints.hub import Revisions
+from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs import reads
 from meshfit.configs.errors import UsageError
@@ -41,7 +43,8 @@ class Build:
         self._total_steps = total_steps
         self._schedule = optimizers.make_schedule(self._config.optimizer, self._length)
         self._choose_layout = choose_layout
-        self.revisions = Revisions(snapshot.workdir.starts if snapshot.workdir else None)
+        parent = self._config.resume_from and Workdir(steps.locate(self._config.resume_from)[0])
+        self.revisions = Revisions([run.starts for run in (snapshot.workdir, parent) if run])
         self._traced: dict[tuple[Any, str], Any] = {}
 
     def _length(self) -> int:

@@ -2,6 +2,9 @@
 
 An adapter is two parameters beside the layer's kernel. It joins in at the layer's `dot_general`, so
 it takes the layer's dtype and comes before its bias, and the kernel needs no gradient.
+
+qwix is not used: it needs example inputs for each method that is to have adapters, leaves them out
+of any other call, and fails on a `Stack`.
 """
 
 import dataclasses

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.configs import stored, values
+from meshfit.configs import limits, stored, values
 from meshfit.configs.errors import UsageError, some_of
 
-MOST_BYTES, MOST_LAYERS = 2**20, 4096
+MOST_LAYERS = 4096
 
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 # By family, what `transformers` takes for a field that is left out.
@@ -71,15 +71,12 @@ class Architecture:
 
 def read_json(file: Path) -> dict[str, Any]:
     try:
-        with file.open("rb") as opened:
-            content = opened.read(MOST_BYTES + 1)
+        content = limits.read_bytes(file, limits.CONFIG_BYTES, "Check that it is a model's config.")
     except OSError as error:
         raise UsageError(
             f"{file} cannot be read ({error.strerror}). If it is a link into the Hub's cache, copy "
             "the folder again with `cp -rL`."
         ) from None
-    if len(content) > MOST_BYTES:
-        raise UsageError(f"{file} is over {MOST_BYTES >> 20} MiB, so it is no model's config.")
     return stored.parse_json(content, file)
 
 

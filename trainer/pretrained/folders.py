@@ -50,7 +50,7 @@ def write_hub(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]
     arrays = dataclasses.replace(pieces, dtype=dtype).named(model.paths, model.names, merge=True)
     config = published.read_config(model.origin)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
-    companions = model.origin.files(_COMPANIONS)
+    companions = _companions(model.origin)
     with drafted(out, about) as draft:
         draft.add_json(hub.CONFIG, config)
         for name, file in sorted(companions.items()):
@@ -108,6 +108,16 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, about: dict[str, 
     return len(arrays)
 
 
+def _companions(origin: hub.Origin) -> dict[str, Path]:
+    files = origin.files(_COMPANIONS)
+    if not files.keys() - {GENERATION_CONFIG}:
+        notice(
+            f"The export has no tokenizer, since none was found with {origin.name}. Add yours with "
+            "tokenizer.save_pretrained."
+        )
+    return files
+
+
 def _module_names(path: str, names: dict[str, Name]) -> list[str]:
     if path not in names:
         raise UsageError(
@@ -122,7 +132,8 @@ def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
     assembly = pieces.assembly
     if base := assembly.origin_of_weights():
         return base
-    if not assembly.config.init_from and assembly.promised.keys() >= {*model.paths}:
+    is_published = not assembly.config.init_from and assembly.promised.keys() >= {*model.paths}
+    if is_published and not assembly.given_weights():
         return model.origin
     notice(
         "The adapter names no base model, as the run did not begin from a published one. Load it "

@@ -82,7 +82,7 @@ def test_archives(tmp_path):
 
 def test_an_index_past_the_limit_is_not_read(folder):
     os.truncate(folder / INDEX, 2**40)  # Sparse, and more than could be held.
-    with pytest.raises(meshfit.UsageError, match="an index may have 32 MiB"):
+    with pytest.raises(meshfit.UsageError, match="over the limit of 32 MiB"):
         read(folder)
 
 

@@ -10,7 +10,6 @@ from flax import nnx
 from support import assert_close
 
 import meshfit
-from meshfit import trees
 from meshfit.checkpoints import export as writing
 
 pytestmark = pytest.mark.slow
@@ -168,8 +167,8 @@ def test_what_trains_beside_adapters_on_bfloat16_goes_with_them(saved, family, t
     lora = {"rank": 2, "targets": ("*/q_proj", "*/down_proj"), "train": train}
     trainer = tuner(None, model=model, lora=lora)
     trainer.fit()
-    dtypes = {n.split("/")[-1]: str(x.dtype) for n, x in trees.named(trainer.state.params).items()}
-    assert (dtypes["kernel"], dtypes["lora_a"]) == ("bfloat16", "float32")
+    down = trainer.state.params["layers"]["mlp"]["down_proj"]
+    assert (down["kernel"].dtype, down["lora_a"].dtype) == ("bfloat16", "float32")
     ours = our_logits(trainer.model)
     agree(ours, their_logits(load_adapter(export(trainer, tmp_path / "a", "adapter"))), 2e-4)
     agree(ours, their_logits(load(export(trainer, tmp_path / "merged", "hub"))), 2e-4)

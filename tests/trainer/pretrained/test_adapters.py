@@ -1,0 +1,149 @@
+"""`config.lora` on users' own models. The reference merges each adapter into its kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from support import MLP, assert_close, assert_same, configure, make, mlp, regression, squared_error
+
+import meshfit
+from meshfit import trees
+
+DATA = regression(16)
+
+
+class Attending(nnx.Module):
+    def __init__(self, rngs):
+        self.mix = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+        self.stack = meshfit.layers.Stack(lambda rngs: nnx.Linear(16, 16, rngs=rngs), 2, rngs=rngs)
+        self.head = nnx.Linear(16, 8, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.stack(self.mix(x.reshape(-1, 4, 4)).reshape(x.shape)))
+
+
+class Step(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.tanh(nn.Dense(16)(x)), None
+
+
+class Scanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        steps = nn.scan(Step, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        x = nn.DenseGeneral((2, 8), name="wide")(steps(name="steps")(x, None)[0])
+        return nn.DenseGeneral(8, (-2, -1), name="head")(x)
+
+
+def scanned(rngs):
+    return meshfit.from_linen(Scanned(), DATA["x"][:1], rngs=rngs)
+
+
+def arrays(trainer):
+    return {name: np.array(x) for name, x in trees.named(trainer.state.params).items()}
+
+
+def reference(model, start, trained, scale, steps):
+    graph, state, rest = nnx.split(nnx.eval_shape(lambda: model(nnx.Rngs(0))), nnx.Param, ...)
+    rest = jax.tree.map(lambda x: jax.random.key(0) if trees.is_key(x) else jnp.uint32(0), rest)
+
+    def loss(own):
+        now, merged = start | own, []
+        for path, _ in nnx.to_flat_state(state):
+            value, layer = now[trees.path_of(*path)], trees.path_of(*path[:-1])
+            if path[-1] == "kernel" and f"{layer}/lora_a" in now:
+                layers = value.shape[: layer.startswith(("stack", "steps"))]
+                a = now[f"{layer}/lora_a"].reshape(*layers, -1, 3)
+                value += scale * (a @ now[f"{layer}/lora_b"].reshape(*layers, 3, -1)).reshape(value.shape)
+            merged.append(value)
+        plain = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), merged), rest, copy=True)
+        return squared_error(plain, DATA, None).mean()
+
+    step = jax.jit(lambda own: jax.tree.map(lambda x, g: x - 0.1 * g, own, jax.grad(loss)(own)))
+    own = {name: start[name] for name in trained}
+    for _ in range(steps):
+        own = step(own)
+    return start | own
+
+
+@pytest.mark.parametrize(
+    "model, layers, options",
+    [
+        (Attending, 5, {"strategy": "fsdp", "strategy__min_size": 0, "remat": "Linear"}),
+        (scanned, 2, {"strategy": "pmap", "microbatches": 2}),
+    ],
+    ids=["nnx", "linen"],
+)
+def test_adapters_learn_as_a_change_to_the_kernel_would(model, layers, options):
+    lora = {"rank": 3, "alpha": 6, "targets": ("*", "!head"), "train": ("head/bias",)}
+    if model is scanned:
+        lora["targets"] = ("steps", "head")
+    options = options | {"steps": 3, "optimizer__options": {}, "lora": lora}
+    trainer = mlp(devices=2, model=model, data=DATA, **options)
+    start = arrays(trainer)
+    trained = [name for name in start if "lora" in name or name == "head/bias"]
+    assert len(trained) == 2 * layers + 1
+    trainer.fit()
+    end = arrays(trainer)
+    assert_close(end, reference(model, start, trained, 2, 3))
+    assert {name for name in start if (start[name] != end[name]).any()} == set(trained)
+
+
+def test_frozen_weights_have_no_optimizer_state_and_may_be_bfloat16():
+    def model(rngs):
+        return MLP(rngs, param_dtype=jnp.bfloat16)
+
+    trainer = mlp(model=model, lora__rank=2)
+    layout = trainer._engine.program.layout
+    moments = [x for x in jax.tree.leaves(layout.opt_state) if x.ndim]
+    assert sorted(x.shape for x in moments) == [(2, 8), (2, 32), (16, 2), (32, 2)]
+    assert {str(x.dtype) for x in moments} == {"float32"}
+    assert layout.params["up"]["kernel"].dtype == jnp.bfloat16
+
+
+def test_phases_and_groups_choose_among_the_adapters(tmp_path):
+    config = configure(devices=1, batch_size=16, lora__rank=2, steps=2, workdir=tmp_path)
+    config.optimizer.groups = (("*/lora_a", {"learning_rate_scale": 0}),)
+
+    class Phased(meshfit.Trainer):
+        def make_model(self, rngs):
+            return MLP(rngs)
+
+        def make_data(self):
+            return {"train": DATA}
+
+        def make_phases(self):
+            first = meshfit.Phase(squared_error, trains=("up",))
+            return {"first": first, "second": meshfit.Phase(squared_error, ("down",), every=3)}
+
+    start = arrays(trainer := Phased(config))
+    trainer.fit()
+    end = arrays(trainer)
+    assert [name for name in start if (start[name] != end[name]).any()] == ["up/lora_b"]
+
+    assert_same(arrays(mlp(devices=1, init_from=str(tmp_path), lora__rank=2)), end)
+    with pytest.raises(meshfit.UsageError, match="adapters that this model lacks"):
+        arrays(mlp(devices=1, init_from=str(tmp_path)))
+
+
+class OwnProduct(nnx.Linear):
+    def __call__(self, x):
+        return x @ self.kernel[...]
+
+
+@pytest.mark.parametrize(
+    "model, lora, message",
+    [
+        (MLP, {"targets": ("up", "dwon")}, "lora.targets: 'dwon' matches no linear layer"),
+        (MLP, {"train": ("norm",)}, "lora.train: 'norm' matches no parameter"),
+        (lambda rngs: nnx.LayerNorm(16, rngs=rngs), {}, "finds no linear layer"),
+        (lambda rngs: OwnProduct(16, 8, rngs=rngs), {}, "OwnProduct multiplies by its kernel"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused(model, lora, message):
+    with pytest.raises(meshfit.UsageError, match=message):
+        config = configure(devices=1, lora={"rank": 2, **lora})
+        meshfit.plan(make(config, model, DATA, squared_error))

@@ -30,7 +30,7 @@ class Chat(meshfit.Trainer):
 
 def get_config():
     config = meshfit.default_config()
-    config.update(trainer=Chat, workdir="runs/chat", batch_size=2, steps=20)
+    config.update(trainer=Chat, workdir="runs/chat", batch_size=2, steps=10)
     config.update(log_every=5, eval_every=5)
     config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.data = {"file": str(Path(__file__).with_name("conversations.jsonl")), "length": 256}

@@ -22,6 +22,8 @@ from meshfit.step import jaxprs
 _MOST_CHUNKS = 32
 # With no more logits than this in a row, there is nothing worth saving.
 _FEWEST_LOGITS = 2**17
+# On a CPU a chunk has this many positions, or as many as make its logits as large as the head.
+_CPU_POSITIONS = 1024
 
 
 def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: Any) -> jax.Array:
@@ -44,7 +46,12 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     # A real call, which the compiler drops: a Linen head makes its parameters in its first.
     classes = _logits(head, hidden[..., :1, :]).shape[-1]
     length = labels.shape[-1]
-    count = _count(length, classes, site.width("sequence") if site else 1)
+    most = _MOST_CHUNKS
+    if site and site.device.platform == "cpu":
+        # Each chunk repacks the whole head, which dwarfs a matmul of few positions.
+        positions = labels.size // site.width(*site.batch_axes, "sequence")
+        most = min(most, max(1, positions // min(hidden.shape[-1], _CPU_POSITIONS)))
+    count = _count(length, classes, site.width("sequence") if site else 1, most)
     if count == 1:
         return _losses(_logits(head, hidden), labels)
 
@@ -58,10 +65,10 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     return losses.reshape(*labels.shape[:-1], -1)[..., :length]
 
 
-def _count(length: int, classes: int, width: int) -> int:
+def _count(length: int, classes: int, width: int, most: int) -> int:
     """How many chunks, when `width` devices share the length."""
     own = -(-length // width)
-    most = min(_MOST_CHUNKS, own, -(-own * classes // _FEWEST_LOGITS))
+    most = min(most, own, -(-own * classes // _FEWEST_LOGITS))
     # Unless the chunks divide a device's positions, some have to move to the next device.
     even = (n for n in range(most, most // 2, -1) if own % n == 0)
     return next(even, most) if width > 1 else most

@@ -59,7 +59,7 @@ def run_adapted(layer: Any, adapter: Any, scale: float, run: Callable[[], Any]) 
     def dot_general(x: jax.Array, kernel: jax.Array, numbers: Any, **options: Any) -> jax.Array:
         calls.append(numbers)
         result = plain(x, kernel, numbers, **options)
-        down, up = (array.astype(kernel.dtype) for array in adapter)
+        down, up = (array.astype(x.dtype) for array in adapter)
         precision = options.get("precision")
         narrow = jax.lax.dot_general(x, down, numbers, precision)
         return result + jnp.tensordot(narrow * scale, up, 1, precision=precision)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 
 from meshfit import trees
 from meshfit.layers import attention
@@ -32,9 +33,15 @@ def linear(
         inputs,
         outputs,
         use_bias=biased,
+        promote_dtype=_promote,
         kernel_init=nnx.with_partitioning(nnx.initializers.normal(size.deviation), axes),
         **options,
     )
+
+
+def _promote(arrays: Any, dtype: Any = None) -> Any:
+    """A 16-bit kernel goes into the matmul as it is, or the backward pass would keep a wide copy."""
+    return arrays if dtype is None else dtypes.promote_dtype(arrays, dtype=dtype)
 
 
 def rotation(size: Architecture, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

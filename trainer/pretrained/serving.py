@@ -1,8 +1,7 @@
 """`outputs` as a StableHLO program that holds its weights, and takes any number of rows."""
 
-import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from meshfit.model.site import Site
 from meshfit.model.view import View
 from meshfit.pretrained.pieces import Pieces
 from meshfit.step import jaxprs
+from meshfit.step.coupling import couples_examples
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.program import Program
@@ -26,12 +26,20 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 MOST_BYTES = 2**31 - 2**26
 
 
+class _AnyDevice(NamedTuple):
+    """For a CPU, layers choose plain XLA, which runs anywhere."""
+
+    platform: str = "cpu"
+    device_kind: str = "cpu"
+
+
 def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, out: str) -> str:
     """Returns what the program takes, in words."""
-    if gathers(program.recipe, program.config, example, "outputs"):
+    subject = program.recipe, program.config, example, "outputs"
+    if gathers(*subject) or couples_examples(*subject):
         raise UsageError(
-            "outputs() uses ctx.gather, but --format stablehlo computes each row alone. Leave that "
-            "part to the caller."
+            "outputs() reads other rows of the batch, as by ctx.gather or a mean, but --format "
+            "stablehlo computes each row alone. Leave that part to the caller."
         )
     one_row = _row_function(program, step)
     shapes = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in pieces.arrays.items()}
@@ -77,8 +85,7 @@ def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, o
 def _row_function(program: Program, step: int) -> Any:
     """The user's code sees a batch of one row, so it may take `len` of it, as with any other."""
     view = View()
-    # Layers choose plain XLA for a CPU, which runs anywhere.
-    view.site = Site(types.SimpleNamespace(platform="cpu", device_kind="cpu"))
+    view.site = Site(_AnyDevice())
     objective = Objective(program.recipe.methods, program.blueprint, program.config, view)
 
     def one_row(arrays: Any, example: Any, index: jax.Array) -> Any:

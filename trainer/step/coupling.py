@@ -18,11 +18,13 @@ COUPLING = (
 )
 
 
-def couples_examples(recipe: Recipe, config: ConfigDict, example: Any) -> bool:
+def couples_examples(recipe: Recipe, config: ConfigDict, example: Any, method: str = "loss") -> bool:
     """It misses what mixes rows by indexing alone, such as `x[permutation]`."""
     objective = Objective(recipe.methods, recipe.blueprint, config)
 
-    def sums(arrays: Any) -> jax.Array:
+    def sums(arrays: Any) -> Any:
+        if method == "outputs":
+            return objective.outputs(arrays, trial_inputs(example, TRIAL_ROWS, training=False))
         return objective.loss(arrays, trial_inputs(example, TRIAL_ROWS))[0].sums
 
     try:

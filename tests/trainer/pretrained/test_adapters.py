@@ -72,7 +72,7 @@ def reference(model, start, trained, scale, steps):
 @pytest.mark.parametrize(
     "model, layers, options",
     [
-        (Attending, 5, {"strategy": "fsdp", "strategy__min_size": 0, "remat": "Linear"}),
+        (Attending, 5, {"strategy": "fsdp", "remat": "Linear"}),
         (scanned, 2, {"strategy": "pmap", "microbatches": 2}),
     ],
     ids=["nnx", "linen"],

@@ -80,7 +80,7 @@ def test_each_device_reads_its_own_slice_and_no_more(tmp_path, monkeypatch):
         return {name: counted(name, array) for name, array in read_file(file).items()}
 
     monkeypatch.setattr(tensor_files, "read_file", spy)
-    trainer = tuner(tiny_llama(tmp_path), "fsdp", 4, strategy__tensor=2, strategy__min_size=0)
+    trainer = tuner(tiny_llama(tmp_path), "fsdp", 4, strategy__tensor=2)
     ups = [tiny_weights()[f"model.layers.{i}.mlp.up_proj.weight"].T for i in range(2)]
     assert_same(trainer.state.params["layers"]["mlp"]["up_proj"]["kernel"], np.stack(ups))
     assert sizes["model.layers.1.mlp.up_proj.weight"] == [(12, 8)] * 4

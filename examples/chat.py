@@ -30,9 +30,9 @@ class Chat(meshfit.Trainer):
 
 def get_config():
     config = meshfit.default_config()
-    config.update(trainer=Chat, workdir="runs/chat", batch_size=2, steps=10)
-    config.update(log_every=5, eval_every=5)
+    config.update(trainer=Chat, workdir="runs/chat", batch_size=2, epochs=2)
+    config.update(log_every=3, eval_every=3)
     config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    config.data = {"file": str(Path(__file__).with_name("conversations.jsonl")), "length": 256}
+    config.data = {"file": str(Path(__file__).with_name("conversations.jsonl")), "length": 512}
     config.optimizer.update(learning_rate=2e-4, schedule="cosine", clip_norm=1.0)
     return config

@@ -1,6 +1,7 @@
 """A tiny published model that needs no PyTorch, and a trainer for any decoder."""
 
 import json
+import string
 
 import numpy as np
 import safetensors.numpy
@@ -20,6 +21,24 @@ SIZES = {
 }
 TOKENS = np.random.default_rng(0).integers(0, 48, (8, 13))
 TEXT = {"inputs": TOKENS[:, :-1], "targets": TOKENS[:, 1:]}
+CHATML = (
+    "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<go>assistant\n{% endif %}"
+)
+
+
+def tokenizer(template=CHATML, merges=()):
+    import tokenizers
+    import transformers
+
+    letters = [*string.printable, *map("".join, merges)]
+    model = tokenizers.models.BPE({x: i for i, x in enumerate(letters)}, list(merges))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(model),
+        bos_token="<go>",
+        eos_token="<end>",
+        chat_template=template,
+    )
 
 
 def tiny_weights(seed=0):

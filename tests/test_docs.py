@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, request):
+    if page.name == "pretrained.md":
+        request.getfixturevalue("smollm2")
     run_page(page, PAGES[0], tmp_path, monkeypatch)
 
 

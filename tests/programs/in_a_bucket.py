@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 from emulator import BUCKET, Emulator
 from etils import epath
-from safetensors.numpy import load_file
 from small import Small, get_config
 from support import PROGRAM, assert_close, mlp, plain_mlp, regression, run, train_command, trained
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -77,8 +76,8 @@ def test_a_run_from_its_first_step_to_its_export(workdir, tmp_path):
     assert_close(mlp(init_from=str(workdir)).state.params, expected)
     assert meshfit.load_config(str(workdir)).workdir == str(workdir)
     where = ["--config", PROGRAM, f"--config.workdir={workdir}"]
-    cli("export", *where, "--out", tmp_path / "model.safetensors")
-    assert_close(load_file(tmp_path / "model.safetensors")["up/bias"], expected["up"]["bias"])
+    cli("export", *where, "--out", out := workdir / "model.safetensors")
+    assert_close(np.asarray(meshfit.read_weights(out)["up/bias"]), expected["up"]["bias"])
     cli("predict", *where, "--split", "train", "--out", workdir / "x.parquet")
     with (workdir / "x.parquet").open("rb") as file:
         assert_close(np.array(pq.read_table(file)["output"].to_pylist()), regression()["x"])

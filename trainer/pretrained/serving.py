@@ -60,7 +60,8 @@ def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, o
     weights = on_the_lead(arrays)
     streams = {n: jax.device_get(jax.random.key_data(pieces.arrays[n])) for n in keys}
 
-    def serve(batch: Any) -> Any:
+    def serve(given: Any) -> Any:
+        batch = given if _is_plain(taken) else trees.map_named(lambda n, _: given[n], taken)
         held = {n: jax.random.wrap_key_data(x) for n, x in streams.items()}
         held |= {n: jnp.asarray(x).astype(shapes[n].dtype) for n, x in weights.items()}
         held |= {n: jnp.zeros(x.shape, x.dtype) for n, x in shapes.items() if n not in held}
@@ -71,15 +72,28 @@ def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, o
                 fields = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), example) | fields
             return one_row(held, fields, index)
 
-        return jax.vmap(row)(batch, rows)
+        return _portable(jax.vmap(row)(batch, rows))
+
+    inputs = _portable(taken)
 
     def write(file: Any) -> None:
         (rows,) = jax.export.symbolic_shape("batch")
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), taken)
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), inputs)
         file.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(batch).serialize())
 
     write_file(out, write)
-    return str(jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", taken))
+    return str(jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", inputs))
+
+
+def _is_plain(tree: Any) -> bool:
+    if type(tree) in (dict, list, tuple):
+        return all(map(_is_plain, tree.values() if isinstance(tree, dict) else tree))
+    return tree is None or jax.tree_util.all_leaves([tree])
+
+
+def _portable(tree: Any) -> Any:
+    """The caller will not have the user's classes, so a tree with any becomes a dict by path."""
+    return tree if _is_plain(tree) else trees.named(tree)
 
 
 def _row_function(program: Program, step: int) -> Any:

@@ -2,19 +2,15 @@
 
 import json
 import pickle
-import string
 
 import numpy as np
 import pytest
+from decoders import CHATML, tokenizer
 from support import assert_same
 
 import meshfit
 from meshfit.data import chat, pack
 
-CHATML = (
-    "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
-    "{% if add_generation_prompt %}<go>assistant\n{% endif %}"
-)
 TALK = [
     {"role": role, "content": content}
     for role, content in zip(
@@ -23,20 +19,6 @@ TALK = [
         strict=True,
     )
 ]
-
-
-def tokenizer(template=CHATML, merges=()):
-    import tokenizers
-    import transformers
-
-    letters = [*string.printable, *map("".join, merges)]
-    model = tokenizers.models.BPE({x: i for i, x in enumerate(letters)}, list(merges))
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(model),
-        bos_token="<go>",
-        eos_token="<end>",
-        chat_template=template,
-    )
 
 
 def text(tokenizer, tokens):

@@ -1,5 +1,6 @@
 """What `meshfit export` writes, and what it leaves when it fails."""
 
+import collections
 import json
 import os
 import sys
@@ -144,9 +145,10 @@ assert not {"meshfit", "flax", "support"} & set(sys.modules)
 
 
 def outputs(model, batch, ctx):
-    return {"y": model(batch["x"].reshape(len(batch["x"]), -1))}
+    return collections.namedtuple("Own", "y")(model(batch["x"].reshape(len(batch["x"]), -1)))
 
 
+@pytest.mark.slow
 def test_stablehlo_serves_any_batch_without_meshfit(tmp_path):
     def model(rngs):
         return MLP(rngs, width=512, dropout=0.5)

@@ -57,7 +57,11 @@ class FineTuning(meshfit.Trainer):
         return GPT2(AutoConfig.from_pretrained(NAME), rngs)
 
     def weight_names(self):
-        modules = {"norm": "ln_f", "blocks/{i}/norm1": "h.{i}.ln_1", "blocks/{i}/norm2": "h.{i}.ln_2"}
+        modules = {
+            "norm": "ln_f",
+            "blocks/{i}/norm1": "h.{i}.ln_1",
+            "blocks/{i}/norm2": "h.{i}.ln_2",
+        }
         modules |= {"blocks/{i}/qkv": "h.{i}.attn.c_attn", "blocks/{i}/out": "h.{i}.attn.c_proj"}
         modules |= {"blocks/{i}/up": "h.{i}.mlp.c_fc", "blocks/{i}/down": "h.{i}.mlp.c_proj"}
         names = {"tokens/embedding": "wte.weight", "positions/embedding": "wpe.weight"}

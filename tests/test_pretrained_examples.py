@@ -48,7 +48,9 @@ def test_dpo_prefers_the_chosen_answers_and_exports_the_policy(config, tmp_path)
     assert logged(config.workdir, "test")[-1]["loss"] < 0.3
     name, reference = "model.layers.1.mlp.up_proj.weight", trainer.state.params["reference"]
     assert_same(reference["layers"]["mlp"]["up_proj"]["kernel"][1], tiny_weights()[name].T)
-    assert np.abs(exported(config.workdir, tmp_path / "out")[name] - tiny_weights()[name]).max() > 0.01
+    assert (
+        np.abs(exported(config.workdir, tmp_path / "out")[name] - tiny_weights()[name]).max() > 0.01
+    )
 
 
 def test_the_conversations_say_who_wrote_them_and_pack_tightly(smollm2):

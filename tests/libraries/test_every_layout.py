@@ -10,10 +10,15 @@ from support import ROOT, assert_close, command, run
 
 import meshfit
 
-pytestmark = [pytest.mark.libraries, pytest.mark.skipif("not config.getoption('every_arrangement')")]
+pytestmark = [
+    pytest.mark.libraries,
+    pytest.mark.skipif("not config.getoption('every_arrangement')"),
+]
 
 PROMPTS = [TOKENS[0, :2].tolist(), TOKENS.ravel()[:40].tolist(), TOKENS[1].tolist()]
-ROWS = meshfit.data.pack([{n: x[i % 8, : 2 + i % 9] for n, x in TEXT.items()} for i in range(40)], 12)
+ROWS = meshfit.data.pack(
+    [{n: x[i % 8, : 2 + i % 9] for n, x in TEXT.items()} for i in range(40)], 12
+)
 LAYOUTS = {
     "pmap": ("pmap", 3, {"microbatches": 2}),
     "zero1": ("zero1", 4, {"offload": ("optimizer",)}),
@@ -50,7 +55,9 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy, devices, options", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_layout_learns_generates_and_exports_the_same(alone, strategy, devices, options, tmp_path):
+def test_a_layout_learns_generates_and_exports_the_same(
+    alone, strategy, devices, options, tmp_path
+):
     assert results(alone[0], tmp_path, strategy, devices, **options) == alone[1]
     assert_close(weights(tmp_path), alone[2])
 

@@ -25,7 +25,9 @@ class Template:
             raise UsageError(f"the chat template {what}, so turns cannot be told apart. {_FIX}")
         prompt = self.render(asked, prompt=True)
         # Without a prompt of its own, the template's heading would pass for the assistant's words.
-        self._heading = before.removeprefix(prompt).rstrip(" ") if prompt == self.render(asked) else ""
+        self._heading = (
+            before.removeprefix(prompt).rstrip(" ") if prompt == self.render(asked) else ""
+        )
         special = [t for t in tokenizer.get_added_vocab() if t.strip() and t in after]
         self._end = min(special, key=lambda token: (after.index(token), -len(token)), default=None)
 

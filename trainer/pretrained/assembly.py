@@ -51,7 +51,9 @@ class Assembly:
         if not isinstance(model, nnx.Module):
             return model  # For the blueprint to refuse.
         modules = {path_of(*keys): module for keys, module in nnx.iter_modules(model)}
-        self.decoders = {p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Decoder)}
+        self.decoders = {
+            p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Decoder)
+        }
         layers = linear_layers(model)
         self.matrices = {path: layer.matrix for path, layer in layers.items()}
         if self.config.lora.rank:

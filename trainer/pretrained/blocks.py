@@ -40,7 +40,7 @@ def linear(
 
 
 def _promote(arrays: Any, dtype: Any = None) -> Any:
-    """A 16-bit kernel goes into the matmul as it is, or the backward pass would keep a wide copy."""
+    """A 16-bit kernel goes into the matmul as it is, or the backward pass would keep a copy."""
     return arrays if dtype is None else dtypes.promote_dtype(arrays, dtype=dtype)
 
 

@@ -29,7 +29,11 @@ class Decoder(nnx.Module):
         options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         with nnx.use_eager_sharding(False):
             self.embed_tokens = nnx.Embed(
-                size.vocabulary, size.width, dtype=trees.wide(dtype), embedding_init=fresh, **options
+                size.vocabulary,
+                size.width,
+                dtype=trees.wide(dtype),
+                embedding_init=fresh,
+                **options,
             )
             self.layers = Stack(
                 lambda rngs: blocks.DecoderBlock(size, param_dtype=dtype, rngs=rngs),

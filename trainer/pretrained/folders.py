@@ -159,7 +159,9 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
                 f"--only {decoder}."
             )
         _require_as_published(pieces, decoder, own)
-        if left := [p for p in paths if p in assembly.blueprint.trainable and not is_in(decoder, p)]:
+        if left := [
+            p for p in paths if p in assembly.blueprint.trainable and not is_in(decoder, p)
+        ]:
             notice(f"Left out, as they are not part of the decoder: {some_of(left)}.")
         model = _Model(list(tables[decoder]), tables[decoder], assembly.decoders[decoder][1], True)
     if any(x and x.name == str(out) for x in (model.origin, assembly.origin_of_weights())):

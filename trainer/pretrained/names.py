@@ -70,7 +70,9 @@ def read(name: Name, given: Mapping[str, Any], shape: tuple[int, ...]) -> Lazy:
         array = lazy.lazy(given[one])
         if name.is_transposed and len(array.shape) != 2:
             raise UsageError(f"weight_names: {one} has shape {array.shape}, but .T is for 2 axes.")
-        parts.append(lazy.split_to(array.T if name.is_transposed else array, shape[name.is_stacked :]))
+        parts.append(
+            lazy.split_to(array.T if name.is_transposed else array, shape[name.is_stacked :])
+        )
         if parts[-1].shape != shape[name.is_stacked :]:
             raise UsageError(
                 f"The starting weights are of the wrong shape: {one}{'.T' * name.is_transposed} is "

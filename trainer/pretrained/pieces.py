@@ -38,7 +38,7 @@ class Pieces:
         }
 
     def named(self, paths: Iterable[str], names: Mapping[str, Name], merge: bool) -> list[Piece]:
-        """A path that `names` lacks keeps its name. With `merge`, kernels take in their adapters."""
+        """A path that `names` lacks keeps its name. With `merge`, kernels take in adapters."""
         pieces: dict[str, Piece] = {}
         for path in paths:
             name = names.get(path, Name((path,)))
@@ -80,7 +80,9 @@ class Pieces:
         return array.reshape(shape[::-1]).T if name.is_transposed else array
 
     def _merged(self, kernel: np.ndarray, path: str, layer: int | None) -> np.ndarray:
-        down, up = (to_host(self.arrays[one], self.replicated, layer) for one in self.adapters[path])
+        down, up = (
+            to_host(self.arrays[one], self.replicated, layer) for one in self.adapters[path]
+        )
         layers, _, _ = self.assembly.matrices[path.rpartition("/")[0]].split(kernel.shape)
         rank = down.shape[-1]
         change = down.reshape(*layers, -1, rank) @ up.reshape(*layers, rank, -1)

@@ -82,7 +82,9 @@ def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, o
         file.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(batch).serialize())
 
     write_file(out, write)
-    return str(jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", inputs))
+    return str(
+        jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", inputs)
+    )
 
 
 def _is_plain(tree: Any) -> bool:

@@ -18,7 +18,9 @@ COUPLING = (
 )
 
 
-def couples_examples(recipe: Recipe, config: ConfigDict, example: Any, method: str = "loss") -> bool:
+def couples_examples(
+    recipe: Recipe, config: ConfigDict, example: Any, method: str = "loss"
+) -> bool:
     """It misses what mixes rows by indexing alone, such as `x[permutation]`."""
     objective = Objective(recipe.methods, recipe.blueprint, config)
 

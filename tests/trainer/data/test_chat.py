@@ -104,7 +104,11 @@ def test_a_table_reads_as_a_list_does_also_in_another_process():
 
 def test_a_cache_saves_tokenising_and_is_never_stale(tmp_path, monkeypatch):
     rows, kind = [{"messages": TALK}, {"messages": TALK[1:3]}] * 4, type(tokenizer())
-    expected, calls, call = list(pack(chat(rows, tokenizer()), 128, cache=tmp_path)), [], kind.__call__
+    expected, calls, call = (
+        list(pack(chat(rows, tokenizer()), 128, cache=tmp_path)),
+        [],
+        kind.__call__,
+    )
     monkeypatch.setattr(kind, "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
     again = pack(chat(rows, tokenizer()), 128, cache=tmp_path)
     assert len(calls) == 2  # The first example, for its fields.

@@ -15,7 +15,9 @@ def test_a_row_has_whole_examples_with_segments_and_positions():
     expected = {"x": [2, 2, 2, 2, 1, 1], "segments": [1] * 4 + [2] * 2}
     assert {n: x.tolist() for n, x in first.items()} == expected | {"positions": [0, 1, 2, 3, 0, 1]}
     expected = {"x": [3, 3, 3, 0, 0, 0], "segments": [1] * 3 + [0] * 3}
-    assert {n: x.tolist() for n, x in second.items()} == expected | {"positions": [0, 1, 2, 0, 0, 0]}
+    assert {n: x.tolist() for n, x in second.items()} == expected | {
+        "positions": [0, 1, 2, 0, 0, 0]
+    }
 
 
 def test_each_example_is_there_once_and_little_is_padding():
@@ -27,7 +29,9 @@ def test_each_example_is_there_once_and_little_is_padding():
 
 
 def test_an_example_that_is_too_long_is_named_unless_it_may_be_cut():
-    with pytest.raises(meshfit.UsageError, match="index 1: the example has 9 tokens.*truncate=True"):
+    with pytest.raises(
+        meshfit.UsageError, match="index 1: the example has 9 tokens.*truncate=True"
+    ):
         pack(examples(2, 9), 4)
     rows = pack([{"x": [5, 6]}, {"x": list(range(9))}], 4, truncate=True)
     assert [row["x"].tolist() for row in rows] == [[0, 1, 2, 3], [5, 6, 0, 0]]

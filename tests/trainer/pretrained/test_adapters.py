@@ -57,9 +57,13 @@ def reference(model, start, trained, scale, steps):
             if path[-1] == "kernel" and f"{layer}/lora_a" in now:
                 layers = value.shape[: layer.startswith(("stack", "steps"))]
                 a = now[f"{layer}/lora_a"].reshape(*layers, -1, 3)
-                value += scale * (a @ now[f"{layer}/lora_b"].reshape(*layers, 3, -1)).reshape(value.shape)
+                value += scale * (a @ now[f"{layer}/lora_b"].reshape(*layers, 3, -1)).reshape(
+                    value.shape
+                )
             merged.append(value)
-        plain = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), merged), rest, copy=True)
+        plain = nnx.merge(
+            graph, jax.tree.unflatten(jax.tree.structure(state), merged), rest, copy=True
+        )
         return squared_error(plain, DATA, None).mean()
 
     step = jax.jit(lambda own: jax.tree.map(lambda x, g: x - 0.1 * g, own, jax.grad(loss)(own)))

@@ -39,7 +39,9 @@ def saved(tmp_path_factory):
         for name, weight in model.named_parameters():  # Biases and norms start out trivial.
             torch.nn.init.normal_(weight, float("norm" in name), 0.3)
         folders[family] = tmp_path_factory.mktemp(family)
-        model.save_pretrained(folders[family], max_shard_size="10KB" if family == "llama" else "1GB")
+        model.save_pretrained(
+            folders[family], max_shard_size="10KB" if family == "llama" else "1GB"
+        )
     return folders
 
 
@@ -103,7 +105,10 @@ def agree(ours, theirs, tolerance):
     [
         ("llama", {"strategy": "fsdp", "devices": 4, "strategy__tensor": 2}),
         ("mistral", {"strategy": "fsdp", "devices": 4, "strategy__sequence": 2}),
-        ("qwen2", {"devices": 4, "strategy__stages": 2, "microbatches": 2, "remat": "DecoderBlock"}),
+        (
+            "qwen2",
+            {"devices": 4, "strategy__stages": 2, "microbatches": 2, "remat": "DecoderBlock"},
+        ),
         ("qwen3", {"strategy": "pmap", "devices": 2}),
     ],
     ids=["llama-tensor", "mistral-sequence", "qwen2-stages", "qwen3-pmap"],

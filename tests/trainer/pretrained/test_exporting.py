@@ -113,7 +113,10 @@ def test_only_and_dtype_choose_and_cast(tmp_path):
     got, kernel = safetensors.numpy.load_file(out), trainer.state.params["net"]["up"]["kernel"]
     assert {n: x.dtype for n, x in got.items()} == {"net/up/kernel": "bfloat16", "count": "int32"}
     assert_same(got["net/up/kernel"], np.asarray(kernel).astype("bfloat16"))
-    assert safetensors.numpy.load_file(export(trainer, out, only=["!net"])).keys() == {"count", "big"}
+    assert safetensors.numpy.load_file(export(trainer, out, only=["!net"])).keys() == {
+        "count",
+        "big",
+    }
     with pytest.raises(meshfit.UsageError, match="big does not fit float16"):
         export(trainer, out, dtype="float16")
     with pytest.raises(meshfit.UsageError, match="Use meshfit.from_hub, or set init_from"):

@@ -19,7 +19,9 @@ def model(tmp_path_factory):
 def test_other_lengths_and_options_need_no_new_compile(model, caplog):
     model.generate([PROMPT] * 200, 3)
     with jax.log_compiles():
-        model.generate([TOKENS.ravel()[: 1 + i % 90] for i in range(200)], 9, temperature=0.5, stop=4)
+        model.generate(
+            [TOKENS.ravel()[: 1 + i % 90] for i in range(200)], 9, temperature=0.5, stop=4
+        )
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(0)
         assert "Compiling" in caplog.text

@@ -38,7 +38,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, code="RevisionNotFound")
         files = hub.commits[commit]
         if kind == "tree":
-            tree = [{"type": "file", "path": n, "size": len(x), "oid": OLD} for n, x in files.items()]
+            tree = [
+                {"type": "file", "path": n, "size": len(x), "oid": OLD} for n, x in files.items()
+            ]
             return self.answer(200, json.dumps(tree).encode())
         if kind == "revision":
             return self.answer(200, json.dumps({"id": "org/tiny", "sha": commit}).encode())

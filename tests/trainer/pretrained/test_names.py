@@ -54,7 +54,10 @@ def test_arrays_come_in_and_go_out_under_their_names(start, tmp_path):
     out = export(trainer, tmp_path / "out", "hub")
     expected = {name.replace("head.", "head/"): array for name, array in THEIRS.items()}
     assert_same(safetensors.numpy.load_file(out / "model.safetensors"), expected)
-    assert json.loads((out / "config.json").read_text()) == {"model_type": "own", "dtype": "float32"}
+    assert json.loads((out / "config.json").read_text()) == {
+        "model_type": "own",
+        "dtype": "float32",
+    }
 
 
 @pytest.mark.parametrize(

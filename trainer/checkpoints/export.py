@@ -131,7 +131,7 @@ class Draft:
             room -= size
         if len(shards) == 1:
             return self.add_arrays(SINGLE, pieces)
-        files = {}
+        files: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
             self.add_arrays(file := f"model-{number:05}-of-{len(shards):05}.safetensors", shard)
             files |= {piece.name: file for piece in shard}

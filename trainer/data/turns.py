@@ -1,6 +1,5 @@
 """Finds the assistant's turns in the text that a chat template makes of a conversation."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,14 +60,14 @@ class Template:
         self, text: str, start: int, messages: Messages, index: int, options: Any
     ) -> int:
         """For a template that treats the last turn differently, as Qwen 3's does."""
-        found = self._end and re.compile(re.escape(self._end)).search(text, start)
-        if not found or self._end in str(messages[index]):
+        end = self._end
+        if not end or end not in text[start:] or end in str(messages[index]):
             raise _rewritten(index)
-        changed = [*messages]
+        stop, changed = text.index(end, start) + len(end), [*messages]
         changed[index + 1] = {**messages[index + 1], "content": _MARK}
-        if self.render(changed, **options).find(_MARK) < found.end():
+        if self.render(changed, **options).find(_MARK) < stop:
             raise _rewritten(index)
-        return found.end()
+        return stop
 
 
 def _rewritten(index: int) -> UsageError:

@@ -31,7 +31,7 @@ def linear_layers(model: nnx.Module) -> dict[str, Linear]:
 
 
 def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
-    modules = [
+    modules: list[tuple[Any, Any, Any]] = [
         (keys, holder, as_block(holder) if isinstance(holder, Stacked) else holder)
         for keys, holder in nnx.iter_modules(model)
     ]
@@ -66,4 +66,4 @@ def _adapt(layer: Any, parameters: dict[str, Any], scale: float) -> None:
     if isinstance(layer, Stacked):
         layer.block_class = lora.adapted_class(layer.block_class)
     else:
-        object.__setattr__(layer, "__class__", lora.adapted_class(type(layer)))
+        object.__setattr__(layer, "__class__", lora.adapted_class(layer.__class__))

@@ -251,8 +251,9 @@ class Linen(_Scope):
 
 def dense_layers(model: Linen) -> dict[Path, tuple[nnx.Variable, lora.Matrix]]:
     """The kernel of each linear layer."""
+    root: Any = model
     return {
-        path: (functools.reduce(getattr, place, model), matrix)
+        path: (functools.reduce(getattr, place, root), matrix)
         for path, matrix in model._wrapped.dense.matrices.items()
         if (place := model._wrapped.places.get(("params", *path, "kernel")))
     }

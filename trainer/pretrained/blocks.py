@@ -27,7 +27,7 @@ class Flow(NamedTuple):
 
 
 def linear(
-    inputs: int, outputs: int, axes: Any, biased: bool, *, size: Architecture, **options: Any
+    size: Architecture, inputs: int, outputs: int, axes: Any, biased: bool, **options: Any
 ) -> nnx.Linear:
     return nnx.Linear(
         inputs,
@@ -39,7 +39,7 @@ def linear(
     )
 
 
-def _promote(arrays: Any, dtype: Any = None) -> Any:
+def _promote(arrays: Any, /, *, dtype: Any = None, inexact: bool = True) -> Any:
     """A 16-bit kernel goes into the matmul as it is, or the backward pass would keep a copy."""
     return arrays if dtype is None else dtypes.promote_dtype(arrays, dtype=dtype)
 
@@ -56,7 +56,7 @@ def _rotated(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 class Attention(nnx.Module):
     def __init__(self, size: Architecture, **options: Any) -> None:
-        make = functools.partial(linear, size=size, **options)
+        make: Any = functools.partial(linear, size, **options)
         self.size = size
         queries, keys = size.heads * size.depth, size.key_heads * size.depth
         self.q_proj = make(size.width, queries, COLUMNS, "qkv" in size.biased)
@@ -93,7 +93,7 @@ def _attend(q: Any, k: Any, v: Any, segments: Any, windows: Any, layer: jax.Arra
 
 class GatedMlp(nnx.Module):
     def __init__(self, size: Architecture, **options: Any) -> None:
-        make = functools.partial(linear, biased="mlp" in size.biased, size=size, **options)
+        make: Any = functools.partial(linear, size, biased="mlp" in size.biased, **options)
         self.gate_proj = make(size.width, size.hidden, COLUMNS)
         self.up_proj = make(size.width, size.hidden, COLUMNS)
         self.down_proj = make(size.hidden, size.width, ROWS)

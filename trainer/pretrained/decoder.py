@@ -43,7 +43,7 @@ class Decoder(nnx.Module):
             self.norm = nnx.RMSNorm(size.width, epsilon=size.epsilon, **options)
             if not size.is_tied:
                 self.lm_head = blocks.linear(
-                    size.width, size.vocabulary, ("fsdp", classes), False, size=size, **options
+                    size, size.width, size.vocabulary, ("fsdp", classes), False, **options
                 )
 
     def __call__(self, tokens: Any, positions: Any = None, segments: Any = None) -> jax.Array:

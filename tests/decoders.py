@@ -64,6 +64,7 @@ def next_token(model, batch, ctx):
 
 def tuner(name, strategy="jit", devices=1, *, model=None, loss=next_token, data=TEXT, **changes):
     changes = {"batch_size": 8, "steps": 3, "optimizer__learning_rate": 0.1, **changes}
+    changes.setdefault("steps_per_call", 1)  # Which is quicker to compile.
     model = model or (lambda rngs: meshfit.from_hub(name, rngs=rngs))
     return make(configure(strategy, devices, **changes), model, data, loss)
 

@@ -150,9 +150,10 @@ def revisions(workdir):
     return [json.loads(line)["revisions"] for line in lines]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_revision_and_reads_the_weights_once(hub, tmp_path):
     hub.commits[OLD] |= {"tokenizer.json": b"old", "modeling.py": b"raise SystemExit"}
-    options = {"lora__rank": 2, "steps_per_call": 1, "workdir": tmp_path / "run"}
+    options = {"lora__rank": 2, "workdir": tmp_path / "run"}
     first = tuner("org/tiny", steps=1, **options)
     assert first._engine.program.layout.params["lm_head"]["kernel"].shape == (16, 48)
     assert hub.sent == ["config.json"]

@@ -13,9 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, request):
-    if page.name == "pretrained.md":
-        request.getfixturevalue("smollm2")
+def test_the_code_runs(page, tmp_path, monkeypatch):
     run_page(page, PAGES[0], tmp_path, monkeypatch)
 
 

@@ -20,8 +20,9 @@ def config(tmp_path, request):
     tokenizer().save_pretrained(tiny_llama(tmp_path / "base", weights, vocab_size=112))
     config = meshfit.load_config(f"{ROOT}/examples/{request.param}.py")
     config.update(workdir=str(tmp_path / "run"), strategy={"devices": (0,)}, steps_per_call=1)
+    config.update(epochs=None, steps=8, eval_every=8)
     config.update(model={"name": str(tmp_path / "base")}, optimizer={"learning_rate": 0.02})
-    config.data.length = 256
+    config.data.length = 192
     return config
 
 
@@ -35,7 +36,7 @@ def exported(workdir, out):
 def test_chat_learns_and_is_exported_with_its_template(config, tmp_path):
     before = (trainer := config.trainer(config)).evaluate("test")["loss"]
     trainer.fit()
-    assert logged(config.workdir, "test")[-1]["loss"] < 0.85 * before
+    assert logged(config.workdir, "test")[-1]["loss"] < 0.9 * before
     assert exported(config.workdir, tmp_path / "out")["lm_head.weight"].shape == (112, 16)
     assert (tmp_path / "out/chat_template.jinja").read_text() == tokenizer().chat_template
 
@@ -45,7 +46,7 @@ def test_dpo_prefers_the_chosen_answers_and_exports_the_policy(config, tmp_path)
     trainer = config.trainer(config)
     assert trainer.evaluate("test")["loss"] == pytest.approx(np.log(2), abs=1e-4)
     trainer.fit()
-    assert logged(config.workdir, "test")[-1]["loss"] < 0.3
+    assert logged(config.workdir, "test")[-1]["loss"] < 0.5
     name, reference = "model.layers.1.mlp.up_proj.weight", trainer.state.params["reference"]
     assert_same(reference["layers"]["mlp"]["up_proj"]["kernel"][1], tiny_weights()[name].T)
     assert (

@@ -12,8 +12,6 @@ from support import assert_close
 import meshfit
 from meshfit.checkpoints import export as writing
 
-pytestmark = pytest.mark.slow
-
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 FAMILIES = {
@@ -100,6 +98,7 @@ def agree(ours, theirs, tolerance):
     assert_close(ours, theirs, tolerance)
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     "family, layout",
     [
@@ -126,6 +125,7 @@ def test_a_family_computes_learns_generates_and_goes_back(saved, family, layout,
     agree(after, their_logits(load(export(trainer, tmp_path / "out", "hub"))), 2e-4)
 
 
+@pytest.mark.libraries
 def test_the_older_form_of_a_config_reads_the_same(saved, tmp_path):
     config = json.loads((saved["llama"] / "config.json").read_text())
     rope = config.pop("rope_parameters")
@@ -137,6 +137,7 @@ def test_the_older_form_of_a_config_reads_the_same(saved, tmp_path):
     agree(our_logits(model), their_logits(load(saved["llama"])), 2e-4)
 
 
+@pytest.mark.libraries
 def test_adapters_learn_as_pefts_do_and_both_exports_load(saved, tmp_path, monkeypatch):
     import peft
 
@@ -157,6 +158,7 @@ def test_adapters_learn_as_pefts_do_and_both_exports_load(saved, tmp_path, monke
     assert len(sizes) > 3 and max(sizes) < 8000 + 2000  # With a header.
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     "family, train", [("qwen3", ("embed_tokens", "*norm")), ("qwen2", ("lm_head", "*/bias"))]
 )
@@ -179,6 +181,7 @@ def test_what_trains_beside_adapters_on_bfloat16_goes_with_them(saved, family, t
     agree(ours, their_logits(load(export(trainer, tmp_path / "merged", "hub"))), 2e-4)
 
 
+@pytest.mark.libraries
 def test_a_packed_row_gives_the_losses_of_its_examples(saved):
     import torch
 
@@ -198,6 +201,7 @@ def test_a_packed_row_gives_the_losses_of_its_examples(saved):
     agree(np.asarray(losses[0]), np.concatenate([*expected, np.zeros(7)]), 1e-5)
 
 
+@pytest.mark.slow
 def test_smollm2(smollm2):
     import transformers
 

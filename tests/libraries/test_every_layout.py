@@ -66,7 +66,7 @@ ON_HOSTS = """
 import sys, meshfit
 meshfit.initialize()
 from test_every_layout import results
-print("tokens", results(*sys.argv[1:], "fsdp", 4, strategy__tensor=2))
+print("tokens", results(*sys.argv[1:], "fsdp", (), strategy__tensor=2))
 """
 
 

@@ -74,7 +74,7 @@ def borrowed(module):
     own = {n.attr for n in attributes if isinstance(n.ctx, ast.Store)}
     own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
     own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    public = {"_exit", "_fields", "_replace"}  # In `os` and named tuples.
+    public = {"_exit", "_asdict", "_fields", "_replace"}  # In `os` and named tuples.
     used = {n.attr for n in attributes} | {n.rpartition(".")[2] for n in imported(TREES[module])}
     return {name for name in used - own - public if name[0] == "_" and name[1] != "_"}
 

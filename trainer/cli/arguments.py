@@ -12,7 +12,7 @@ _CONFIG_COMMANDS = {
     "verify": "Check that every strategy computes the same step. Exits 1 if not.",
     "plan": "Show what fits on a device, without allocating anything.",
     "predict": "Write a checkpoint's outputs for a split, as Parquet.",
-    "export": "Write a checkpoint's model as safetensors.",
+    "export": "Write a checkpoint's model, for transformers, peft or serving.",
 }
 
 
@@ -24,6 +24,22 @@ def _whole(text: str, least: int = 0) -> int:
 
 def _positive(text: str) -> int:
     return _whole(text, 1)
+
+
+def _add_export_options(export: argparse.ArgumentParser) -> None:
+    export.add_argument("--out", required=True, metavar="PATH", help="a file, or a folder")
+    export.add_argument(
+        "--format",
+        choices=("safetensors", "hub", "adapter", "stablehlo"),
+        default="safetensors",
+        help="hub is a folder for transformers, and adapter one for peft",
+    )
+    export.add_argument(
+        "--only", action="append", default=[], metavar="PATTERN", help="the paths to write"
+    )
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="what floats are cast to"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
             "--step", default="latest", help="latest (default), best or a number"
         )
     made["evaluate"].add_argument("--split", action="append", help="default: every split but train")
-    made["export"].add_argument("--out", required=True, metavar="FILE.safetensors")
+    _add_export_options(made["export"])
     made["predict"].add_argument("--split", required=True, metavar="NAME")
     made["predict"].add_argument("--out", required=True, metavar="FILE.parquet")
     made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")

@@ -278,8 +278,8 @@ class Engine:
                 held = progresses.restore(program, self.snapshot, workdir, self.loaded_step, tidy)
             if not held and self.config.resume_from:
                 held = progresses.fork(program, self.snapshot)
-            weights = self.build.methods.make_weights
-            self._progress = held or progresses.create(program, weights(), workdir)
+            weights = self.build.assembly.starting_weights
+            self._progress = held or progresses.create(program, weights(program.layout), workdir)
         return self._progress
 
     def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Report:

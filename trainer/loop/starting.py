@@ -76,6 +76,10 @@ def survey(engine: Engine, example: Any) -> Survey:
         {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
         "Give every example the same fields, shapes and dtypes.",
     )
+    roll_call.require_agreement(
+        {f"the revision of {name}": commit for name, commit in engine.build.revisions.used.items()},
+        "Name one, as in org/name@commit.",
+    )
     facts = engine.build.survey(example)
     for split in engine.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
@@ -118,6 +122,7 @@ def announce(
             step,
             changes=changes,
             auto=engine.build.choice,
+            revisions=engine.build.revisions.used,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
         )

@@ -1,0 +1,71 @@
+"""What `config.lora` means for a model: which layers get adapters, and what trains."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
+from flax import nnx
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.configs.errors import UsageError
+from meshfit.configs.patterns import matches, select
+from meshfit.model import lora
+from meshfit.model.linear_layers import Linear
+from meshfit.trees import is_in, path_of
+
+
+def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
+    return (options["alpha"] or options["rank"]) / options["rank"]
+
+
+def adapt(
+    model: nnx.Module, layers: Mapping[str, Linear], decoders: Collection[str], config: ConfigDict
+) -> tuple[list[str], set[str]]:
+    """Returns the paths of the layers that it gave adapters, and of the parameters to freeze."""
+    found = nnx.iter_graph(model)
+    parameters = {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
+    frozen = select(config.freeze, parameters, "freeze")
+    trained = _select(config.lora.train, parameters, frozen, "lora.train", "parameter")
+    for path in trained:
+        if any(is_in(decoder, path) for decoder in decoders):
+            # A decoder has one dtype for all its weights, and 16 bits would swallow small updates.
+            value = parameters[path].get_value()
+            parameters[path].set_value(value.astype(trees.wide(value.dtype)))
+    heads = [path_of(decoder, "lm_head") for decoder in decoders]
+    return _add_adapters(layers, heads, config, frozen), parameters.keys() - trained
+
+
+def _add_adapters(
+    layers: Mapping[str, Linear], heads: Collection[str], config: ConfigDict, frozen: set[str]
+) -> list[str]:
+    options = config.lora
+    kernels = {path_of(path, "kernel"): path for path in layers}
+    if options.targets:
+        chosen = _select(options.targets, kernels, frozen, "lora.targets", "linear layer")
+    else:
+        chosen = {name for name, path in kernels.items() if path not in heads} - frozen
+    if not chosen:
+        fix = "Name some in lora.targets, or freeze less: lora freezes the weights itself."
+        if not layers:
+            fix = "It adapts Linear and LinearGeneral, or Dense and DenseGeneral. Unset lora.rank."
+        raise UsageError(f"lora.rank={options.rank} finds no linear layer to adapt. {fix}")
+    paths = [path for name, path in kernels.items() if name in chosen]
+    for path in paths:
+        layer = layers[path]
+        key = jax.random.fold_in(jax.random.key(config.seed), zlib.crc32(path.encode()) >> 1)
+        adapter = lora.new_adapter(layer.kernel, layer.matrix, options.rank, key)
+        layer.adapt(adapter, scale_of(options))
+    return paths
+
+
+def _select(
+    patterns: Sequence[str], paths: Collection[str], frozen: set[str], key: str, noun: str
+) -> set[str]:
+    """A pattern passes over what `freeze` matches, such as a reference, unless that is all that it
+    names."""
+    chosen, result = select(patterns, paths, key, noun), set[str]()
+    for pattern in patterns:
+        found = {path for path in chosen if matches(pattern, path)}
+        result |= found - frozen or found
+    return result

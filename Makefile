@@ -49,6 +49,7 @@ bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV
 	$(VENV)-keras/bin/python benchmarks/throughput.py --peer keras
 	$(VENV)-kauldron/bin/python benchmarks/throughput.py --peer kauldron
 	JAX_NUM_CPU_DEVICES=1 $(VENV)-torch/bin/python benchmarks/throughput.py --peer torch --strategies jit
+	$(BIN)/python benchmarks/schemes.py
 	$(BIN)/python benchmarks/overheads.py
 
 # On a TPU: make accelerator ACCELERATOR=tpu. With neither: ACCELERATOR=examples.

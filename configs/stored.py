@@ -96,7 +96,13 @@ def from_json(saved: Mapping[str, Any]) -> ConfigDict:
                 f"({error!s:.200}). Undo the edit, or remove that note."
             ) from None
 
-    return complete({key: decode(key) for key in saved if key != _NOTES})
+    decoded = {key: decode(key) for key in saved if key != _NOTES}
+    try:
+        return complete(decoded)
+    except UsageError:
+        raise
+    except (KeyError, ValueError) as error:  # Such as a dot in a key of the user's own.
+        raise UsageError(f"The saved config has a bad key: {error!s:.300} Rename it.") from None
 
 
 def has_own_workdir(saved: Mapping[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.errors import UsageError
 from meshfit.strategies import compiling
-from meshfit.strategies.layouts import Widths
+from meshfit.strategies.layouts import SPLITS
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
@@ -115,7 +115,10 @@ class Strategy:
     @functools.cached_property
     def mesh(self) -> Mesh:
         mesh = self.make_mesh()
-        for key, width in Widths.of(self.options).splits.items():
+        # Only these are read here, so that an option which the strategy ignores is still noticed.
+        for key in SPLITS:
+            if (width := self.options.get(key, 1)) == 1:
+                continue
             if key not in self.supported_widths or mesh.shape.get(key) != width or self.axis_name:
                 raise UsageError(
                     f"strategy.{key}={width} is not supported by {type(self).__name__}. Use "

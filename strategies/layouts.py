@@ -24,7 +24,7 @@ class Widths:
 
     @classmethod
     def of(cls, options: ConfigDict) -> "Widths":
-        return cls(**{field.name: options[field.name] for field in dataclasses.fields(cls)})
+        return cls(**{field.name: options.get(field.name, 1) for field in dataclasses.fields(cls)})
 
     @property
     def product(self) -> int:

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 from etils import epath
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import run
 
@@ -106,6 +106,7 @@ def test_any_override_is_taken_or_refused_by_name(key, text):
 
 @fuzzed
 @given(key=st.sampled_from([*sorted(KEYS), "data", "strategy", "__meshfit__"]), value=VALUES)
+@example(key="data", value={"a.b": None})
 def test_any_edit_of_a_saved_config_is_taken_or_refused_in_words(folder, key, value):
     saved = stored.to_json(meshfit.default_config())
     *sections, name = key.split(".")

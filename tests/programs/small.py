@@ -80,7 +80,7 @@ class Small(meshfit.Trainer):
         options, rng = self.config.data, np.random.default_rng(0)
         x = rng.normal(size=(options.count, 16)).astype(np.float32)
         arrays = {"x": x, "y": np.tanh(x @ rng.normal(size=(16, 8))).astype(np.float32)}
-        watched = options.reads or options.blocked_row or options.slow_host is not None
+        watched = options.reads or options.get("blocked_row") or options.slow_host is not None
         return {"train": Rows(arrays, options) if watched else arrays}
 
     def loss(self, model, batch, ctx):
@@ -96,7 +96,7 @@ class Small(meshfit.Trainer):
         try:
             return super().fit(*args, **kwargs)
         except Exception:
-            time.sleep(self.config.data.cleanup_seconds)
+            time.sleep(self.config.data.get("cleanup_seconds", 0))
             raise
 
 

@@ -75,7 +75,7 @@ def test_every_layer_takes_float8_as_bfloat16(dtype):
     "own, warning",
     [
         (Mean, None),
-        (lambda x: x + x.mean(), "as by .mean()"),
+        (lambda x: Mean(x) + x.mean(), "as by .mean()"),
         (lambda x: Mean(x - x.mean(0)), "couples"),
     ],
 )

@@ -149,12 +149,10 @@ def test_a_file_that_may_not_be_read_is_not_damage(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_read_only_folder_ends_the_run_with_its_cause(tmp_path):
+def test_a_read_only_folder_is_refused_before_the_first_step(tmp_path):
     run(train_command(tmp_path, steps=2))
     (tmp_path / "checkpoints").chmod(0o555)
-    result = run(
-        [*UNPRIVILEGED, *train_command(tmp_path, steps=10**8, checkpoint__every=4)], status=1
-    )
+    result = run([*UNPRIVILEGED, *train_command(tmp_path, steps=10**8)], status=2)
     assert "Permission denied" in result.stderr and "Traceback" not in result.stderr
     assert saved_steps(tmp_path) == [2]
 

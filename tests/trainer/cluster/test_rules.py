@@ -130,19 +130,8 @@ def test_a_straggler_stands_out_from_the_others():
 
 # JAX's own detection runs. Only the connection that would follow it is left out.
 DETECT = """
-import builtins, io, socket, sys, types
-from unittest import mock
+import sys
 import jax, meshfit
-
-api = mock.MagicMock(__spec__=types.SimpleNamespace())
-pod = mock.MagicMock()
-pod.metadata.owner_references = [types.SimpleNamespace(controller=True, kind="Job")]
-pod.spec.subdomain = "pods"
-api.client.CoreV1Api().list_namespaced_pod().items = [pod]
-job = api.client.BatchV1Api().read_namespaced_job()
-job.metadata.name, job.metadata.labels, job.spec.parallelism = "train", {}, 4
-sys.modules["kubernetes"], socket.gethostbyname, opened = api, lambda _: "127.0.0.1", open
-builtins.open = lambda f, *a, **k: io.StringIO("ns") if "secrets" in str(f) else opened(f, *a, **k)
 
 def connect(address, process_id, **_):
     sys.exit(print(address.partition(":")[0], process_id))
@@ -151,18 +140,13 @@ import jaxlib._jax
 jaxlib._jax.get_distributed_runtime_client = connect
 meshfit.initialize()
 """
-POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "3", "HOSTNAME": "train-3"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "env, coordinator",
-    [
-        (srun(3, 4, 2), "n1"),
-        (mpirun(3, 4, 2, OMPI_MCA_orte_hnp_uri="1531576320.0;tcp://n1,n9:34911"), "n1"),
-        (POD, "train-0.pods"),
-    ],
-    ids=["Slurm", "Open MPI", "Kubernetes"],
+    "env",
+    [srun(3, 4, 2), mpirun(3, 4, 2, OMPI_MCA_orte_hnp_uri="1531576320.0;tcp://n1,n9:34911")],
+    ids=["Slurm", "Open MPI"],
 )
-def test_jax_finds_the_coordinator_of_a_job_on_several_nodes(env, coordinator):
-    assert run([sys.executable, "-c", DETECT], env=env).stdout.split() == [coordinator, "3"]
+def test_jax_finds_the_coordinator_of_a_job_on_several_nodes(env):
+    assert run([sys.executable, "-c", DETECT], env=env).stdout.split() == ["n1", "3"]

@@ -47,7 +47,7 @@ def test_a_gathered_loss_passes():
         return jax.nn.logsumexp(model(batch["x"]) @ ctx.gather(batch["y"]).T, -1)
 
     result = meshfit.verify(make(configure(devices=4), MLP, regression(), loss))
-    assert result.ok and verdicts(result) == {"jit on 4, 2 microbatches": "skipped"}
+    assert result.ok and verdicts(result) == {} and "2 microbatches" in str(result)
 
 
 def test_batch_statistics_are_per_microbatch():

@@ -165,7 +165,7 @@ def test_stablehlo_serves_any_batch_without_meshfit(tmp_path):
     assert_close(np.array(one + seven), np.concatenate([expected[:1], expected]))
 
     half = export(trainer, tmp_path / "half", "stablehlo", dtype="bfloat16").read_bytes()
-    assert len(half) < 0.6 * out.stat().st_size
+    assert out.stat().st_size - len(half) > 0.9 * 2 * (up["kernel"].size + down["kernel"].size)
     assert_close(jax.export.deserialize(half).call({"x": x})["y"], expected, 0.02)
 
 

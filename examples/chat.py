@@ -18,7 +18,8 @@ class Chat(meshfit.Trainer):
 
     def make_data(self):
         options, tokenizer = self.config.data, AutoTokenizer.from_pretrained(self.config.model.name)
-        rows = [json.loads(line) for line in Path(options.file).read_bytes().splitlines()]
+        lines = Path(options.file).read_bytes().splitlines()
+        rows = [json.loads(line) for line in lines if line.strip()]
         return {
             split: meshfit.data.pack(meshfit.data.chat(part, tokenizer), options.length)
             for split, part in {"train": rows[12:], "test": rows[:12]}.items()

@@ -32,7 +32,8 @@ class Dpo(meshfit.Trainer):
             padded = [meshfit.data.pack([both[i]], options.length)[0] for i in (0, 1)]
             return jax.tree.map(lambda *fields: np.stack(fields), *padded)
 
-        pairs = [pair(json.loads(line)) for line in Path(options.file).read_bytes().splitlines()]
+        lines = Path(options.file).read_bytes().splitlines()
+        pairs = [pair(json.loads(line)) for line in lines if line.strip()]
         return {"train": pairs[12:], "test": pairs[:12]}
 
     def loss(self, model, batch, ctx):

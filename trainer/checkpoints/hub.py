@@ -196,7 +196,8 @@ def _explained(name: str, revision: str | None) -> Iterator[Any]:
         from huggingface_hub import errors
     except ImportError:
         raise UsageError(
-            f"Reading {name} from the Hub needs the hub extra: pip install 'meshfit[hub]'."
+            f"Reading {name} from the Hub needs huggingface_hub. Install meshfit's hub extra "
+            "(pip install '.[hub]' in its folder)."
         ) from None
     log_in = "run `hf auth login` or set HF_TOKEN"
     try:

@@ -55,8 +55,10 @@ def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[s
             "would lose what those have learned. Set the lora keys as in that run, or start from "
             "its export with --format hub."
         )
-    notice(f"Starting from {len(found)} of the model's {len(wanted)} arrays.")
-    if missing := [name for name in missing if not _is_adapter(name, wanted)]:
+    adapters = {name for name in missing if _is_adapter(name, wanted)}
+    rest = f", and {len(adapters)} new ones for adapters" if adapters else ""
+    notice(f"Starting from {len(found)} of the model's {len(wanted) - len(adapters)} arrays{rest}.")
+    if missing := [name for name in missing if name not in adapters]:
         notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
     if unused:
         notice(f"Unused in the starting weights: {some_of(unused)}.")

@@ -133,6 +133,16 @@ def test_phases_and_groups_choose_among_the_adapters(tmp_path):
         arrays(mlp(devices=1, init_from=str(tmp_path)))
 
 
+def test_new_adapters_are_not_reported_as_missing_weights(tmp_path, capsys):
+    mlp(devices=1, workdir=str(tmp_path), steps=1).fit()
+    capsys.readouterr()
+    arrays(mlp(devices=1, init_from=str(tmp_path), lora__rank=2))
+    said = "".join(capsys.readouterr())
+    # Two layers, each with a kernel and a bias, and two halves of an adapter.
+    assert "4 of the model's 4 arrays, and 4 new ones for adapters" in said
+    assert "Missing" not in said
+
+
 class OwnProduct(nnx.Linear):
     def __call__(self, x):
         return x @ self.kernel[...]

@@ -107,7 +107,7 @@ def test_no_network_and_no_extra_get_the_fix(hub, monkeypatch):
     with pytest.raises(meshfit.UsageError, match="not in the cache.*hf download org/tiny"):
         from_hub("org/tiny")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(meshfit.UsageError, match=r"pip install 'meshfit\[hub\]'"):
+    with pytest.raises(meshfit.UsageError, match="Install meshfit's hub extra"):
         from_hub("org/tiny")
 
 

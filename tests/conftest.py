@@ -44,15 +44,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that takes `strategy` and more parameters runs each of its cases under pmap, whose
-    code is its own, and under one of the other three in turn."""
+    """A test that takes `strategy` runs each of its cases under pmap, whose code is its own, and
+    under one of the other three in turn, fsdp first."""
     gc.freeze()
     if config.getoption("every_arrangement"):
         return
     cases = collections.defaultdict(list)
     for item in items:
+        if item.get_closest_marker("every_strategy"):
+            continue
         given = getattr(item, "callspec", None)
-        if given and len(given.params) > 1 and given.params.get("strategy") in STRATEGIES[1:]:
+        if given and given.params.get("strategy") in STRATEGIES[1:]:
             cases[item.function, given.params["strategy"]].append(item)
     left_out = [
         item

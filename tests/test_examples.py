@@ -152,6 +152,14 @@ def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path)
     assert result.stdout.startswith(str(site)) and (project / "runs/digits/checkpoints/5").exists()
 
 
+@pytest.mark.parametrize(("part", "figure"), [("kernels", "ok"), ("meshfit", "planned_peak")])
+def test_a_part_of_the_accelerator_checks_runs_on_a_cpu(part, figure, quick_code):
+    words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--small", "--part", part]
+    result = run(words, timeout=300, env={"JAX_NUM_CPU_DEVICES": "2"})
+    assert json.loads(result.stdout.splitlines()[-1])[figure]
+
+
+@pytest.mark.skipif("not config.getoption('every_arrangement')", reason="takes minutes")
 def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
     words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--out", tmp_path / "out.json"]
     run(words, timeout=600, env={"JAX_NUM_CPU_DEVICES": "2"})

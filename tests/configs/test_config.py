@@ -179,6 +179,7 @@ def test_a_python_config_from_windows_takes_an_argument(tmp_path):
     assert importlib.import_module("json") is json
 
 
+@pytest.mark.every_strategy
 def test_each_strategy_has_a_preset(strategy):
     assert (
         importlib.import_module(f"meshfit.configs.{strategy}").get_config().strategy.name

@@ -7,6 +7,7 @@ from meshfit.console import is_closed_loop, quiet_abandoned_transfers
 
 
 @pytest.mark.parametrize(("file", "shown"), [("orbax/writing.py", False), ("mine.py", True)])
+@pytest.mark.slow
 def test_only_orbax_tasks_fail_in_silence(file, shown, caplog):
     module = {}
     exec(compile("async def write(): raise OSError('no room')", file, "exec"), module)

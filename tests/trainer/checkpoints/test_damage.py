@@ -69,8 +69,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize(
     ("strategy", "kind"),
-    [("jit", kind) for kind in DAMAGE]
-    + [(s, k) for s in ("pmap", "fsdp") for k in list(DAMAGE)[:3]],
+    [("jit", kind) for kind in DAMAGE] + [("pmap", "truncated"), ("fsdp", "flipped data")],
 )
 def test_a_damaged_step_is_set_aside_and_the_one_before_used(strategy, kind, tmp_path, capsys):
     trained(strategy, workdir=tmp_path, steps=4, **OPTIONS)

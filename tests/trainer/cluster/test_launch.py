@@ -26,6 +26,7 @@ def test_output_is_labelled():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_the_first_failure_gives_the_status_and_nothing_is_left():
     script = (
         "print(subprocess.Popen(['sleep', '600']).pid); sys.exit(7) if rank else time.sleep(600)"

@@ -35,6 +35,7 @@ def launching(script, restarts=9):
         ("if not attempt: raise UsageError('data') from ConnectionResetError()", 9, 0, 2, "again"),
     ],
 )
+@pytest.mark.slow
 def test_only_what_may_pass_is_tried_again(script, restarts, status, starts, said):
     result = run(launching(script, restarts), status)
     assert result.stdout.count("attempt") == starts and said in result.stderr

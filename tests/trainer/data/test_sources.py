@@ -88,6 +88,7 @@ def test_augmentation_is_the_same_anywhere_and_after_a_resume(tmp_path):
     np.testing.assert_array_equal(seen(source, "jit", 3, workdir=tmp_path), unbroken)
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_batches():
     parent = os.getpid()
 

@@ -33,6 +33,7 @@ def wide(rngs):
     return MLP(rngs, width=1024)
 
 
+@pytest.mark.every_strategy
 def test_linear_model_matches_a_numpy_loop(strategy, tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(640, 16)).astype("f"), rng.normal(size=(640, 1)).astype("f")
@@ -59,6 +60,7 @@ def test_linear_model_matches_a_numpy_loop(strategy, tmp_path):
     np.testing.assert_allclose([line["loss"] for line in logged(tmp_path)], losses, 1e-5)
 
 
+@pytest.mark.every_strategy
 def test_devices_hold_the_same_after_fit(strategy):
     before = live_bytes()
     trainer = trained(strategy, model=wide, **ADAM)
@@ -129,6 +131,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_unusual_optimizers_keep_layout_and_dtype(strategy, name, tmp_path):
     dtype = jnp.bfloat16 if name == "bfloat16" else jnp.float32
     trainer = mlp(

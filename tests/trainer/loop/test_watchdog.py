@@ -40,6 +40,7 @@ def sigterm():
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_stall_ends_the_run_with_a_save(tmp_path, unblocked):
     source = Rows(40, unblocked.wait)
     with pytest.raises(meshfit.RunError, match=r"host 0 \(.*\) has been waiting for data for"):
@@ -56,6 +57,7 @@ def test_without_stall_seconds_it_is_a_warning(monkeypatch, unblocked):
     assert "To end such a run, set stall_seconds" in str(said[0])
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_whose_source_is_blocked(tmp_path, monkeypatch, unblocked):
     monkeypatch.setattr(watchdog, "_PATIENCE_SECONDS", 0.5)
 

@@ -21,6 +21,7 @@ def heavy(strategy="jit", **changes):
     )
 
 
+@pytest.mark.every_strategy
 def test_planned_state_equals_measured_state_and_planning_allocates_none(strategy):
     before, trainer = live_bytes(), heavy(strategy)
     plan = meshfit.plan(trainer, "1GB")
@@ -46,6 +47,7 @@ class Block(nnx.Module):
         return x + self.down(nnx.tanh(self.up(x)))
 
 
+@pytest.mark.slow
 def test_the_overrides_it_prints_do_fit():
     def deep(rngs):
         return nnx.Sequential(*(Block(rngs) for _ in range(4)), nnx.Linear(16, 8, rngs=rngs))

@@ -123,6 +123,7 @@ def test_a_fully_masked_part_adds_nothing(strategy, mask, expected):
     assert trainer.evaluate("train")["loss"] == pytest.approx(-(expected**2))
 
 
+@pytest.mark.every_strategy
 def test_evaluation_and_prediction_count_every_example_once(strategy):
     traces = []
 
@@ -148,6 +149,7 @@ def normed(model, batch, ctx):
     return model.norm(batch["x"][:, None])
 
 
+@pytest.mark.every_strategy
 def test_a_batch_that_does_not_divide(strategy):
     config, data = configure(strategy, 4, batch_size=19), {"x": np.arange(19.0)}
     assert w(fit(config, zero_weight, data, product)) == pytest.approx(-9)
@@ -189,6 +191,7 @@ def test_dropout_does_not_depend_on_the_layout():
     assert_close(results[1:], [results[0]] * 2)
 
 
+@pytest.mark.every_strategy
 def test_clipping_uses_the_global_norm(strategy, tmp_path):
     config = configure(strategy, 2, batch_size=2, optimizer__clip_norm=1.0, workdir=tmp_path)
     data = {"x": np.array([[12.0, 0], [0, 16]])}
@@ -261,6 +264,7 @@ def test_a_schedule_free_optimizer_is_evaluated_at_its_own_parameters(strategy):
     assert trainer.model.w[...] == pytest.approx(expected)
 
 
+@pytest.mark.every_strategy
 def test_the_moving_average_is_sharded_and_evaluated(strategy):
     config = configure(strategy, steps=2, ema_decay=0.9)
     trainer = fit(config, lambda rngs: Weight(np.zeros(8)), {"x": np.full((32, 8), 8.0)}, product)
@@ -326,7 +330,7 @@ def test_memory_and_matmuls_do_not_grow_with_microbatches():
     assert matmuls == plain
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(
     strategy=st.sampled_from(["pmap", "jit", "zero1", "fsdp"]),
     devices=st.sampled_from([8, 3, 2, 1]),

@@ -13,7 +13,17 @@ import pytest
 from emulator import BUCKET, Emulator
 from etils import epath
 from small import Small, get_config
-from support import PROGRAM, assert_close, mlp, plain_mlp, regression, run, train_command, trained
+from support import (
+    PROGRAM,
+    assert_close,
+    mlp,
+    plain_mlp,
+    regression,
+    run,
+    train_command,
+    trained,
+    wait_until,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import meshfit
@@ -140,10 +150,27 @@ def test_a_restart_does_not_wait_for_its_own_earlier_lease(workdir, monkeypatch)
     latest.release()
 
 
+def test_a_renewal_under_way_does_not_bring_back_a_removed_lease(workdir, monkeypatch):
+    monkeypatch.setenv("MESHFIT_LEASE_SECONDS", "1")
+    monkeypatch.setattr(Lease, "_keep", lambda self: None)
+    lease, write = Lease(workdir, ""), objects.write
+
+    def remove_then_write(path, content):
+        for each in (workdir / ".leases").iterdir():
+            each.unlink()
+        write(path, content)
+
+    monkeypatch.setattr(objects, "write", remove_then_write)
+    time.sleep(0.6)
+    with pytest.raises(meshfit.RunError, match="lost its lease"):
+        lease.require()
+
+
 def test_a_run_that_has_lost_its_lease_changes_nothing_more(workdir, monkeypatch):
     monkeypatch.setenv("MESHFIT_LEASE_SECONDS", "3")
 
     def take_over():
+        wait_until((workdir / "checkpoints/2/commit_success.txt").exists)
         for lease in (workdir / ".leases").iterdir():
             lease.unlink()
         time.sleep(2)
@@ -152,7 +179,8 @@ def test_a_run_that_has_lost_its_lease_changes_nothing_more(workdir, monkeypatch
     trainer = small(workdir, log_every=1, checkpoint={"every": 2, "keep": 1})
     with pytest.raises(meshfit.RunError, match="lost its lease"):
         trainer.fit([At(3, take_over)])
-    assert names(workdir / "checkpoints") == ["2"] and SERVER.storage.writes == []
+    assert names(workdir / "checkpoints") == ["2"]
+    assert [name for _, name, _ in SERVER.storage.writes if "/.leases/" not in name] == []
 
 
 def down_for(seconds):

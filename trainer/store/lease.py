@@ -2,6 +2,7 @@
 
 A run writes an object of its own, then lists the others. Listings are consistent, so of two that
 try at once at least one sees the other and steps back. Ages are read off the service's clock.
+That object is written once, and renewals go to a second, so that none can undo a removal.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from meshfit.configs.errors import RunError
 from meshfit.console import notice
 from meshfit.store import objects
 from meshfit.store.errors import InUseError
+
+_RENEWAL = ".renewed"
 
 
 class Lease:
@@ -38,8 +41,10 @@ class Lease:
         while True:
             self._name = f"{self._launcher}-{self._attempt}-{uuid.uuid4().hex}"
             began = time.time()
-            self._write()
-            live, expired = self._others()
+            holder = f"process {os.getpid()} on {socket.gethostname()}"
+            objects.write(self._folder / self._name, holder.encode())
+            stamps = self._stamps()
+            live = self._live_others(stamps)
             if not live:
                 break
             objects.remove(self._folder / self._name)
@@ -47,23 +52,25 @@ class Lease:
                 notice(f"Waiting up to {self._seconds:g} s for a lease on {self._workdir} to end.")
             for name, stamp in live.items():
                 if first_seen.setdefault(name, stamp) != stamp:
-                    holder = objects.request("cat_file", self._folder / name)
-                    raise InUseError(holder.decode(errors="replace"))
+                    other = objects.request("cat_file", self._folder / name)
+                    raise InUseError(other.decode(errors="replace"))
             time.sleep(random.SystemRandom().uniform(0.5, 1.5))
-        for name in expired:
+        for name in stamps.keys() - {self._name}:
             objects.remove(self._folder / name)
         self._renewed_at = began
 
-    def _write(self) -> None:
-        holder = f"process {os.getpid()} on {socket.gethostname()}"
-        objects.write(self._folder / self._name, holder.encode())
+    def _stamps(self) -> dict[str, float]:
+        return {name: objects.written_at(x) for name, x in objects.listing(self._folder).items()}
 
-    def _others(self) -> tuple[dict[str, float], list[str]]:
-        """When each live one was renewed, and the names of the rest."""
-        stamps = {n: objects.written_at(x) for n, x in objects.listing(self._folder).items()}
-        now = stamps.pop(self._name, 0)  # Without its own, every other counts as live.
-        live = {n: t for n, t in stamps.items() if now - t < self._seconds and not self._is_over(n)}
-        return live, [name for name in stamps if name not in live]
+    def _live_others(self, stamps: dict[str, float]) -> dict[str, float]:
+        """When each other lease that still holds was last renewed."""
+        leases = {
+            name: stamps.get(name + _RENEWAL, stamp)
+            for name, stamp in stamps.items()
+            if not name.endswith(_RENEWAL)
+        }
+        now = leases.pop(self._name, 0)  # Without its own, every other counts as live.
+        return {n: t for n, t in leases.items() if now - t < self._seconds and not self._is_over(n)}
 
     def _is_over(self, name: str) -> bool:
         launcher, _, rest = name.partition("-")
@@ -82,13 +89,11 @@ class Lease:
             if self._is_lost or self._released.is_set():
                 return
             began = time.time()
-            # Whoever takes over removes the old lease.
-            if self._name not in objects.listing(self._folder):
-                self._is_lost = True
-                return
-            self._write()
-            if self._age() > self._seconds and self._others()[0]:
-                self._is_lost = True
+            objects.write(self._folder / (self._name + _RENEWAL), b"renewed")
+            stamps = self._stamps()
+            # Whoever takes over removes the old lease, or is about to.
+            is_contested = self._age() > self._seconds and bool(self._live_others(stamps))
+            self._is_lost = self._name not in stamps or is_contested
             self._renewed_at = began
 
     def require(self) -> None:
@@ -106,4 +111,5 @@ class Lease:
         self._released.set()
         if self._age() < self._seconds / 2:  # In an outage it is left to expire.
             with self._renewing, contextlib.suppress(RunError, OSError):
-                objects.remove(self._folder / self._name)
+                for name in (self._name, self._name + _RENEWAL):
+                    objects.remove(self._folder / name)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from ml_collections import ConfigDict
 
 from meshfit.configs import reads
-from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
+from meshfit.errors import UsageError, suggest
 
 
 class UnknownKeyError(UsageError, AttributeError):

@@ -12,8 +12,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.validation import complete
+from meshfit.errors import UsageError, suggest
 
 _SAVED = "config.json"
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 DEEPEST = 64
 CONFIG_BYTES = 16 * 2**20

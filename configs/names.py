@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 
 def _script_name() -> str:

@@ -9,9 +9,9 @@ from ml_collections import ConfigDict
 
 from meshfit.configs import limits
 from meshfit.configs.defaults import UnknownKeyError, flatten
-from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
 from meshfit.configs.validation import read_key
+from meshfit.errors import UsageError, suggest
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # A comma is part of these values, and "2024" is a name, not a number.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 
 
 def matches(pattern: str, path: str) -> bool:

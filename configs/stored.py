@@ -21,10 +21,10 @@ from ml_collections import ConfigDict
 
 from meshfit.configs import limits
 from meshfit.configs.defaults import flatten
-from meshfit.configs.errors import UsageError
 from meshfit.configs.keys import KEYS
 from meshfit.configs.names import name_of, resolve
 from meshfit.configs.validation import complete
+from meshfit.errors import UsageError
 
 _NOTES = "__meshfit__"
 

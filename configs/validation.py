@@ -7,8 +7,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from meshfit.configs.defaults import default_config
-from meshfit.configs.errors import UsageError
 from meshfit.configs.keys import KEYS
+from meshfit.errors import UsageError
 
 
 def read_key(name: str, value: Any) -> Any:

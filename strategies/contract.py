@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.strategies import compiling
 from meshfit.strategies.layouts import SPLITS
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.strategies.layouts import SPLITS, Widths, nearest_widths
 
 

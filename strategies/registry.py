@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import jax
 from ml_collections import ConfigDict
 
-from meshfit.configs.errors import UsageError, some_of, suggest
 from meshfit.configs.keys import KEYS
 from meshfit.configs.names import name_of, resolve
+from meshfit.errors import UsageError, some_of, suggest
 from meshfit.strategies.contract import Strategy
 
 S = TypeVar("S", bound=type[Strategy])

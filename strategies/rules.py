@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.configs.patterns import matches, select
+from meshfit.errors import UsageError, some_of
 from meshfit.strategies.contract import ArrayInfo
 
 Rules = Sequence[tuple[str, Any]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.strategies.contract import ArrayInfo, Strategy
 from meshfit.strategies.layouts import Widths, nearest_widths
 

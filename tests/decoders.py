@@ -8,7 +8,7 @@ import safetensors.numpy
 from support import configure, make
 
 import meshfit
-from meshfit.pretrained.exporting import Request
+from meshfit.export.exporting import Request
 from meshfit.trainer import export_model
 
 SIZES = {

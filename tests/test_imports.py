@@ -7,10 +7,10 @@ import pytest
 from support import ROOT
 
 FLOORS = [
-    ["trees", "units", "console", "store", "configs"],
+    ["trees", "units", "console", "errors", "store", "configs"],
     ["model", "metrics", "cluster", "strategies"],
-    ["step", "data", "checkpoints", "layers"],
-    ["planning", "diagnosis", "reporting", "pretrained"],
+    ["step", "data", "checkpoints", "weights", "layers"],
+    ["planning", "diagnosis", "reporting", "pretrained", "export"],
     ["engine"],
     ["loop"],
     ["trainer", "callbacks", "__init__"],
@@ -65,7 +65,7 @@ def test_there_is_no_circle(node):
 
 
 def test_few_modules_are_loose():
-    assert len(list((ROOT / "trainer").glob("*.py"))) <= 8
+    assert len(list((ROOT / "trainer").glob("*.py"))) <= 9
 
 
 def borrowed(module):

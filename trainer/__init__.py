@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshfit import callbacks, data, layers, metrics, strategies
-    from meshfit.checkpoints.weights import read_weights
     from meshfit.cluster.joining import initialize
     from meshfit.configs import default_config, load_config
-    from meshfit.configs.errors import RunError, UsageError
+    from meshfit.errors import RunError, UsageError
     from meshfit.loop.interrupts import Preempted
     from meshfit.loop.run import Callback, Run
     from meshfit.metrics.mean import Mean
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from meshfit.reporting.writers import Writer
     from meshfit.step.phases import Phase
     from meshfit.trainer import Trainer, plan, verify
+    from meshfit.weights.reading import read_weights
 
 __all__ = [
     "Callback",
@@ -53,9 +53,9 @@ _MODULES = {
     "Phase": "step.phases",
     "Preempted": "loop.interrupts",
     "Run": "loop.run",
-    "RunError": "configs.errors",
+    "RunError": "errors",
     "Trainer": "trainer",
-    "UsageError": "configs.errors",
+    "UsageError": "errors",
     "Writer": "reporting.writers",
     "default_config": "configs",
     "from_hub": "pretrained.published",
@@ -63,7 +63,7 @@ _MODULES = {
     "initialize": "cluster.joining",
     "load_config": "configs",
     "plan": "trainer",
-    "read_weights": "checkpoints.weights",
+    "read_weights": "weights.reading",
     "verify": "trainer",
 }
 

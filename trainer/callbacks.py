@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meshfit.configs.errors import UsageError
 from meshfit.console import say
+from meshfit.errors import UsageError
 from meshfit.loop.best import Best
 from meshfit.loop.run import Callback, Run
 

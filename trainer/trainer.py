@@ -11,14 +11,12 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.checkpoints.weights import read_weights
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.cluster.failures import failing_together
 from meshfit.cluster.joining import initialize
 from meshfit.configs import stored
 from meshfit.configs.defaults import is_complete
-from meshfit.configs.errors import UsageError
 from meshfit.configs.names import resolve
 from meshfit.configs.validation import complete, read_key
 from meshfit.diagnosis import placement, verification
@@ -26,17 +24,19 @@ from meshfit.diagnosis.verdicts import Verification
 from meshfit.engine import inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.watch import default, read_attribute
+from meshfit.errors import UsageError
+from meshfit.export import exporting
+from meshfit.export.parquet import write_parquet
 from meshfit.loop.fitting import fitting
 from meshfit.loop.run import Callback, Run
 from meshfit.model.context import Context
 from meshfit.model.state import State
 from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
-from meshfit.pretrained import exporting
-from meshfit.reporting.parquet import write_parquet
 from meshfit.reporting.writers import Writer
 from meshfit.step.phases import Phase
 from meshfit.strategies.layouts import Widths
+from meshfit.weights.reading import read_weights
 
 T = TypeVar("T", bound="Trainer")
 

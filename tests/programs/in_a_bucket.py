@@ -28,8 +28,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import meshfit
 from meshfit.cli.main import main
+from meshfit.errors import InUseError
 from meshfit.store import absolute, objects
-from meshfit.store.errors import InUseError
 from meshfit.store.lease import Lease
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []

@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from meshfit.configs import limits
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.store import store_of
 
 

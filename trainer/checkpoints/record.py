@@ -14,7 +14,7 @@ from flax import traverse_util
 
 from meshfit import trees
 from meshfit.configs import limits, stored
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model.state import State
 
 FORMAT_VERSION = 1

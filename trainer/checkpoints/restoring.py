@@ -15,10 +15,9 @@ from meshfit.checkpoints import steps
 from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import DamageError, Record
 from meshfit.cluster import hosts
-from meshfit.configs.errors import RunError, UsageError, some_of
 from meshfit.console import quiet_abandoned_transfers, quiet_libraries
+from meshfit.errors import RunError, UsageError, is_outage, some_of
 from meshfit.model.state import State
-from meshfit.store.errors import is_outage
 
 # How TensorStore and XLA name the failures that say nothing about a file's content.
 _NOT_DAMAGE = (

@@ -17,8 +17,8 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.checkpoints.record import Record
 from meshfit.cluster import attempts, hosts
 from meshfit.cluster.activity import Doing, doing
-from meshfit.configs.errors import NonFiniteError, RunError, some_of
 from meshfit.console import quiet_abandoned_transfers
+from meshfit.errors import NonFiniteError, RunError, some_of
 from meshfit.model.state import State
 
 _PATIENCE_SECONDS = 30

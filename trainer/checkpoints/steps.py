@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, read_record
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
 
 _OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}

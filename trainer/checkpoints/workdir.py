@@ -11,9 +11,8 @@ from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.cluster import hosts
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import InUseError, UsageError, is_outage, some_of
 from meshfit.store import absolute, store_of
-from meshfit.store.errors import InUseError, is_outage
 
 
 class Workdir:

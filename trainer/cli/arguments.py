@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib import metadata
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 _CONFIG_COMMANDS = {
     "train": "Train, or resume from the workdir.",

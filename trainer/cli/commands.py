@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import meshfit
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 if TYPE_CHECKING:
     from meshfit.trainer import Trainer
@@ -107,7 +107,7 @@ def export(arguments: Namespace) -> int:
         raise UsageError("--only does not apply to stablehlo, which has what outputs() uses.")
     trainer = _load_trainer(arguments)
     from meshfit.console import say
-    from meshfit.pretrained.exporting import Request
+    from meshfit.export.exporting import Request
     from meshfit.trainer import export_model
 
     say(export_model(trainer, Request(out, kind, arguments.only, arguments.dtype)))

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from meshfit.cli import arguments, commands
 from meshfit.cluster import attempts
-from meshfit.configs.errors import RunError, UsageError
+from meshfit.errors import RunError, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

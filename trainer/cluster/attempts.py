@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from meshfit.configs.errors import NonFiniteError, UsageError
+from meshfit.errors import NonFiniteError, UsageError
 
 NAME, FOLDER = "MESHFIT_ATTEMPT", "MESHFIT_ATTEMPT_FOLDER"
 _MISTAKES = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)

@@ -11,7 +11,7 @@ import jax
 
 from meshfit.cluster import hosts
 from meshfit.cluster.heartbeat import Heartbeat
-from meshfit.configs.errors import RunError, some_of
+from meshfit.errors import RunError, some_of
 
 _LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
 _LAST_OUT_SECONDS = 1

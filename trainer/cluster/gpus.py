@@ -8,7 +8,7 @@ of its own keeps them all. Nothing here but `installed_gpus` touches the machine
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 
 
 def installed_gpus() -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 
 from meshfit.cluster import activity
-from meshfit.configs.errors import RunError, UsageError
+from meshfit.errors import RunError, UsageError
 
 T = TypeVar("T")
 _channel_numbers: Iterator[object] = itertools.count()

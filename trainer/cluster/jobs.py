@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 COORDINATOR, PROCESSES, PROCESS_ID = (
     "JAX_COORDINATOR_ADDRESS",

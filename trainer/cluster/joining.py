@@ -10,7 +10,7 @@ import jax
 
 from meshfit import console
 from meshfit.cluster import attempts, failures, gpus, hosts, jobs, kubernetes
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 # JAX's 100 seconds would keep a job's other hosts waiting that long for a dead one.
 _HEARTBEAT_SECONDS = 25

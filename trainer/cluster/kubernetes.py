@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshfit.cluster import jobs
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 _JOBSET = "jobset.sigs.k8s.io/"
 _NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from meshfit.cluster import gpus, jobs
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 # After one process fails: how long the others have to end by themselves, then after SIGTERM.
 _GRACE_SECONDS = 5.0

@@ -10,7 +10,7 @@ import jax
 
 from meshfit.cluster import gpus, hosts
 from meshfit.cluster.joining import own_gpus
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 
 
 class Answer(TypedDict):

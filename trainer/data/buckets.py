@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import Fields, is_numeric, where
+from meshfit.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)

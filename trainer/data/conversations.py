@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.configs.errors import UsageError, suggest
 from meshfit.data.sources import Source
 from meshfit.data.turns import Messages, Template
 from meshfit.data.whole import open_whole
+from meshfit.errors import UsageError, suggest
 
 _FORM = "a list such as [{'role': 'user', 'content': ...}, {'role': 'assistant', 'content': ...}]"
 

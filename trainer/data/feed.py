@@ -8,9 +8,9 @@ import numpy as np
 
 from meshfit import trees
 from meshfit.cluster import hosts
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import is_numeric, map_fields, narrow, refuse_dataclass
 from meshfit.data.shards import Shards
+from meshfit.errors import UsageError
 
 _BATCHES_BETWEEN_COMPARISONS = 100
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
+from meshfit.errors import UsageError, some_of
 
 # The split name of a source that is given directly.
 UNNAMED = ""

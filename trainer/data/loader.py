@@ -16,7 +16,6 @@ from ml_collections import ConfigDict
 
 from meshfit.cluster import hosts
 from meshfit.cluster.activity import Doing, doing
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import Fields, not_finite, where
 from meshfit.data.mixtures import MixedOrder
 from meshfit.data.order import Order
@@ -25,6 +24,7 @@ from meshfit.data.sources import Source
 from meshfit.data.streams import Cursor
 from meshfit.data.table import Table
 from meshfit.data.workers import Workers
+from meshfit.errors import UsageError
 
 
 class Loader:

@@ -12,12 +12,12 @@ import numpy as np
 
 from meshfit.cluster import hosts
 from meshfit.configs import values
-from meshfit.configs.errors import UsageError
 from meshfit.console import notice
 from meshfit.data.conversations import Conversations
 from meshfit.data.fields import is_numeric
 from meshfit.data.sources import Source
 from meshfit.data.whole import open_whole
+from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
 _ADDED = ("segments", "positions")

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from meshfit.configs import values
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import UNNAMED
 from meshfit.data.mixtures import MixedOrder, Mixture
 from meshfit.data.sources import Source, Stream, open_source
 from meshfit.data.table import Table
+from meshfit.errors import UsageError
 
 
 class Subset:

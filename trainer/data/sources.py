@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from meshfit.configs import values
-from meshfit.configs.errors import UsageError
 from meshfit.data.buckets import Buckets
 from meshfit.data.fields import UNNAMED, refuse_dataclass, where
 from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
 from meshfit.data.table import Table, is_table
+from meshfit.errors import UsageError
 
 Transform = Callable[[Any, np.random.Generator], Any]
 

@@ -7,7 +7,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from meshfit.configs.defaults import default_config
-from meshfit.configs.errors import UsageError, suggest
 from meshfit.configs.validation import with_changes
 from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
@@ -16,6 +15,7 @@ from meshfit.data.selections import Subset
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.table import is_table, to_host
+from meshfit.errors import UsageError, suggest
 from meshfit.strategies import Strategy
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import where
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Stream
+from meshfit.errors import UsageError
 
 
 class Cursor:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
 from meshfit.console import notice
 from meshfit.data.fields import is_numeric, map_fields, narrow, where
+from meshfit.errors import UsageError
 from meshfit.units import format_bytes
 
 

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from meshfit.cluster import hosts
-from meshfit.configs.errors import UsageError
 from meshfit.console import notice, quiet_libraries
 from meshfit.data.tfrecord import Records
+from meshfit.errors import UsageError
 
 
 def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None = None) -> Any:

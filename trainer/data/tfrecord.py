@@ -9,7 +9,7 @@ import google_crc32c
 import numpy as np
 from etils import epath
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 # A record is its length (8 bytes), a checksum (4), the data and another checksum (4).
 _HEAD, _TAIL = 12, 4

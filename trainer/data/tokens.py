@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 File = str | os.PathLike[str]
 

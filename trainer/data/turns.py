@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 Messages = list[dict[str, Any]]
 _MARK = "Qz7meshfit7zQ"

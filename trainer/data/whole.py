@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import UNNAMED
 from meshfit.data.sources import Source, open_source
+from meshfit.errors import UsageError
 
 
 def open_whole(source: Any, caller: str) -> Source:

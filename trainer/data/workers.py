@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import where
 from meshfit.data.sources import Source
+from meshfit.errors import UsageError
 
 # A position, the index that it maps to, and the raw example if it has been read already.
 Job = tuple[int, int, Any]

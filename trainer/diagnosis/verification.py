@@ -15,11 +15,11 @@ from ml_collections import ConfigDict
 
 from meshfit import trees
 from meshfit.cluster import hosts
-from meshfit.configs.errors import UsageError
 from meshfit.configs.validation import with_changes
 from meshfit.data.shards import Shards
 from meshfit.data.splits import Splits
 from meshfit.diagnosis.verdicts import Comparison, Difference, Verification
+from meshfit.errors import UsageError
 from meshfit.model.state import State
 from meshfit.step.coupling import COUPLING
 from meshfit.step.keys import Purpose, random_key

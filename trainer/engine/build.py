@@ -8,15 +8,14 @@ from typing import Any
 
 from meshfit import trees
 from meshfit.checkpoints import steps
-from meshfit.checkpoints.hub import Revisions
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs import reads
-from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
 from meshfit.configs.validation import with_changes
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch
+from meshfit.errors import UsageError
 from meshfit.model.blueprint import Blueprint
 from meshfit.pretrained.assembly import Assembly
 from meshfit.step import optimizers, phases
@@ -26,6 +25,7 @@ from meshfit.step.program import Program
 from meshfit.step.recipe import Recipe
 from meshfit.step.survey import Survey, evaluation_names, survey
 from meshfit.strategies import registry
+from meshfit.weights.hub import Revisions
 
 
 class Build:

@@ -17,7 +17,6 @@ from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import compile_cache, hosts
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
 from meshfit.data.splits import Splits
 from meshfit.engine import progress as progresses
@@ -26,6 +25,7 @@ from meshfit.engine.explaining import explained
 from meshfit.engine.progress import Progress
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch, is_inside_a_method
+from meshfit.errors import UsageError, some_of
 from meshfit.planning import auto
 from meshfit.planning.planner import Subject
 from meshfit.step.program import Program

@@ -7,8 +7,7 @@ import jax
 from ml_collections import ConfigDict
 
 from meshfit.cluster import hardware
-from meshfit.configs.errors import RunError, UsageError
-from meshfit.store.errors import outages_explained
+from meshfit.errors import RunError, UsageError, outages_explained
 
 
 @contextlib.contextmanager

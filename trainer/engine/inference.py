@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from meshfit.cluster.activity import Doing, doing
-from meshfit.configs.errors import UsageError
 from meshfit.data.fields import Fields, where
 from meshfit.data.loader import Loader
 from meshfit.data.prefetch import prefetched
@@ -18,6 +17,7 @@ from meshfit.data.sources import Source
 from meshfit.data.splits import example_of
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import MOST_IN_FLIGHT
+from meshfit.errors import UsageError
 from meshfit.metrics import totals
 from meshfit.step.survey import gathers
 

@@ -12,9 +12,9 @@ from meshfit.checkpoints import restoring, steps
 from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
 from meshfit.engine.snapshot import Snapshot
+from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
 from meshfit.step.program import Program
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from meshfit.cluster import activity
 from meshfit.cluster.activity import Doing
-from meshfit.configs.errors import NonFiniteError
 from meshfit.engine.engine import Engine
 from meshfit.engine.window import Window
+from meshfit.errors import NonFiniteError
 from meshfit.metrics import totals
 from meshfit.step.reports import Columns, Report, Status
 from meshfit.step.survey import Survey

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.layers import blockwise, kernels
 from meshfit.layers.inputs import promotable
 from meshfit.layers.pattern import Pattern

@@ -10,7 +10,7 @@ from flax import errors, nnx
 from jax.sharding import PartitionSpec
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.layers import dispatch
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies

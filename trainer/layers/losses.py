@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites

@@ -19,7 +19,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.routing import Routing

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import errors, nnx
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.layers import pipeline
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies

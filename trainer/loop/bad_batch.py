@@ -4,10 +4,10 @@ import contextlib
 import json
 
 from meshfit.checkpoints.record import DATA_KEY
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.configs.validation import with_changes
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
+from meshfit.errors import UsageError, some_of
 
 _MOST_SHOWN = 32
 

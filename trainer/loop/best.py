@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from meshfit.configs.errors import UsageError, suggest
+from meshfit.errors import UsageError, suggest
 from meshfit.loop.run import Run
 
 _LOWER = re.compile(r"loss|error|perplexity|ppl|nll|mse|mae|bits")

@@ -8,9 +8,9 @@ from typing import Any
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.cluster import hosts
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError
 from meshfit.console import say
 from meshfit.engine.engine import Engine
+from meshfit.errors import UsageError
 
 
 def report_changes(engine: Engine, opening: str) -> list[str]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from meshfit.configs.errors import UsageError
 from meshfit.data.feed import Feed
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
 from meshfit.engine.window import StepMetrics
+from meshfit.errors import UsageError
 from meshfit.loop import starting
 from meshfit.loop.loop import Loop
 

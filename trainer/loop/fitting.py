@@ -14,11 +14,11 @@ from meshfit.cluster import hosts
 from meshfit.cluster.activity import CutShort
 from meshfit.cluster.roll_call import Answer
 from meshfit.configs import stored
-from meshfit.configs.errors import NonFiniteError, RunError, UsageError
 from meshfit.console import say
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import BadStepError, Stepper
+from meshfit.errors import NonFiniteError, RunError, UsageError
 from meshfit.loop import starting
 from meshfit.loop.bad_batch import describe_bad_batch
 from meshfit.loop.best import Best

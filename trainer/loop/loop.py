@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from meshfit.configs.errors import RunError, UsageError
 from meshfit.engine.stepper import Stepper
+from meshfit.errors import RunError, UsageError
 from meshfit.loop.decision import Decision
 from meshfit.loop.run import Callback, Run
 from meshfit.loop.saving import Saving

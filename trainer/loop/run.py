@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from meshfit.cluster import hosts
-from meshfit.configs.errors import RunError, UsageError
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
+from meshfit.errors import RunError, UsageError
 from meshfit.loop.decision import Decision
 from meshfit.reporting.writers import Writer, loggable
 from meshfit.step.phases import prefixed

@@ -9,9 +9,9 @@ from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY, Record
 from meshfit.checkpoints.saving import Saver
 from meshfit.cluster import hosts
 from meshfit.cluster.activity import Doing, doing
-from meshfit.configs.errors import some_of
 from meshfit.console import notice
 from meshfit.engine.engine import Engine
+from meshfit.errors import some_of
 from meshfit.loop.best import Best
 from meshfit.loop.run import Run
 

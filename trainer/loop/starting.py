@@ -12,13 +12,13 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import failures, hosts, roll_call
 from meshfit.cluster.heartbeat import Heartbeat
 from meshfit.configs import stored
-from meshfit.configs.errors import RunError
 from meshfit.configs.validation import with_changes
 from meshfit.console import quiet_libraries, say
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
+from meshfit.errors import RunError
 from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
 from meshfit.reporting import summary

@@ -17,8 +17,8 @@ from jax.experimental import multihost_utils
 from meshfit.cluster import activity, failures, hosts
 from meshfit.cluster.activity import CutShort, Doing
 from meshfit.cluster.heartbeat import Heartbeat
-from meshfit.configs.errors import RunError, some_of
 from meshfit.console import say
+from meshfit.errors import RunError, some_of
 from meshfit.loop.interrupts import Interrupts, Preempted
 
 _WARNING_SECONDS = 60

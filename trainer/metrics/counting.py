@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.metrics.mean import Mean, Metric, Rows, add_means, weigh
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.metrics.mean import Mean, Metric, Rows
 
 # Keys that meshfit itself writes beside the user's metrics.

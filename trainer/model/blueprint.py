@@ -13,8 +13,8 @@ from flax import nnx, traverse_util
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
+from meshfit.errors import UsageError
 from meshfit.model import constraints
 from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.site import Site

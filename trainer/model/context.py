@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend import core
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.metrics.mean import Rows
 from meshfit.model.view import view_of
 from meshfit.strategies import Strategy

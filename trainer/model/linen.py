@@ -14,7 +14,7 @@ from flax import linen as nn
 from flax.core.scope import in_filter, union_filters
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model import constraints, linen_keys, linen_modes, lora
 from meshfit.model import policy as policies
 from meshfit.model.linen_dense import DenseLayers, Path

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model import policy as policies
 
 DOWN, UP = "lora_a", "lora_b"

@@ -5,9 +5,9 @@ from typing import Any
 
 from meshfit.cluster import hosts
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError
 from meshfit.configs.validation import validate
 from meshfit.console import notice
+from meshfit.errors import UsageError
 from meshfit.planning.planner import Planner, Subject
 from meshfit.reporting.summary import device_signature
 from meshfit.strategies.layouts import Layout

@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 from meshfit import trees
 from meshfit.cluster import hardware
-from meshfit.configs.errors import UsageError
 from meshfit.configs.validation import with_changes
 from meshfit.data.sources import Source
+from meshfit.errors import UsageError
 from meshfit.planning import costs, options
 from meshfit.planning.activations import Activations, Shares
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step

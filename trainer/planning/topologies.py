@@ -8,7 +8,7 @@ from typing import Any
 from jax.experimental import topologies
 
 from meshfit.cluster import hardware
-from meshfit.configs.errors import UsageError, suggest
+from meshfit.errors import UsageError, suggest
 from meshfit.planning.cards import CARDS
 
 _FORMS = (

@@ -8,8 +8,8 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import matches, select
+from meshfit.errors import UsageError
 from meshfit.model import lora
 from meshfit.model.linear_layers import Linear
 from meshfit.trees import is_in, path_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshfit.configs import limits, stored, values
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 
 MOST_LAYERS = 4096
 

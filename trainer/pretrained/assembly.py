@@ -6,16 +6,16 @@ import jax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from meshfit.checkpoints import hub, placing
 from meshfit.model.blueprint import Blueprint
 from meshfit.model.linear_layers import linear_layers
 from meshfit.model.lora import Matrix
 from meshfit.model.state import State
-from meshfit.pretrained import adapting, names, promises, published
+from meshfit.pretrained import adapting, promises, published
 from meshfit.pretrained.architecture import Architecture
 from meshfit.pretrained.decoder import Decoder
-from meshfit.pretrained.names import Name
 from meshfit.trees import path_of
+from meshfit.weights import hub, names, placing
+from meshfit.weights.names import Name
 
 
 class Methods(Protocol):

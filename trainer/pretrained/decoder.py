@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from meshfit import trees
-from meshfit.checkpoints.hub import Origin
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.layers import Stack, cross_entropy
 from meshfit.pretrained import blocks, generating
 from meshfit.pretrained.architecture import Architecture, end_tokens, read_json
 from meshfit.pretrained.cache import Cache
+from meshfit.weights.hub import Origin
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshfit.configs import values
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.pretrained.cache import Cache
 
 # Prompts are read this many tokens at a time.

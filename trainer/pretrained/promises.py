@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from meshfit.checkpoints.hub import Origin
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.names import Name
+from meshfit.weights.hub import Origin
+from meshfit.weights.names import Name
 
 _MARK = "published weight "
 

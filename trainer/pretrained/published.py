@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from meshfit.checkpoints import hub
-from meshfit.checkpoints.lazy import Lazy
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
-from meshfit.pretrained import names, promises
+from meshfit.errors import UsageError, some_of
+from meshfit.pretrained import promises
 from meshfit.pretrained.architecture import Architecture, architecture_of, read_json
 from meshfit.pretrained.decoder import Decoder
-from meshfit.pretrained.names import Name
+from meshfit.weights import hub, names
+from meshfit.weights.lazy import Lazy
+from meshfit.weights.names import Name
 
 _HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
 

@@ -11,7 +11,7 @@ from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import stored
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.reporting import charts
 from meshfit.units import format_bytes
 

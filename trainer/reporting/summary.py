@@ -9,8 +9,8 @@ import jax
 
 from meshfit import trees
 from meshfit.cluster.roll_call import Answer
-from meshfit.configs.errors import some_of
 from meshfit.data.shards import Shards
+from meshfit.errors import some_of
 from meshfit.step import offloading
 from meshfit.step.program import Program
 from meshfit.strategies.layouts import Layout

@@ -15,8 +15,8 @@ from etils import epath
 
 from meshfit.checkpoints.lines import add_lines, encode, parse_lines, read_lines
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.configs.errors import UsageError
 from meshfit.data.tfrecord import checksum
+from meshfit.errors import UsageError
 from meshfit.store import store_of
 
 

@@ -6,7 +6,7 @@ import warnings
 import jax
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 from meshfit.model.blueprint import Blueprint
 from meshfit.model.state import State
 from meshfit.step import offloading

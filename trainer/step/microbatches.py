@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model.blueprint import Arrays
 from meshfit.model.context import Microbatch
 from meshfit.step import jaxprs

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
-from meshfit.configs.errors import UsageError, some_of, suggest
+from meshfit.errors import UsageError, some_of, suggest
 from meshfit.metrics.totals import RESERVED, Tally, Totals, total_up
 from meshfit.model import constraints
 from meshfit.model import site as sites

@@ -11,7 +11,7 @@ import optax
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError, suggest
+from meshfit.errors import UsageError, suggest
 from meshfit.step import norms
 from meshfit.step.groups import Group, group_of
 

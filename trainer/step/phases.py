@@ -9,8 +9,8 @@ import jax
 from ml_collections import ConfigDict
 
 from meshfit.configs import values
-from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
+from meshfit.errors import UsageError
 from meshfit.model.blueprint import Blueprint
 from meshfit.step import optimizers, wrapped
 

@@ -12,7 +12,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.metrics.totals import Totals
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.state import State

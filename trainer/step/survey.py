@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.data.sources import Source
+from meshfit.errors import UsageError, some_of
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model import linen_keys
 from meshfit.model.context import Context, Microbatch, needs_whole_batch, rows_of

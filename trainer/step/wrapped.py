@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.model.blueprint import strong
 
 _REFUSED = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.store.bucket import Bucket
 from meshfit.store.disk import Disk
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from etils import epath
 
+from meshfit.errors import outages_explained
 from meshfit.store import objects
-from meshfit.store.errors import outages_explained
 from meshfit.store.lease import Lease
 
 # Orbax writes these two last into each step.

@@ -12,8 +12,7 @@ from typing import Any
 
 from etils import epath
 
-from meshfit.configs.errors import UsageError
-from meshfit.store.errors import InUseError
+from meshfit.errors import InUseError, UsageError
 
 _VISIBLE_WITHIN_SECONDS = 10
 

@@ -15,10 +15,9 @@ import uuid
 
 from etils import epath
 
-from meshfit.configs.errors import RunError
 from meshfit.console import notice
+from meshfit.errors import InUseError, RunError
 from meshfit.store import objects
-from meshfit.store.errors import InUseError
 
 _RENEWAL = ".renewed"
 

@@ -10,8 +10,7 @@ from typing import Any
 from etils import epath
 from etils.epath import backend
 
-from meshfit.configs.errors import UsageError
-from meshfit.store.errors import outages_explained
+from meshfit.errors import UsageError, outages_explained
 
 # The service takes one write a second to a name.
 _SECONDS_BETWEEN_WRITES = 1.05

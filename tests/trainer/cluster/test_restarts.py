@@ -9,7 +9,7 @@ from support import command, run
 PRELUDE = """
 import os, sys
 from meshfit.cluster import attempts
-from meshfit.configs.errors import NonFiniteError, UsageError
+from meshfit.errors import NonFiniteError, UsageError
 attempts.tell_of_uncaught_errors()
 attempt = int(os.environ[attempts.NAME].split(".")[1])
 print("attempt", attempt)

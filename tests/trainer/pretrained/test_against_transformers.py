@@ -10,7 +10,7 @@ from flax import nnx
 from support import assert_close
 
 import meshfit
-from meshfit.checkpoints import export as writing
+from meshfit.export import writing as writing
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}

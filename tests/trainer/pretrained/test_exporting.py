@@ -16,8 +16,8 @@ from flax import nnx
 from support import MLP, PROGRAM, assert_close, assert_same, mlp, regression, run
 
 import meshfit
-from meshfit.checkpoints import export as writing
 from meshfit.cli.main import main
+from meshfit.export import writing as writing
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from flax import nnx
 from support import assert_same
 
 import meshfit
-from meshfit.checkpoints import tensor_files
+from meshfit.weights import tensor_files
 
 
 def from_hub(folder, **options):

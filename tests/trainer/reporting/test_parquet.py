@@ -5,7 +5,7 @@ from support import PROGRAM, regression
 
 import meshfit
 from meshfit.cli.main import main
-from meshfit.reporting.parquet import write_parquet
+from meshfit.export.parquet import write_parquet
 
 
 def test_predict_writes_every_row_in_the_sources_order(tmp_path, capsys):

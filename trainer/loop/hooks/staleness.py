@@ -2,8 +2,8 @@
 
 import warnings
 
-from meshfit.configs.errors import some_of
 from meshfit.engine.watch import Watch
+from meshfit.errors import some_of
 from meshfit.loop.run import Callback, Run
 
 

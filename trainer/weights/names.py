@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from meshfit.checkpoints import lazy
-from meshfit.checkpoints.lazy import Lazy
-from meshfit.configs.errors import UsageError, some_of, suggest
+from meshfit.errors import UsageError, some_of, suggest
+from meshfit.weights import lazy
+from meshfit.weights.lazy import Lazy
 
 LAYER = "{i}"
 Shapes = Mapping[str, tuple[int, ...]]

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints import hub, steps, tensor_files
 from meshfit.checkpoints import record as records
-from meshfit.checkpoints.lazy import Lazy
-from meshfit.configs.errors import UsageError
+from meshfit.checkpoints import steps
+from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
+from meshfit.weights import hub, tensor_files
+from meshfit.weights.lazy import Lazy
 
 
 def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:

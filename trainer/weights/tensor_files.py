@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints.lazy import Lazy
 from meshfit.configs import limits, stored
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 from meshfit.store import store_of
+from meshfit.weights.lazy import Lazy
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")

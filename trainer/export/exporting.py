@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from meshfit import trees
-from meshfit.checkpoints import export as writing
-from meshfit.configs.errors import UsageError
 from meshfit.configs.patterns import select
+from meshfit.errors import UsageError
+from meshfit.export import folders, stablehlo
+from meshfit.export import writing as writing
+from meshfit.export.pieces import Pieces
 from meshfit.model.state import State
-from meshfit.pretrained import folders, serving
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
-from meshfit.pretrained.pieces import Pieces
 from meshfit.step.program import Program
 
 _FOLDERS = {"hub": folders.write_hub, "adapter": folders.write_adapter}
@@ -40,7 +40,7 @@ def export(
     arrays, step = program.evaluation_arrays(state), int(state.step)
     pieces = Pieces(assembly, arrays, program.strategy.replicated, request.dtype)
     if request.format == "stablehlo":
-        inputs = serving.write_stablehlo(pieces, program, example(), step, request.out)
+        inputs = stablehlo.write_stablehlo(pieces, program, example(), step, request.out)
         return f"Wrote outputs() at step {step} to {request.out}. It takes {inputs}."
     paths = [path for path, array in arrays.items() if not trees.is_key(array)]
     if request.only:

@@ -12,14 +12,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from meshfit import trees
-from meshfit.checkpoints.export import Piece, to_host
-from meshfit.checkpoints.lazy import shape_of
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
+from meshfit.export.writing import Piece, to_host
 from meshfit.model.lora import DOWN, UP
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
-from meshfit.pretrained.names import Name
 from meshfit.trees import path_of
+from meshfit.weights.lazy import shape_of
+from meshfit.weights.names import Name
 
 
 @dataclasses.dataclass

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 from etils import epath
 
-from meshfit.checkpoints import tensor_files
-from meshfit.checkpoints.lazy import Lazy
 from meshfit.checkpoints.lines import read_lines
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
+from meshfit.weights import tensor_files
+from meshfit.weights.lazy import Lazy
 
 SCHEME = "hf://"
 CONFIG = "config.json"

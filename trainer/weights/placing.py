@@ -10,10 +10,10 @@ from flax import traverse_util
 
 from meshfit import trees
 from meshfit.checkpoints.checksums import checksums
-from meshfit.checkpoints.lazy import Lazy, shape_of
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
+from meshfit.errors import UsageError, some_of
 from meshfit.model.lora import DOWN, UP
+from meshfit.weights.lazy import Lazy, shape_of
 
 
 def flattened(weights: Any) -> dict[str, Any]:

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from meshfit.checkpoints import hub
-from meshfit.checkpoints.export import drafted
-from meshfit.configs.errors import UsageError, some_of
 from meshfit.console import notice
+from meshfit.errors import UsageError, some_of
+from meshfit.export.pieces import Pieces
+from meshfit.export.writing import drafted
 from meshfit.pretrained import published
 from meshfit.pretrained.decoder import GENERATION_CONFIG
-from meshfit.pretrained.names import Name
-from meshfit.pretrained.pieces import Pieces
 from meshfit.trees import is_in, path_of
+from meshfit.weights import hub
+from meshfit.weights.names import Name
 
 _COMPANIONS = (
     *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

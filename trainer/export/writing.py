@@ -17,11 +17,11 @@ import numpy as np
 import safetensors.numpy
 from jax.sharding import NamedSharding
 
-from meshfit.checkpoints.tensor_files import INDEX, SINGLE
 from meshfit.cluster import hosts
 from meshfit.configs import limits
-from meshfit.configs.errors import UsageError, some_of
+from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
+from meshfit.weights.tensor_files import INDEX, SINGLE
 
 SHARD_BYTES = 2 * 2**30
 # Lists a folder's files, which are all that a later export replaces.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshfit import trees
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
 _BYTES_IN_A_GROUP = 16 * 2**20

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit import trees
-from meshfit.checkpoints.export import on_the_lead, write_file
-from meshfit.configs.errors import UsageError
+from meshfit.errors import UsageError
+from meshfit.export.pieces import Pieces
+from meshfit.export.writing import on_the_lead, write_file
 from meshfit.model.site import Site
 from meshfit.model.view import View
-from meshfit.pretrained.pieces import Pieces
 from meshfit.step import jaxprs
 from meshfit.step.coupling import couples_examples
 from meshfit.step.keys import Purpose, random_key

@@ -1,0 +1,1 @@
+"""Writes a trained model or its predictions out."""

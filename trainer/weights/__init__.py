@@ -1,0 +1,1 @@
+"""Reads starting weights: from the Hub, tensor files or an earlier run."""

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import io
 import json
+import pkgutil
 import re
 import shutil
 import sys
@@ -17,37 +18,63 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import stored_runs
 from flax import linen as nn
 from flax import nnx
+from stored_runs import as_lists
 
 import meshfit
 from meshfit.cli.main import main
 
-COMMANDS = ("train", "evaluate", "verify", "plan", "export", "launch", "report")
-MODULES = ("data", "metrics", "callbacks", "strategies", "configs")
+COMMANDS = ("train", "evaluate", "predict", "verify", "plan", "export", "launch", "report")
+# What the user docs show being called or overridden, by the module or class that has it.
+CALLED = {
+    "meshfit": "Mean Phase Trainer default_config from_hub from_linen initialize load_config plan "
+    "read_weights verify",
+    "meshfit.Callback": "between_calls get_state next_step on_end on_start on_step set_state",
+    "meshfit.Run": "log metric_names stop train_on",
+    "meshfit.Trainer": "after_update evaluate fit load loss make_callbacks make_data make_model "
+    "make_optimizer make_phases make_weights make_writers outputs placement predict training "
+    "weight_names",
+    "meshfit.Writer": "close write",
+    "meshfit.callbacks": "EarlyStopping Sample",
+    **{f"meshfit.configs.{name}": "get_config" for name in ("fsdp", "jit", "pmap", "zero1")},
+    "meshfit.data": "chat from_stream from_tfds from_tokens mix pack pad_to_buckets take transform",
+    "meshfit.layers": "Experts Stack attention balance_loss cross_entropy",
+    "meshfit.metrics": "Sum auroc confusion_matrix f1 perplexity",
+    "meshfit.strategies": "check_strategy register",
+    "meshfit.strategies.Strategy": "check compile compiler_options gather layout make_mesh sum "
+    "unused_options",
+}
+# What they show with no signature: users are given these, subclass them, or catch them.
+NAMED = {
+    "meshfit": "Callback Context Preempted Run RunError UsageError Writer",
+    "meshfit.Callback": "every",
+    "meshfit.Trainer": "data history model state step",
+    "meshfit.strategies": "ArrayInfo Fsdp Jit Pmap Strategy Zero1",
+    "meshfit.strategies.Strategy": "axis_name batch_axes supported_widths",
+}
 
 
-def parameters(function):
+def parameters(thing):
+    # The metaclass of an NNX module hides its constructor's signature.
+    is_module = inspect.isclass(thing) and issubclass(thing, nnx.Module)
+    found = list(inspect.signature(thing.__init__ if is_module else thing).parameters.values())
     return [
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
+        for p in found
+        if p.name != "self"
     ]
 
 
 def names():
-    """Each public name, with its parameters if it has any."""
+    """Each documented name, with its parameters if the docs show it being called."""
     found = {}
-    for module in (meshfit, *(getattr(meshfit, name) for name in MODULES)):
-        for name in module.__all__:
-            thing, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_made_by_users = inspect.isfunction(getattr(thing, "__init__", None))
-            # Users are given a Run, and never make one.
-            has_signature = inspect.isfunction(thing) or (is_made_by_users and name != "Run")
-            found[path] = parameters(thing) if has_signature and name != "Writer" else None
-            for member, value in inspect.getmembers(thing) if inspect.isclass(thing) else ():
-                if member[0] != "_" and not issubclass(thing, BaseException):
-                    is_method = inspect.isfunction(value) or inspect.ismethod(value)
-                    found[f"{path}.{member}"] = parameters(value) if is_method else None
+    for table in (CALLED, NAMED):
+        for owner, members in table.items():
+            for member in members.split():
+                thing = getattr(pkgutil.resolve_name(owner), member)
+                found[f"{owner}.{member}"] = parameters(thing) if table is CALLED else None
     return found
 
 
@@ -76,11 +103,6 @@ def config_for(workdir, strategy="jit", devices=2, **changes):
     config.update(strategy={"name": strategy, "devices": tuple(range(devices))})
     config.update(optimizer={"name": "sgd", "learning_rate": 0.05}, **changes)
     return config
-
-
-def as_lists(tree):
-    leaves = jax.tree.flatten_with_path(tree)[0]
-    return {jax.tree_util.keystr(path): np.asarray(x).tolist() for path, x in leaves}
 
 
 class Drawing(meshfit.Trainer):
@@ -164,6 +186,7 @@ class Counting(meshfit.Callback):
         self.steps = state
 
 
+# The stored runs of release 3fdfa28.
 STORED = {"nnx": {"ema_decay": 0.5}, "linen": {}}
 
 
@@ -189,19 +212,23 @@ def resume_stored(kind, source, workdir):
 
 
 def record(folder):
-    values = {"names": names(), "flags": flags(), "config": config_keys()}
+    values = {"names": names(), "flags": flags(), "config": config_keys(), "resumed": {}}
     values["draws"] = {way: draws(way) for way in DRAWS}
-    values["resumed"] = {}
     folder.mkdir(parents=True)
-    for kind in STORED:
+    stored_runs.write_base_model(folder / stored_runs.BASE_MODEL)
+    for name in stored_runs.RUNS:
+        with contextlib.chdir(folder):
+            stored_runs.train(name)
+        (folder / name / ".lock").unlink(missing_ok=True)
+        for marker in (folder / name).rglob("commit_success.txt"):
+            # Orbax writes an absolute path into these, and reads only whether they exist.
+            marker.write_text(marker.read_text().replace(f"{folder}/", ""))
         with tempfile.TemporaryDirectory() as scratch:
-            train_stored(kind, Path(scratch, "first"), 6)
-            shutil.copytree(Path(scratch, "first"), folder / kind, ignore=lambda *_: [".lock"])
-            values["resumed"][kind] = resume_stored(kind, folder / kind, Path(scratch, "second"))
+            values["resumed"][name] = stored_runs.resume(name, folder, scratch)
     for part, content in values.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
         (folder / f"{part}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]).resolve())

@@ -1,4 +1,4 @@
-"""Today's code gives what commit 3fdfa28 gave. Never rewrite the fixtures to make these pass."""
+"""Today's code gives what the releases gave. Never rewrite the fixtures to make these pass."""
 
 import json
 
@@ -6,17 +6,21 @@ import jax
 import numpy as np
 import pytest
 import recording
+import stored_runs
 from support import ROOT
 
-RELEASE = ROOT / "tests/fixtures/release-3fdfa28"
+import meshfit
+
+RELEASE = ROOT / "tests/fixtures/release-3d3b5d3"
+EARLIER = ROOT / "tests/fixtures/release-3fdfa28"
 
 
-def pinned(part):
-    return json.loads((RELEASE / f"{part}.json").read_text())
+def pinned(part, release=RELEASE):
+    return json.loads((release / f"{part}.json").read_text())
 
 
-def assert_close(got, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-5), got, expected)
+def assert_close(got, expected, tolerance=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), got, expected)
 
 
 def test_every_name_takes_the_calls_that_it_took():
@@ -40,11 +44,28 @@ def test_every_key_keeps_its_default_and_every_flag_stays():
 
 @pytest.mark.parametrize("way", recording.DRAWS)
 def test_a_seed_gives_the_same_examples_and_draws(way):
-    assert_close(recording.draws(way), pinned("draws")[way])
+    got = recording.draws(way)
+    for release in (EARLIER, RELEASE):
+        assert_close(got, pinned("draws", release)[way])
 
 
 @pytest.mark.parametrize("kind", recording.STORED)
 def test_a_stored_run_resumes_to_the_same_weights(kind, tmp_path):
-    got = recording.resume_stored(kind, RELEASE / kind, tmp_path / "run")
+    got = recording.resume_stored(kind, EARLIER / kind, tmp_path / "run")
     assert (got["step"], got["best_step"], got["counted"]) == (10, 2, list(range(1, 11)))
-    assert_close(got, pinned("resumed")[kind])
+    assert_close(got, pinned("resumed", EARLIER)[kind])
+
+
+@pytest.mark.parametrize("name", stored_runs.RUNS)
+def test_a_stored_run_of_each_feature_opens_and_resumes(name, tmp_path):
+    got, expected = stored_runs.resume(name, RELEASE, tmp_path), pinned("resumed")[name]
+    assert got["opened"] == expected["opened"]
+    # Compilers round bfloat16 at different points. One step of that run moves a weight by 0.05.
+    assert_close(got["resumed"], expected["resumed"], 2**-7 if "bfloat16" in name else 1e-5)
+
+
+def test_classes_and_functions_that_a_stored_config_names_by_module_still_resolve():
+    stored = json.loads((RELEASE / "classes/config.json").read_text())
+    assert stored["strategy"]["name"] == "meshfit.strategies.fsdp:Fsdp"
+    assert stored["remat"] == ["stored_runs:Block", "meshfit.layers.experts:Experts"]
+    assert meshfit.load_config(RELEASE / "classes").model.by_module == stored_runs.BY_MODULE

@@ -1,4 +1,4 @@
-"""A GAN, a loop of the user's own and a gathering loss, each as a ratio within one process."""
+"""A GAN, a loop of the user's own and the exact path, each as a ratio within one process."""
 
 import argparse
 import collections
@@ -104,7 +104,7 @@ def own_loop(rounds):
     compare("train_on ÷ one step a call", train, contenders.by_hand(workload, data), rounds)
 
 
-def gathering(rounds):
+def exact_path(rounds):
     """Two views through 8 layers of width 256, with 16 tokens in each of 512 examples."""
 
     def tower(rngs):
@@ -113,7 +113,7 @@ def gathering(rounds):
 
     def loss(model, batch, ctx):
         a, b = (model(view).mean(1) for view in (batch["x"][:, :8], batch["x"][:, 8:]))
-        return jax.nn.logsumexp(a @ ctx.gather(b).T, -1) - (a * b).sum(-1)
+        return jax.nn.logsumexp(a @ b.T, -1) - (a * b).sum(-1)
 
     trainers, held = {}, {}
     for count in (1, 8):
@@ -122,9 +122,9 @@ def gathering(rounds):
         trainer.loss = loss
         held[count] = compiled.lowered_step(trainer, None).compile().memory_analysis()
     share = held[8].temp_size_in_bytes / held[1].temp_size_in_bytes
-    print(f"Gathering, compiled temporaries in 8 microbatches ÷ in 1: {share:.2f}")
+    print(f"The exact path, compiled temporaries in 8 microbatches ÷ in 1: {share:.2f}")
     compare(
-        "Gathering, time in 8 microbatches ÷ in 1",
+        "The exact path, time in 8 microbatches ÷ in 1",
         fitting(trainers[1]),
         fitting(trainers[8]),
         rounds,
@@ -132,7 +132,7 @@ def gathering(rounds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gan, own_loop, gathering)}
+    parts = {part.__name__: part for part in (gan, own_loop, exact_path)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=11)

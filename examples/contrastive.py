@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 import meshfit
@@ -58,13 +59,12 @@ class Contrastive(meshfit.Trainer):
 
     def loss(self, model, batch, ctx):
         text, code = model.embed(batch[:, 0], model.text), model.embed(batch[:, 1], model.code)
-        scale, is_real = jnp.exp(model.log_scale[...]), ctx.gather(ctx.mask)
-        own = scale * jnp.sum(text * code, -1)
-        to_code = jnp.where(is_real, scale * text @ ctx.gather(code).T, -1e9)
-        to_text = jnp.where(is_real, scale * code @ ctx.gather(text).T, -1e9)
+        logits, labels = jnp.exp(model.log_scale[...]) * text @ code.T, jnp.arange(len(batch))
+        to_code = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        to_text = optax.softmax_cross_entropy_with_integer_labels(logits.T, labels)
         return {
-            "loss": (nnx.logsumexp(to_code, -1) + nnx.logsumexp(to_text, -1)) / 2 - own,
-            "accuracy": own >= to_code.max(-1) - 1e-4,
+            "loss": (to_code.mean() + to_text.mean()) / 2,
+            "accuracy": logits.argmax(-1) == labels,
         }
 
 

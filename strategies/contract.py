@@ -158,3 +158,17 @@ class Strategy:
     def first_shard(self) -> jax.Array | int:
         """The index of the first shard in sight."""
         return jax.lax.axis_index(self.axis_name) if self.axis_name else 0
+
+    @functools.cached_property
+    def unmapped(self) -> "Strategy":
+        """The same placement under `jax.jit`, for code that has to see the whole batch."""
+        return _Unmapped(self) if self.axis_name else self
+
+
+class _Unmapped(Strategy):
+    def __init__(self, mapped: Strategy) -> None:
+        super().__init__(mapped.devices, mapped.options)
+        self.batch_axes, self.mesh, self._mapped = mapped.batch_axes, mapped.mesh, mapped
+
+    def layout(self, array: ArrayInfo) -> PartitionSpec:
+        return self._mapped.layout(array)

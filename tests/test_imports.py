@@ -10,7 +10,7 @@ FLOORS = [
     ["trees", "units", "console", "errors", "store", "configs"],
     ["model", "metrics", "cluster", "strategies"],
     ["step", "data", "checkpoints", "weights", "layers"],
-    ["planning", "diagnosis", "reporting", "pretrained", "export"],
+    ["planning", "diagnosis", "reporting", "pretrained", "export", "analysis"],
     ["engine"],
     ["loop"],
     ["trainer", "callbacks", "__init__"],

@@ -80,9 +80,9 @@ class Trainer:
 
     @default
     def loss(self, model: Any, batch: Any, ctx: Context) -> Any:
-        """One value per example, a `Mean`, or a dict of metrics with the key "loss".
+        """The batch's loss, as a plain one-device loop would compute it.
 
-        Do not average: the trainer does, over the whole batch, which is what makes it exact.
+        Return a scalar, one value per example, a `Mean`, or a dict of metrics with the key "loss".
         """
         raise self._missing("loss(self, model, batch, ctx)")
 

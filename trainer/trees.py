@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+PyTree = Batch = Example = Any
+
 
 def keys_of(path: Iterable[Any]) -> tuple[Any, ...]:
     """A JAX key path as plain strings and integers."""
@@ -82,3 +84,10 @@ def wide(dtype: Any) -> Any:
 def total_dtype() -> Any:
     """That of weights and totals: float64 if JAX has it enabled, or else float32."""
     return jax.dtypes.canonicalize_dtype(float)
+
+
+def join_rows(*parts: np.ndarray) -> np.ndarray:
+    """Batches, one after another. Those from shorter buckets are padded with zeros."""
+    shape = np.max([part.shape for part in parts], axis=0)
+    pads = ([(0, 0), *((0, n) for n in (shape - part.shape)[1:])] for part in parts)
+    return np.concatenate([np.pad(part, pad) for part, pad in zip(parts, pads, strict=True)])

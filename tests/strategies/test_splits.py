@@ -16,6 +16,7 @@ from support import (
     assert_close,
     command,
     configure,
+    fit,
     hazards,
     lowered,
     make,
@@ -170,13 +171,16 @@ def test_verify_tries_a_pipeline_unasked():
     assert result.ok and verdicts["fsdp stages=2 on 2"] in ("same", "rounding")
 
 
-def test_a_keyword_argument_with_rows_gets_a_hint():
+def test_a_keyword_argument_with_rows_goes_through_in_one_part(capsys):
     def loss(model, batch, ctx):
-        return model(batch["x"], shift=batch["x"])
+        return model(batch["x"], shift=batch["x"]) ** 2
 
-    trainer = noisy(2, microbatches=2)
-    with pytest.raises(TypeError, match="If shift has a row for each example"):
-        lowered(make(trainer.config, trainer.make_model, regression(), loss))
+    alone, piped = (
+        fit(each.config, each.make_model, regression(), loss)
+        for each in (noisy(stages, microbatches=2, steps_per_call=1) for stages in (1, 2))
+    )
+    assert_close(piped.state.model_arrays(), alone.state.model_arrays())
+    assert "a Stack goes through in one part, since it fails on 12 rows" in capsys.readouterr().out
 
 
 def test_plan_turns_to_the_length_only_when_nothing_else_fits():
@@ -191,13 +195,15 @@ def test_plan_turns_to_the_length_only_when_nothing_else_fits():
     assert best(roomy.best.peak_bytes // 3).overrides["strategy.sequence"] == 4
 
 
-def test_statistics_outside_the_stack_are_refused_in_a_pipeline():
+def test_statistics_outside_the_stack_are_per_microbatch_in_a_pipeline():
     def model(rngs):
         stack = meshfit.layers.Stack(lambda rngs: nnx.Linear(16, 16, rngs=rngs), 2, rngs=rngs)
         return nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), stack)
 
-    with pytest.raises(UsageError, match="layers/0/mean would be of the whole batch"):
-        mlp(model=model, strategy__stages=2, microbatches=2).fit()
+    config = configure(strategy__stages=2, microbatches=2, batch_size=16)
+    x, trainer = regression()["x"][:16], fit(config, model, regression(), squares)
+    expected = 0.01 * (0.99 * x[::2].mean(0) + x[1::2].mean(0))
+    assert_close(trainer.state.variables["layers"][0]["mean"], expected, 1e-7)
 
 
 class Released(Fsdp):

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshfit import trees
 from meshfit.cluster import hosts
-from meshfit.data.fields import is_numeric, map_fields, narrow, refuse_dataclass
+from meshfit.data.fields import Fields, is_numeric, map_fields, narrow, refuse_dataclass
 from meshfit.data.shards import Shards
 from meshfit.errors import UsageError
 
@@ -21,11 +21,16 @@ class Feed:
         self._indices = np.arange(shards.batch_size)
         self._expected: dict[str, tuple[Any, Any]] = {}
         self._count = 0
+        self.fields = Fields("train", set())
 
     def check(self, batch: Any) -> Any:
         """`batch` as NumPy arrays, in the dtypes that JAX will use."""
         arrays: dict[str, np.ndarray] = {}
-        batch = map_fields(lambda n, x: arrays.setdefault(n, self._array(n, x)), batch)
+        batch = map_fields(self._array, batch)
+        self.fields.sample(batch, 1)
+        batch = map_fields(
+            lambda n, x: arrays.setdefault(n, narrow(x, "train", n, self._indices)), batch
+        )
         found = {name: (x.shape[1:], x.dtype) for name, x in arrays.items()}
         if not found:
             raise UsageError("train_on: the batch has no field. Give a dict of arrays.")
@@ -53,7 +58,7 @@ class Feed:
                 f"{what} has shape {array.shape}, but batch_size={size}. Give it {size} rows, "
                 "which is the whole batch, on every host."
             )
-        return narrow(array, "train", name, self._indices)
+        return array
 
     def accept(self, example: Any) -> None:
         """Every later batch must have this example's fields."""

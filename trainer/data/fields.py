@@ -1,13 +1,15 @@
 """Turns examples into the numeric arrays of a batch, and says exactly where that fails."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from meshfit.console import notice
+from meshfit.data.precision import MOST_BYTES, MOST_ROWS, Sample
 from meshfit.errors import UsageError, some_of
 
 # The split name of a source that is given directly.
@@ -104,6 +106,43 @@ class Fields:
         self.split = split
         self._noticed = noticed
         self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        self._sample = Sample()
+
+    def sample(self, batch: Any, axes: int) -> None:
+        """Notes the values of a batch that float32 will round. Its first `axes` hold examples."""
+        if self._sample.is_full or jax.enable_x64.value:
+            return
+        wide: dict[str, np.ndarray] = {}
+
+        def look(name: str, array: np.ndarray | None) -> None:
+            if array is not None and array.dtype.kind == "f" and array.itemsize > 4:
+                wide[name] = array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:])
+
+        map_fields(look, batch)
+        self._sample.add(wide)
+
+    def sample_table(self, table: Any) -> None:
+        """Takes the whole sample now, from rows that are spread evenly over a table."""
+        if not self._sample.is_full:
+            each = sum(x.nbytes for x in jax.tree.leaves(table.take(np.zeros(1, int))))
+            count = min(len(table), MOST_ROWS, max(MOST_BYTES // max(each, 1), 8))
+            self.sample(table.take(np.linspace(0, len(table) - 1, count).astype(int)), 1)
+            self._sample.close()
+
+    @property
+    def ruined(self) -> Mapping[str, str]:
+        """The float64 fields that float32 would ruin, as far as has been seen."""
+        return self._sample.ruined
+
+    def refuse_ruined(self, read: Collection[str]) -> None:
+        """Raises if the user's code reads one of those."""
+        for name, effect in self.ruined.items():
+            if name in read:
+                raise UsageError(
+                    f"{where(self.split, name)} is float64, and {effect}. Subtract a reference "
+                    "value or take the differences in NumPy first, or enable jax_enable_x64. If "
+                    "the rounding does no harm, cast the field with .astype('float32')."
+                )
 
     def stack(self, examples: Sequence[Any], indices: np.ndarray) -> Any:
         """One structure of arrays from many examples."""
@@ -173,6 +212,7 @@ class Fields:
                 )
             return array.astype(dtype, copy=False)
 
+        self.sample(batch, indices.ndim)
         batch = map_fields(finish, batch)
         if not jax.tree.leaves(batch):
             raise UsageError(

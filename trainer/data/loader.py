@@ -7,7 +7,7 @@ block     the batches of one or more steps, as device arrays with axes (shard, s
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,6 +67,8 @@ class Loader:
         else:
             self._order = Order(len(source.raw), config.seed, training and config.shuffle)
         self._read_ahead: dict[int, Any] = {}
+        if self._is_table:  # Its first rows may be sorted, and so far more alike than the rest.
+            fields.sample_table(source.raw)
 
     def example(self) -> Any:
         """The shapes of one example, at the longest bucket. What it reads is not read again."""
@@ -106,26 +108,25 @@ class Loader:
             starts = self._position + size * (done + np.minimum(np.arange(per_block), count - 1))
             with jax.profiler.TraceAnnotation("load data"):
                 if self.source.is_stream:
-                    batch, _, found = self._read_stream(int(starts[0]), need_all=True)
-                    if found < size:
+                    batch, found = self._read_stream(int(starts[0]), need_all=True)
+                    if len(found) < size:
                         return
                 else:
                     batch = self._read(rows + starts[:, None])
                 block = self.shards.place(batch)
             yield block, count
 
-    def evaluation_blocks(self) -> Iterator[tuple[Any, int]]:
-        """Every example once, in order, as (batch, mask) blocks with their number of examples."""
+    def evaluation_blocks(self) -> Iterator[tuple[Any, Sequence[int]]]:
+        """Every example once, in order: blocks, each with the numbers of its rows that are real."""
         size = self.shards.batch_size
         for start in itertools.count(0, size):
             if self.source.is_stream:
-                batch, mask, found = self._read_stream(start, need_all=False)
-            elif (found := min(size, len(self.source.raw) - start)) > 0:
-                mask = self._rows < found
-                batch = self._read(start + self.shards.padded_rows(found))
-            if found <= 0:
+                batch, rows = self._read_stream(start, need_all=False)
+            elif rows := range(min(size, len(self.source.raw) - start)):
+                batch = self._read(start + self.shards.padded_rows(len(rows)))
+            if not rows:
                 return
-            yield self.shards.place((batch, mask)), found
+            yield self.shards.place(batch), rows
 
     def close(self) -> None:
         self._workers.close()
@@ -159,22 +160,22 @@ class Loader:
         fresh = iter(self._workers.prepare([(p, i, None) for p, i in pairs if p not in known]))
         return [known[p] if p in known else next(fresh) for p in positions.tolist()]
 
-    def _read_stream(self, start: int, need_all: bool) -> tuple[Any, np.ndarray, int]:
-        """This host's rows, their mask, and how many examples all hosts found together."""
+    def _read_stream(self, start: int, need_all: bool) -> tuple[Any, Sequence[int]]:
+        """This host's rows, and the numbers of those that any host found an example for."""
         raw = self._cursor.take(self._own_rows)
         mask = (np.arange(self._rows.size) < len(raw)).reshape(self._rows.shape)
         # Counted by shard, since tensor parallelism lets two hosts hold the same one.
         counts = dict(zip(map(str, self.shards.local()), mask.sum((1, 2)).tolist(), strict=True))
-        found = sum(
-            {k: n for part in self._hosts.exchange(counts) for k, n in part.items()}.values()
-        )
-        if found < (self.shards.batch_size if need_all else 1):
-            return None, mask, found
+        counts = {int(k): n for part in self._hosts.exchange(counts) for k, n in part.items()}
+        each = self.shards.rows
+        found = tuple(shard * each + i for shard in sorted(counts) for i in range(counts[shard]))
+        if len(found) < (self.shards.batch_size if need_all else 1):
+            return None, found
         positions = start + self._own_rows[: len(raw)] if raw else np.array([start])
         jobs = zip(positions.tolist(), raw or [self._cursor.any_example()], strict=True)
         batch = self._collate(self._workers.prepare([(p, p, x) for p, x in jobs]), positions)
         picks = np.arange(mask.size).reshape(mask.shape) * mask
-        return jax.tree.map(lambda x: x[picks], batch), mask, found
+        return jax.tree.map(lambda x: x[picks], batch), found
 
     def _collate(self, examples: list[Any], positions: Any, longest_bucket: bool = False) -> Any:
         indices = positions if self.source.is_stream else self._order[positions]

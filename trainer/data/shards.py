@@ -35,8 +35,8 @@ class Shards:
         return np.array(self.local())[:, None, None] * self.rows + np.arange(self.rows)
 
     def padded_rows(self, real: int) -> np.ndarray:
-        """Those to read for a batch of `real` examples. Padding repeats real rows, since made-up
-        ones can give NaN gradients even when masked."""
+        """Those to read for a batch of `real` examples. The padding repeats real rows, and is
+        dropped on the devices."""
         rows = self.local_rows()
         return np.resize(rows[rows < real], rows.shape)  # The first row, if this host has none.
 

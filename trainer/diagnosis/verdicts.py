@@ -25,6 +25,8 @@ class Comparison:
     # The largest difference in one variable, over its norm or 1, whichever is more.
     state: Difference = Difference()
     cause: str = ""
+    # The same for the totals, or the collected rows, of one metric.
+    metrics: Difference = Difference()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,8 +43,13 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        rows = [(c.name, str(c.gradients), str(c.state), c.verdict) for c in self.comparisons]
-        table = format_table([("against one device", "gradients", "model state", "verdict"), *rows])
+        rows = [
+            (c.name, str(c.gradients), str(c.state), str(c.metrics), c.verdict)
+            for c in self.comparisons
+        ]
+        table = format_table(
+            [("against one device", "gradients", "model state", "metrics", "verdict"), *rows]
+        )
         causes = [f"{c.name}: {c.cause}" for c in self.comparisons if c.cause]
         end = "The strategies agree." if self.ok else "The strategies DISAGREE."
         return "\n".join([table, "", *causes, end])

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.random
@@ -14,6 +14,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.analysis.survey import Survey
 from meshfit.cluster import hosts
 from meshfit.configs.validation import with_changes
 from meshfit.data.shards import Shards
@@ -21,20 +22,14 @@ from meshfit.data.splits import Splits
 from meshfit.diagnosis.verdicts import Comparison, Difference, Verification
 from meshfit.errors import UsageError
 from meshfit.model.state import State
-from meshfit.step.coupling import COUPLING
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.program import Program
-from meshfit.step.survey import REDUCED_ROWS, Survey
 from meshfit.strategies import check_strategy, registry
 from meshfit.strategies.layouts import Layout, Widths
 from meshfit.units import plural
 
 _ROUNDING = 1e-4
 _UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "ema", "ema_variables"])
-_PER_DEVICE_STATE = (
-    "The model writes a variable from one device's rows, and those values are averaged. That is "
-    "right for a mean only: write it from ctx.gather, or use another strategy."
-)
 
 
 def require_comparable(devices: Sequence[Any]) -> None:
@@ -61,7 +56,14 @@ class _Way:
     one_device: bool = False
 
 
-Result = tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
+class Result(NamedTuple):
+    """What one step comes to, each by name."""
+
+    gradients: dict[str, np.ndarray]
+    variables: dict[str, np.ndarray]
+    metrics: dict[str, np.ndarray]
+
+
 _REFERENCE = _Way(Layout("jit"), one_device=True)
 
 
@@ -70,6 +72,7 @@ class _Trials:
         self, program: Program, state: State, splits: Splits, position: int, facts: Survey
     ) -> None:
         self.recipe, self.own_config = program.recipe, program.config
+        self.find_route = program.find_route
         self.devices = program.strategy.devices
         self.state, self.splits, self.position, self.facts = state, splits, position, facts
         self.run = functools.cache(self._run)
@@ -108,7 +111,8 @@ class _Trials:
         strategy = registry.make_strategy(
             config.strategy, self.devices[: 1 if way.one_device else None]
         )
-        program = Program(self.recipe, strategy, config)
+        program = Program(self.recipe, strategy, config, self.find_route)
+        step = program.step(self.facts.example)
 
         def gradients(state: State, block: Any, extra: None) -> tuple[None, Any]:
             key = (
@@ -118,16 +122,21 @@ class _Trials:
             )
             shards = jax.tree.map(lambda x: x[:, 0], block)
             grads: dict[str, Any] = {}
+            metrics: dict[str, Any] = {}
             variables = trees.named(state.variables)
             for part in self.recipe.parts:  # Each on the same weights, and whether due or not.
                 arrays = state.model_arrays() | variables
-                own, written, _ = program.step.gradients(part, arrays, state.step, shards, key)
+                own, written, totals, collected = step.gradients(
+                    part, arrays, state.step, shards, key
+                )
                 grads |= {f"{part.name} {name}".strip(): x for name, x in own.items()}
                 variables |= written
-            return None, (grads, {n: x for n, x in variables.items() if not trees.is_key(x)})
+                metrics |= totals.by_name() | trees.named(collected)
+            variables = {name: x for name, x in variables.items() if not trees.is_key(x)}
+            return None, Result(grads, variables, metrics)
 
         shardings = dataclasses.replace(program.shardings, **_UNUSED)
-        return program, strategy.compile(gradients, shardings, donate=False)
+        return program, step.strategy.compile(gradients, shardings, donate=False)
 
     def _run(self, way: _Way, controlled: bool = False, nudged: bool = False) -> Result:
         """`controlled` takes out what may rightly differ: random draws and bfloat16."""
@@ -144,41 +153,40 @@ class _Trials:
         with jax.default_matmul_precision("highest"):
             return jax.device_get(function(state, block, None)[1])
 
-    def agree(self, way: _Way, reference: _Way, controlled: bool) -> tuple[bool, bool]:
-        """Whether the gradients, and the state, are as close as rounding explains."""
+    def agree(self, way: _Way, reference: _Way, controlled: bool) -> list[bool]:
+        """Whether the gradients, the variables and the metrics differ by rounding alone."""
         expected = self.run(reference, controlled)
         sizes = [d.size for d in _differences(self.run(way, controlled), expected)]
         if controlled and max(sizes) > _ROUNDING:
             # Some models amplify rounding. See how much, by changing the weights' last bits.
             floor = _differences(self.run(reference, controlled, nudged=True), expected)
             limits = [max(_ROUNDING, min(10 * d.size, 0.05)) for d in floor]
-            return sizes[0] <= limits[0], sizes[1] <= limits[1]
-        return sizes[0] <= _ROUNDING, sizes[1] <= _ROUNDING
+            return [size <= limit for size, limit in zip(sizes, limits, strict=True)]
+        return [size <= _ROUNDING for size in sizes]
 
     def compare(self, way: _Way) -> Comparison:
         expected = self.run(_REFERENCE, False)
-        if not all(np.isfinite(grad).all() for grad in expected[0].values()):
+        if not all(np.isfinite(grad).all() for grad in expected.gradients.values()):
             raise UsageError("The gradient is not finite even on one device. Fix the loss first.")
         name = f"{way.layout} on {len(self.devices)}"
         if way.microbatches > 1:
             name += f", {plural(way.microbatches, 'microbatch')}"
         try:
-            gradients, state = _differences(self.run(way, False), expected)
+            gradients, state, metrics = _differences(self.run(way, False), expected)
         except UsageError as error:
             if way.microbatches in (1, self.own_config.microbatches):
                 raise
             return Comparison(name, "skipped", cause=str(error))
-        verdict, cause = self._judge(way, exact=not (gradients.size or state.size))
-        return Comparison(name, verdict, gradients, state, cause)
+        verdict, cause = self._judge(way, exact=not (gradients.size or state.size or metrics.size))
+        return Comparison(name, verdict, gradients, state, cause, metrics)
 
     def _judge(self, way: _Way, exact: bool) -> tuple[str, str]:
         if all(self.agree(way, _REFERENCE, controlled=False)):
             return "same" if exact else "rounding", ""
-        gradients_agree, state_agrees = self.agree(way, _REFERENCE, controlled=True)
-        if gradients_agree and state_agrees:
-            if self.facts.is_random and (
-                way.microbatches > 1 or self.compiled(way, True)[0].objective.view.draws_per_device
-            ):
+        agreements = self.agree(way, _REFERENCE, controlled=True)
+        if all(agreements):
+            route = self.compiled(way, True)[0].training_route(self.facts.example)
+            if self.facts.is_random and (way.microbatches > 1 or route.is_mapped):
                 return "random draws", (
                     "Dropout and ctx.rngs draw independently for each device under pmap, and for "
                     "each microbatch. With every draw held fixed, it agrees."
@@ -187,38 +195,45 @@ class _Trials:
         alone = dataclasses.replace(_REFERENCE, microbatches=way.microbatches)
         if (
             way.microbatches > 1
-            and (gradients_agree or self.has_statistics)
+            and self.has_statistics
             and all(self.agree(way, alone, controlled=True))
         ):
             return "per microbatch", (
-                "Batch statistics, and any variable that the model writes, are updated for each "
-                "microbatch. It agrees with one device that uses as many."
+                "Batch statistics are those of each microbatch. It agrees with one device that "
+                "uses as many."
             )
         try:
             if len(self.devices) > 1:
                 check_strategy(way.layout.strategy, devices=[device.id for device in self.devices])
         except AssertionError as error:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
-        if gradients_agree:
-            return "DIFFERENT", _PER_DEVICE_STATE
-        return "DIFFERENT", REDUCED_ROWS if self.facts.reduces_rows else COUPLING
+        differing = (
+            name for name, agrees in zip(Result._fields, agreements, strict=True) if not agrees
+        )
+        return "DIFFERENT", (
+            f"The {' and '.join(differing)} differ. Look for code that gives another result each "
+            "time that it is traced, such as a NumPy draw or a counter in loss."
+        )
 
 
-def _differences(got: Result, expected: Result) -> tuple[Difference, Difference]:
+def _differences(got: Result, expected: Result) -> list[Difference]:
+    """The largest in each of the three parts of a result."""
+
     def norm(x: Any) -> float:
         return float(np.nan_to_num(np.linalg.norm(np.asarray(x, np.complex128)), nan=np.inf))
 
     def gap(a: np.ndarray, b: np.ndarray) -> float:
-        differ = a != b  # Equal infinities are no difference.
+        differ = (a != b) & ((a == a) | (b == b))  # Equal infinities, or two NaNs, are none.
         return norm(a[differ].astype(np.complex128) - b[differ].astype(np.complex128))
 
-    whole = norm([norm(grad) for grad in expected[0].values()]) or 1.0
-    gradients = [Difference(gap(got[0][n], x) / whole, n) for n, x in expected[0].items()]
-    state = [
-        Difference(gap(got[1][n], x) / max(norm(x[np.isfinite(x)]), 1.0), n)
-        for n, x in expected[1].items()
+    whole = norm([norm(grad) for grad in expected.gradients.values()]) or 1.0
+    found = [
+        [Difference(gap(got.gradients[n], x) / whole, n) for n, x in expected.gradients.items()]
     ]
-    return max(gradients, key=_size), max(state, key=_size, default=Difference())
+    for ours, theirs in zip(got[1:], expected[1:], strict=True):
+        scales = {name: max(norm(x[np.isfinite(x)]), 1.0) for name, x in theirs.items()}
+        found.append([Difference(gap(ours[n], x) / scales[n], n) for n, x in theirs.items()])
+    return [max(each, key=_size, default=Difference()) for each in found]
 
 
 def _size(difference: Difference) -> float:

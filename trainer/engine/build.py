@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from meshfit import trees
+from meshfit.analysis.analysis import Analysis
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
@@ -19,11 +19,9 @@ from meshfit.errors import UsageError
 from meshfit.model.blueprint import Blueprint
 from meshfit.pretrained.assembly import Assembly
 from meshfit.step import optimizers, phases
-from meshfit.step.coupling import COUPLING, couples_examples
 from meshfit.step.layout import warn_of_whole_arrays
 from meshfit.step.program import Program
 from meshfit.step.recipe import Recipe
-from meshfit.step.survey import Survey, evaluation_names, survey
 from meshfit.strategies import registry
 from meshfit.weights.hub import Revisions
 
@@ -45,7 +43,6 @@ class Build:
         self._choose_layout = choose_layout
         parent = self._config.resume_from and Workdir(steps.locate(self._config.resume_from)[0])
         self.revisions = Revisions([run.starts for run in (snapshot.workdir, parent) if run])
-        self._traced: dict[tuple[Any, str], Any] = {}
 
     def _length(self) -> int:
         # The recipe traces the optimizer for its shapes, which is no reason to read the data.
@@ -97,7 +94,7 @@ class Build:
         recipe = self.recipe
         with reads.noted() as keys:
             strategy = registry.make_strategy(config.strategy, self._devices)
-            program = Program(recipe, strategy, config)
+            program = Program(recipe, strategy, config, self.analysis.route)
         if hosts.is_lead():
             warn_of_whole_arrays(program.layout, program.blueprint, strategy)
             read = {key for (section, key) in keys if section == id(config.strategy)}
@@ -109,23 +106,6 @@ class Build:
                 )
         return program
 
-    def survey(self, example: Any) -> Survey:
-        return self._once(survey, example)
-
-    def hazards(self, example: Any) -> list[str]:
-        facts, config, view = self.survey(example), self._config, self.program.objective.view
-        found = list(facts.hazards())
-        matters = view.hides_rows(config.batch_size, config.microbatches)
-        is_known = facts.gathers or facts.reduces_rows
-        if matters and not is_known and self._once(couples_examples, example):
-            found.append(COUPLING)
-        return found
-
-    def evaluation_names(self, example: Any) -> list[str]:
-        return self._once(evaluation_names, example)
-
-    def _once(self, trace: Callable[..., Any], example: Any) -> Any:
-        key = trace, repr(trees.named(example))
-        if key not in self._traced:
-            self._traced[key] = trace(self.recipe, self._config, example)
-        return self._traced[key]
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.recipe, self._config)

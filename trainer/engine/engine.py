@@ -206,8 +206,11 @@ class Engine:
     def subject(self) -> Subject:
         example = self.example()
         with self.working():
-            recipe, facts = self.build.recipe, self.build.survey(example)
-        return Subject(recipe, self.config, self.devices, self.splits["train"][0], example, facts)
+            analysis, facts = self.build.analysis, self.build.analysis.survey(example)
+        source = self.splits["train"][0]
+        return Subject(
+            self.build.recipe, analysis, self.config, self.devices, source, example, facts
+        )
 
     def last_start(self) -> dict[str, Any]:
         workdir = (self._progress and self._progress.parent) or self.workdir
@@ -285,7 +288,7 @@ class Engine:
     def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Report:
         """Sends the `count` steps between `ends` of a block to the devices, and does not wait."""
         assert self._progress
-        state, report = self.build.program.train(self._progress.state, block, ends)
+        state, report = self.build.program.trainer(block)(self._progress.state, block, ends)
         self._move_on(count, state)
         return report
 

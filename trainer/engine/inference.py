@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshfit import trees
 from meshfit.cluster.activity import Doing, doing
 from meshfit.data.fields import Fields, where
 from meshfit.data.loader import Loader
@@ -18,58 +19,92 @@ from meshfit.data.splits import example_of
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import MOST_IN_FLIGHT
 from meshfit.errors import UsageError
-from meshfit.metrics import totals
-from meshfit.step.survey import gathers
+from meshfit.metrics.totals import Accumulator, Entry, require_room
+from meshfit.step.routes import Call, example_in
+from meshfit.trees import PyTree
 
 Split = tuple[Source, Fields]
 
 
 def evaluate(engine: Engine, split: Split) -> dict[str, Any]:
-    examples, sums = 0, np.float64(0)
-    for result, count in _results("loss", engine, split):
-        examples += count
-        sums = sums + result.values.astype(np.float64)
-    return {"examples": examples, **totals.finish(result.entries, np.asarray(sums))}
+    """The loss's metrics over a split, and the number of its examples."""
+    examples, metrics = 0, None
+    for (totals, collected), rows in _results("loss", engine, split):
+        metrics = metrics or Accumulator(totals.entries, is_for_log=False)
+        metrics.add(totals.values, collected)
+        examples += rows
+        if examples == rows and (length := _length(split)):
+            require_room(totals.entries, length, is_for_log=False)
+    assert metrics
+    return {"examples": examples, **metrics.values()}
 
 
-def predict(engine: Engine, split: Split) -> Any:
-    return jax.tree.map(_join, *predictions(engine, split))
+def metrics_of(engine: Engine, split: Split) -> tuple[Entry, ...]:
+    """The metrics that `evaluate` would give, from a trace. It refuses what that would refuse."""
+    entries = engine.build.analysis.entries(_whole_batch("loss", engine, split))
+    require_room(entries, _length(split) or 0, is_for_log=False)
+    return entries
 
 
-def predictions(engine: Engine, split: Split) -> Generator[Any, None, None]:
-    """A batch at a time, without its padding rows."""
-    for (outputs, mask), _ in _results("outputs", engine, split):
-        yield jax.tree.map(lambda x, mask=mask: x[mask], outputs)
+def predict(engine: Engine, split: Split) -> PyTree:
+    return jax.tree.map(trees.join_rows, *predictions(engine, split))
 
 
-def _join(*parts: np.ndarray) -> np.ndarray:
-    """Batches from shorter buckets are padded with zeros to the longest."""
-    shape = np.max([part.shape for part in parts], axis=0)
-    pads = ([(0, 0), *((0, n) for n in (shape - part.shape)[1:])] for part in parts)
-    return np.concatenate([np.pad(part, pad) for part, pad in zip(parts, pads, strict=True)])
+def predictions(engine: Engine, split: Split) -> Generator[PyTree, None, None]:
+    """`outputs`, a batch at a time."""
+    for outputs, _ in _results("outputs", engine, split):
+        yield outputs
+
+
+def _length(split: Split) -> int | None:
+    source = split[0]
+    return None if source.is_stream or source.mixture else len(source.raw)
+
+
+def _whole_batch(method: str, engine: Engine, split: Split) -> Call:
+    """The call that a plain loop would make first."""
+    config = engine.config
+    example = example_of(*split, config, engine.devices, training=False)
+    return Call.of(
+        method, False, example, min(config.batch_size, _length(split) or config.batch_size)
+    )
+
+
+def _batch_size(method: str, engine: Engine, split: Split) -> int:
+    """A microbatch's worth, which is known to fit, if that is proven to give the same result."""
+    config, length = engine.config, _length(split)
+    part = -(-config.batch_size // config.microbatches)
+    if part == config.batch_size or (length and length <= part):
+        return part
+    if length and not split[0].buckets:
+        # The sizes that the batches would have, and that of a plain loop's last one.
+        call = _whole_batch(method, engine, split)
+        sizes = {part, length % part, length % config.batch_size} - {0}
+        if not any(engine.build.analysis.why_not_in_parts(call, size) for size in sizes):
+            return part
+    return config.batch_size
 
 
 def _results(method: str, engine: Engine, split: Split) -> Iterator[tuple[Any, int]]:
-    program, state, config = engine.program, engine.progress.state, engine.config
-    # A microbatch's worth, which is what is known to fit.
-    shards = Shards(program.strategy, -(-config.batch_size // config.microbatches))
-    if config.microbatches > 1:
-        example = example_of(*split, config, program.strategy.devices, training=False)
-        if gathers(program.recipe, program.config, example, method):
-            shards = Shards(program.strategy, config.batch_size, config.microbatches)
-    function = program.evaluate if method == "loss" else program.predict
+    """Each batch's result on the host, and its number of examples."""
+    program, state = engine.program, engine.progress.state
+    shards = Shards(program.strategy, _batch_size(method, engine, split))
     in_flight: collections.deque[tuple[Any, int]] = collections.deque()
-    loader = Loader(*split, shards, config, training=False)
+    loader = Loader(*split, shards, engine.config, training=False)
     with (
         contextlib.closing(loader),
         prefetched(loader.evaluation_blocks(), loader.cancelled) as blocks,
     ):
-        for index, (block, count) in enumerate(blocks):
+        for index, (block, rows) in enumerate(blocks):
             if len(in_flight) == MOST_IN_FLIGHT:
                 yield _fetch(in_flight.popleft())
             if engine.between_batches:
                 engine.between_batches()
-            in_flight.append((function(state, block, program.replicate(np.int32(index)))[1], count))
+            if split[1].ruined:
+                call = Call.of(method, False, example_in(block), len(rows))
+                split[1].refuse_ruined(engine.build.analysis.fields_read(call))
+            read = program.reader(method, block, rows)
+            in_flight.append((read(state, block, program.replicate(np.int32(index)))[1], len(rows)))
     if not in_flight:
         raise UsageError(f"{where(split[1].split)} is empty. Give it examples or drop it.")
     yield from map(_fetch, in_flight)

@@ -11,14 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshfit.analysis.survey import Survey
 from meshfit.cluster import activity
 from meshfit.cluster.activity import Doing
+from meshfit.data.fields import Fields
 from meshfit.engine.engine import Engine
 from meshfit.engine.window import Window
 from meshfit.errors import NonFiniteError
-from meshfit.metrics import totals
-from meshfit.step.reports import Columns, Report, Status
-from meshfit.step.survey import Survey
+from meshfit.metrics.mean import add_means
+from meshfit.step.reports import Report, Status
+from meshfit.step.routes import Call, example_in
+from meshfit.step.step import describe_faults
 
 # Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
 MOST_IN_FLIGHT = 4
@@ -39,13 +42,20 @@ class BadStepError(NonFiniteError):
 
 class Stepper:
     def __init__(
-        self, engine: Engine, facts: Survey | None, blocks: Iterator[tuple[Any, int]], per_call: int
+        self,
+        engine: Engine,
+        facts: Survey | None,
+        fields: Fields,
+        blocks: Iterator[tuple[Any, int]],
+        per_call: int,
     ) -> None:
         """In a user's own loop, `facts` are not known until the first batch."""
         self.program, self.facts, self.per_call = engine.program, facts, per_call
         self.last_report: Any = None
-        self.window, self.clock = Window(), Clock()
-        self.columns = Columns((), (), ())  # Known from the first report.
+        self.clock = Clock()
+        self.window: Window | None = None  # Made when the first report says what is in it.
+        self.stored_window: Any = None  # Its state in the checkpoint, until then.
+        self._fields = fields
         # The last step whose report has been read, and the mean loss of its call.
         self.reported_step, self.reported_loss = engine.progress.step, np.nan
         self._engine = engine
@@ -71,6 +81,11 @@ class Stepper:
                 return False
             if self._is_warm:
                 self.clock.waiting += time.perf_counter() - began
+            if self._fields.ruined:
+                call = Call.of(
+                    "loss", True, example_in(self._block), self.program.config.batch_size
+                )
+                self._fields.refuse_ruined(self._engine.build.analysis.fields_read(call))
         step = self._engine.step
         count = min(self._length - self._used, until - step)
         span = slice(self._used, self._used + count)
@@ -114,23 +129,27 @@ class Stepper:
                 self._add(*self._in_flight.popleft())
 
     def _add(self, report: Report, span: slice) -> None:
-        rows = jax.device_get(report.values)[span].astype(np.float64)
-        if not self.columns.phases:
-            self.columns = report.columns
-            signature = [[x.name, *x.shape] for entries in report.columns.entries for x in entries]
-            if self.window.signature != signature:
-                self.window = Window(signature=signature)
-        call, bad = Window.of(columns := self.columns, rows)
-        self.window = self.window + call
-        for row in bad.nonzero()[0].tolist():
-            status = columns.split(rows)[-1]
-            self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in status)))
-        self.reported_step += len(rows)
-        if call.steps[0]:
-            (self.reported_loss,) = totals.finish(columns.entries[0][:1], call.totals).values()
+        report = report.on_host(span)
+        if self.window is None:
+            self.window = Window(report.columns)
+            if self.stored_window:
+                self.window.set_state(self.stored_window)
+        rows = report.columns.split(report.values)
+        is_sound = rows.status.is_sound
+        self.window.add(report, is_sound)
+        for row in np.flatnonzero(~is_sound).tolist():
+            self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in rows.status)))
+        self.reported_step += len(is_sound)
+        if rows.ran[is_sound, 0].any():
+            (terms, _) = report.columns.entries[0][0].shape
+            self.reported_loss = add_means(
+                rows.totals[0][is_sound, : 2 * terms].sum(0).reshape(-1, 2)
+            )
 
     def _refuse(self, step: int, status: Status) -> None:
-        faults = self.program.step.describe_faults(status)
+        faults = describe_faults(
+            status, self.program.recipe.parts, self.program.blueprint.variables
+        )
         what = f"Step {step}: {' and '.join(faults)} became NaN or infinite"
         if not status.halted:
             if jax.process_index() == 0:

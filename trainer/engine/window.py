@@ -1,58 +1,96 @@
 """Adds up the reports of steps, and turns the sums into the values of a log line."""
 
-import dataclasses
+import base64
 import functools
-import math
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from meshfit.metrics import totals
+from meshfit.metrics.totals import Accumulator
 from meshfit.step.phases import prefixed
 from meshfit.step.reports import Columns, Report
 
 
-@dataclasses.dataclass(frozen=True)
 class Window:
-    """`steps` and `grad_norms` have a number for each phase."""
+    """The steps since the last log line. Each of its lists has an item for each phase."""
 
-    totals: Any = 0.0
-    steps: Any = 0
-    grad_norms: Any = 0.0
-    rates: Any = ()
-    signature: Any = None  # The names and shapes of the totals, for a resume to compare.
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self.clear()
 
-    @classmethod
-    def of(cls, columns: Columns, rows: np.ndarray) -> tuple["Window", np.ndarray]:
-        """Also gives a flag for each step that the guard held back, and so is left out."""
-        sums, ran, norms, rates, status = columns.split(rows)
-        good = (status.bad_loss < 0) & (status.fault < 0) & (status.halted == 0)
-        return cls(sums[good].sum(0), ran[good].sum(0), norms[good].sum(0), rates[-1]), ~good
+    def clear(self) -> None:
+        columns = self._columns
+        self._metrics = [Accumulator(entries, is_for_log=True) for entries in columns.entries]
+        self._steps, self._grad_norms = np.zeros((2, len(columns.phases)))
+        self._rates: Any = ()
 
-    def __add__(self, later: "Window") -> "Window":
-        norms = self.grad_norms + later.grad_norms
-        sums = self.totals + later.totals, self.steps + later.steps, norms
-        return Window(*sums, later.rates, self.signature)
+    def add(self, report: Report, counts: np.ndarray) -> None:
+        """Adds the steps of a report, on the host, for which `counts` is true."""
+        row = self._columns.split(report.values)
+        for phase, metrics in enumerate(self._metrics):
+            steps = np.flatnonzero(counts & (row.ran[:, phase] > 0))
+            if len(steps):
+                own = {name: report.collected[name] for name in metrics.collections}
+                collected = jax.tree.map(lambda x, steps=steps: np.concatenate(x[steps]), own)
+                metrics.add(row.totals[phase][steps].sum(0), collected)
+        self._steps += row.ran[counts].sum(0)
+        self._grad_norms += row.grad_norms[counts].sum(0)
+        self._rates = row.rates[-1]
 
     @property
     def is_empty(self) -> bool:
-        return not np.any(self.steps)
+        return not np.any(self._steps)
 
-    def values(self, columns: Columns) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
         """A phase that has not run has none."""
         values: dict[str, Any] = {}
-        start, rates = 0, iter(self.rates)
-        for i, (phase, entries, names) in enumerate(zip(*columns, strict=True)):
-            own = self.totals[start : (start := start + sum(math.prod(e.shape) for e in entries))]
+        rates = iter(self._rates)
+        for i, (phase, _, names) in enumerate(zip(*self._columns, strict=True)):
             known = list(zip(names, rates, strict=False))
-            if self.steps[i]:
-                values |= totals.finish(entries, own)
-                values[prefixed(phase, "grad_norm")] = float(self.grad_norms[i] / self.steps[i])
+            if self._steps[i]:
+                values |= self._metrics[i].values()
+                values[prefixed(phase, "grad_norm")] = float(self._grad_norms[i] / self._steps[i])
                 for name, rate in known:
                     values.setdefault(prefixed(phase, name), float(rate))
         return values
+
+    def _signature(self) -> list[list[Any]]:
+        return [[x.name, *x.shape] for entries in self._columns.entries for x in entries]
+
+    def get_state(self) -> list[Any]:
+        """For a checkpoint, so that the log reads as if the run had not been stopped."""
+        totals = np.concatenate([metrics.totals for metrics in self._metrics])
+        collected = {
+            name: [_encode(array) for array in collection.arrays()]
+            for metrics in self._metrics
+            for name, collection in metrics.collections.items()
+        }
+        return [self._signature(), totals, self._steps, self._grad_norms, collected]
+
+    def set_state(self, state: list[Any]) -> None:
+        """Takes back what `get_state` gave, unless the loss now has other metrics."""
+        signature, totals, steps, grad_norms, *collected = state
+        if signature != self._signature():
+            return
+        self._steps, self._grad_norms = np.array([steps, grad_norms], float).reshape(2, -1)
+        ends = np.cumsum([len(metrics.totals) for metrics in self._metrics])
+        for metrics, own, count in zip(
+            self._metrics, np.split(np.array(totals), ends[:-1]), self._steps, strict=True
+        ):
+            if count:
+                metrics.add(own, jax.tree.map(_decode, dict(*collected)))
+
+
+def _encode(array: np.ndarray) -> str:
+    np.save(file := io.BytesIO(), array)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _decode(text: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(text)))
 
 
 class StepMetrics(Mapping[str, Any]):
@@ -63,11 +101,9 @@ class StepMetrics(Mapping[str, Any]):
 
     @functools.cached_property
     def _values(self) -> dict[str, Any]:
-        columns = self._report.columns
-        sums, ran, norms, rates, _ = columns.split(
-            jax.device_get(self._report.values).astype(float)
-        )
-        return Window(sums[0], ran[0], norms[0], rates[0]).values(columns)
+        window = Window(self._report.columns)
+        window.add(self._report.on_host(slice(1)), np.ones(1, bool))
+        return window.values()
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

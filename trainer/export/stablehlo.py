@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit import trees
+from meshfit.analysis import jaxprs
+from meshfit.analysis.analysis import Analysis
 from meshfit.errors import UsageError
 from meshfit.export.pieces import Pieces
 from meshfit.export.writing import on_the_lead, write_file
 from meshfit.model.site import Site
-from meshfit.model.view import View
-from meshfit.step import jaxprs
-from meshfit.step.coupling import couples_examples
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.program import Program
-from meshfit.step.survey import gathers
+from meshfit.step.routes import Call
 from meshfit.units import format_bytes
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -35,11 +34,11 @@ class _AnyDevice(NamedTuple):
 
 def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, out: str) -> str:
     """Returns what the program takes, in words."""
-    subject = program.recipe, program.config, example, "outputs"
-    if gathers(*subject) or couples_examples(*subject):
+    call = Call.of("outputs", False, example, max(program.config.batch_size, 2))
+    if cause := Analysis(program.recipe, program.config).why_not_in_parts(call, 1):
         raise UsageError(
-            "outputs() reads other rows of the batch, as by ctx.gather or a mean, but --format "
-            "stablehlo computes each row alone. Leave that part to the caller."
+            f"--format stablehlo computes each row alone, but outputs() may read other rows of the "
+            f"batch: {cause}. Leave that part to the caller."
         )
     one_row = _row_function(program, step)
     shapes = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in pieces.arrays.items()}
@@ -100,14 +99,14 @@ def _portable(tree: Any) -> Any:
 
 def _row_function(program: Program, step: int) -> Any:
     """The user's code sees a batch of one row, so it may take `len` of it, as with any other."""
-    view = View()
-    view.site = Site(_AnyDevice())
-    objective = Objective(program.recipe.methods, program.blueprint, program.config, view)
+    objective = Objective(
+        program.recipe.methods, program.blueprint, program.config, Site(_AnyDevice())
+    )
 
     def one_row(arrays: Any, example: Any, index: jax.Array) -> Any:
         key = random_key(program.config.seed, Purpose.EVALUATE, index)
         batch = jax.tree.map(lambda x: x[None], example)
-        inputs = Inputs(batch, jnp.ones(1, bool), jnp.int32(step), key, training=False)
+        inputs = Inputs(batch, jnp.int32(step), key, training=False)
         return jax.tree.map(lambda x: x[0], objective.outputs(arrays, inputs))
 
     return one_row

@@ -42,7 +42,7 @@ def attention(
     segments = None if segments is None else jnp.asarray(segments)
     _check(q, k, v, segments, window)
     if policy := policies.active.get():
-        policy.heads.add(q.shape[-2])
+        policy.findings.heads.add(q.shape[-2])
         policy.hand("sequence", (q, k, v, q))
     if scale is None:
         scale = q.shape[-1] ** -0.5
@@ -95,12 +95,18 @@ def _attention(q: Any, k: Any, v: Any, segments: Any, *, pattern: Pattern) -> ja
         return _outside_a_trainer(q, k, v, segments, pattern)
     if site.device is None:
         # The matmuls that utilisation is counted by: each query with every key in its reach.
-        return jax.nn.dot_product_attention(q, k[:, : pattern.window], v[:, : pattern.window])
+        k, v = k[:, : pattern.window], v[:, : pattern.window]
+        mask = (
+            None
+            if segments is None
+            else segments[:, None, :, None] == segments[:, None, None, : k.shape[1]]
+        )
+        return jax.nn.dot_product_attention(q, k, v, mask=mask)
     kernel = kernels.choose(site.device, q, k, segments, pattern)
     if site.mesh is None or _sees_one_device():
         return kernel(q, k, v, segments, pattern)
-    rows_divide = len(q) % site.width(*site.batch_axes) == 0
-    if not (rows_divide or site.axis("sequence")) or jax.sharding.get_abstract_mesh().manual_axes:
+    has_rows = len(q) >= site.width(*site.batch_axes)
+    if not (has_rows or site.axis("sequence")) or jax.sharding.get_abstract_mesh().manual_axes:
         return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
     return _on_each_device(kernel, site, q, k, v, segments, pattern)
 
@@ -136,15 +142,21 @@ def _on_each_device(
         out = kernel(q, k, v, segments, pattern)
         return jax.lax.all_to_all(padded(out), "sequence", 1, 2, tiled=True) if along > 1 else out
 
-    rows = site.batch_axes if len(q) % site.width(*site.batch_axes) == 0 else None
-    split = PartitionSpec(rows, site.axis("sequence"), heads)
+    # Rows that the devices cannot share evenly are padded, where the caller does not see it.
+    rows = site.batch_axes if len(q) >= site.width(*site.batch_axes) else ()
+    extra = -len(q) % site.width(*rows)
+    given = jax.tree.map(
+        lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)) if extra else x,
+        ([padded(x) for x in (q, k, v)], segments),
+    )
+    split = PartitionSpec(rows or None, site.axis("sequence"), heads)
     return jax.shard_map(
         attend,
         mesh=site.mesh,
-        in_specs=(split, PartitionSpec(rows)),
+        in_specs=(split, PartitionSpec(rows or None)),
         out_specs=split,
         check_vma=False,
-    )([padded(x) for x in (q, k, v)], segments)[:, : lengths[0]]
+    )(*given)[: len(q), : lengths[0]]
 
 
 def _outside_a_trainer(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) -> jax.Array:

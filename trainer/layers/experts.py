@@ -15,7 +15,7 @@ from meshfit.layers import dispatch
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.model.context import Context, batch_sum, rows_of
+from meshfit.model.context import Context
 from meshfit.model.routing import EXPERT_AXES, Routing, routings
 
 
@@ -83,7 +83,7 @@ class Experts(nnx.Module):
             else:
                 self.routing: Routing = Routing((rows,))
         except errors.TraceContextError:  # Under JAX's own transforms, no module can be changed.
-            policy.lost_routing = True
+            policy.findings.lost_routing = True
 
 
 def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
@@ -162,12 +162,12 @@ def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
     policy = policies.active.get()
     if policy is None:
         raise UsageError("balance_loss needs a batch. Call it in a trainer's loss, with its ctx.")
-    if policy.lost_routing:
+    if policy.findings.lost_routing:
         raise UsageError(
             "balance_loss cannot see a call of Experts inside jax.jit, jax.checkpoint or a JAX "
             "loop. Use layers.Stack and config.remat, or Flax's own transforms."
         )
-    rows = len(rows_of(ctx).mask)
+    rows = len(ctx.mask)
     records = routings(model, rows)
     if records is None:
         raise UsageError(
@@ -177,7 +177,7 @@ def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
     if not records:
         raise UsageError("balance_loss found no call of Experts. Call the model before it.")
     terms = []
-    for sums in (batch_sum(ctx, record) for record in records):
+    for sums in (record.sum(0) for record in records):
         totals = sums.sum(-1, keepdims=True)
         shares = sums / jnp.where(totals > 0, totals, 1)
         terms.append(sums.shape[-1] * (shares[:, 0] * shares[:, 1]).sum(-1))

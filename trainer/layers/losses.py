@@ -1,6 +1,5 @@
 """Cross-entropy over a large vocabulary, a chunk of the positions at a time."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ from meshfit.errors import UsageError
 from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.step import jaxprs
 
 # Each chunk adds to the whole of the head's gradient, so more of them cost time.
 _MOST_CHUNKS = 32
@@ -40,6 +38,15 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
         )
     if labels.dtype.kind not in "iu":
         raise UsageError(f"cross_entropy got {labels.dtype} labels. Give each as an integer class.")
+    if (policy := policies.active.get()) and policy.cutter:
+        arguments = head, hidden, labels
+        return policy.cutter.call(cross_entropy, arguments, lambda: _chunked(*arguments))
+    return _chunked(head, hidden, labels)
+
+
+def _chunked(
+    head: Callable[[jax.Array], jax.Array], hidden: jax.Array, labels: jax.Array
+) -> jax.Array:
     site = sites.current.value
     if site and site.device is None:
         return _losses(_logits(head, hidden), labels)  # Counted once, as the plain form is.
@@ -47,7 +54,7 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     classes = _logits(head, hidden[..., :1, :]).shape[-1]
     length = labels.shape[-1]
     most = _MOST_CHUNKS
-    if site and site.device.platform == "cpu":
+    if site and site.device.platform == "cpu" and not site.is_sketch:
         # Each chunk repacks the whole head, which dwarfs a matmul of few positions.
         positions = labels.size // site.width(*site.batch_axes, "sequence")
         most = min(most, max(1, positions // min(hidden.shape[-1], _CPU_POSITIONS)))
@@ -57,12 +64,19 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
 
     pieces = _chunks(hidden, labels.ndim - 1, count), _chunks(labels, labels.ndim - 1, count)
     traced = _trace(head, pieces[0][0])
-    if any(dtype.name.startswith("float8") for dtype in jaxprs.dtypes(traced.jaxpr)):
+    if _uses_float8(traced.jaxpr):
         return _losses(_logits(head, hidden), labels)  # Its scales would add up over chunks.
     pure_head = _with_weights_at_hand(traced, classes, site)
     one_chunk = jax.checkpoint(lambda x: _losses(pure_head(x[0]), x[1]), prevent_cse=False)
     losses = jnp.moveaxis(jax.lax.map(one_chunk, pieces), 0, -1)
     return losses.reshape(*labels.shape[:-1], -1)[..., :length]
+
+
+def _uses_float8(jaxpr: core.Jaxpr) -> bool:
+    dtypes = (str(getattr(v.aval, "dtype", "")) for e in jaxpr.eqns for v in e.outvars)
+    return any(x.startswith("float8") for x in dtypes) or any(
+        map(_uses_float8, core.subjaxprs(jaxpr))
+    )
 
 
 def _count(length: int, classes: int, width: int, most: int) -> int:
@@ -104,13 +118,9 @@ def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _trace(head: Callable[[jax.Array], jax.Array], chunk: jax.Array) -> Any:
-    policy = policies.active.get()
-    # Each chunk is recomputed anyway, and `nnx.remat` cannot take a module that is closed over.
-    plain = (
-        policies.overridden(policy, {"remat": frozenset()}) if policy else contextlib.nullcontext()
-    )
     try:
-        with plain:
+        # Each chunk is recomputed anyway, and `nnx.remat` cannot take a module that is closed over.
+        with policies.changed(remat=frozenset(), cutter=None):
             return jax.make_jaxpr(functools.partial(_logits, head))(chunk)
     except errors.TraceContextError:
         raise UsageError(

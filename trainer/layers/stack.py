@@ -1,16 +1,14 @@
 """Many like blocks as one, scanned over a leading layer axis."""
 
-import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
 
-from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.layers import pipeline
 from meshfit.layers.inputs import promotable
@@ -54,14 +52,13 @@ class Stack(Stacked):
         if (policy := policies.active.get()) is None:
             return self._run(x, per_row, shared)
         policy.hand("stages", x)
-        with policies.overridden(policy, {"repeats": policy.repeats * self.block_count}):
+        with policies.changed(repeats=policy.repeats * self.block_count):
             return self._run(policy.pinned(x), per_row, shared)
 
     def _run(self, x: Any, per_row: Any, shared: Any) -> Any:
         site = sites.current.value
         if site and site.axis("stages") and site.parts and nnx.state(self, nnx.Param):
-            with _hinting_at_rows(x, shared):
-                return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
+            return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
         x, written = _run_layers(shared, *nnx.split(self), x, per_row, self.block_count)
         nnx.update(self, written)
         return x
@@ -98,23 +95,6 @@ def _check_rows(x: Any, per_row: Any) -> None:
                 f"{jax.tree.leaves(x)[0].shape}. Give it the rows of x, or pass it by keyword if "
                 "all rows share it."
             )
-
-
-@contextlib.contextmanager
-def _hinting_at_rows(x: Any, shared: dict[str, Any]) -> Iterator[None]:
-    """A shared array may be as long as the batch by chance, so only a failure shows the mistake."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        rows = jax.tree.leaves(x)[0].shape[:1]
-        if names := [
-            n for n, a in trees.named(shared).items() if getattr(a, "shape", ())[:1] == rows
-        ]:
-            error.add_note(
-                "Under strategy.stages, Stack gives each part of the batch the whole of a keyword "
-                f"argument. If {names[0]} has a row for each example, pass it by position."
-            )
-        raise
 
 
 def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count: int) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from meshfit.console import say
 from meshfit.data.feed import Feed
 from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
@@ -14,6 +15,8 @@ from meshfit.engine.window import StepMetrics
 from meshfit.errors import UsageError
 from meshfit.loop import starting
 from meshfit.loop.loop import Loop
+from meshfit.reporting import summary
+from meshfit.units import format_table
 
 
 class Feeding:
@@ -23,7 +26,7 @@ class Feeding:
         self._engine, self._feed = engine, Feed(shards)
         self._block: Any = None
         self._returned_at: float | None = None
-        self.stepper = Stepper(engine, None, self._blocks(), per_call=1)
+        self.stepper = Stepper(engine, None, self._feed.fields, self._blocks(), per_call=1)
 
     def _blocks(self) -> Iterator[tuple[Any, int]]:
         while True:
@@ -37,7 +40,11 @@ class Feeding:
         if self.stepper.facts is None:
             example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
             with self._engine.working():
-                self.stepper.facts = starting.survey(self._engine, example)
+                facts = starting.survey(self._engine, example)
+                route = self._engine.program.training_route(example)
+            if route.note:
+                say(format_table([summary.exact_path(route)]))
+            self.stepper.facts = facts
             feed.accept(example)
         self._block = feed.place(batch)
         if self._returned_at:  # The user's loop is where this run waits for its data.

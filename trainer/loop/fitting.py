@@ -99,7 +99,7 @@ def _make_loop(
         feeding.stepper if feeding else starting.start_reading(engine, stack, shards, callbacks)
     )
     stack.callback(stepper.close)
-    starting.announce(engine, shards, answers, stepper.per_call)
+    starting.announce(engine, shards, answers, stepper)
     decision = Decision(interrupts, config.checkpoint.every_seconds)
     display = Display(stepper, engine.total_steps(), config.batch_size)
     opened = _open_writers(trainer, engine, stack, display)

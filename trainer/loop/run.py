@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from meshfit.cluster import hosts
+from meshfit.engine import inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
 from meshfit.errors import RunError, UsageError
@@ -69,7 +70,7 @@ class Run:
             return [*(entry.name for entry in facts.entries), *norms] if facts else None
         if not engine.config.eval_every:
             return []
-        return engine.build.evaluation_names(engine.example(split))
+        return [entry.name for entry in inference.metrics_of(engine, engine.splits[split])]
 
     def log(self, values: Mapping[str, Any], split: str = "extra") -> None:
         """Sends numbers, text and images to the writers. Only the lead host's are written."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshfit import trees
+from meshfit.analysis.survey import Survey, choose_steps_per_call
 from meshfit.checkpoints.lines import add_lines, read_lines
 from meshfit.checkpoints.record import DATA_KEY, refuse_colliding_names
 from meshfit.checkpoints.workdir import Workdir
@@ -16,13 +17,14 @@ from meshfit.configs.validation import with_changes
 from meshfit.console import quiet_libraries, say
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
+from meshfit.engine import inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
 from meshfit.errors import RunError
 from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
+from meshfit.metrics.totals import require_room
 from meshfit.reporting import summary
-from meshfit.step.survey import Survey, choose_steps_per_call
 
 
 def enter(
@@ -66,9 +68,8 @@ def start_reading(
     facts = survey(engine, example)
     per_call = _steps_per_call(engine, facts, example, callbacks)
     blocks = loader.training_blocks(engine.total_steps() - step, per_call, step)
-    return Stepper(
-        engine, facts, stack.enter_context(prefetched(blocks, loader.cancelled)), per_call
-    )
+    ahead = stack.enter_context(prefetched(blocks, loader.cancelled))
+    return Stepper(engine, facts, loader.fields, ahead, per_call)
 
 
 def survey(engine: Engine, example: Any) -> Survey:
@@ -80,11 +81,14 @@ def survey(engine: Engine, example: Any) -> Survey:
         {f"the revision of {name}": commit for name, commit in engine.build.revisions.used.items()},
         "Name one, as in org/name@commit.",
     )
-    facts = engine.build.survey(example)
+    facts = engine.build.analysis.survey(example)
     for split in engine.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
-        engine.build.evaluation_names(engine.example(split))
-    for hazard in engine.build.hazards(example) if hosts.is_lead() else ():
+        inference.metrics_of(engine, engine.splits[split])
+    config = engine.config
+    logged_steps = min(config.log_every or engine.total_steps(), engine.total_steps())
+    require_room(facts.entries, logged_steps * config.batch_size, is_for_log=True)
+    for hazard in facts.hazards() if hosts.is_lead() else ():
         warnings.warn(hazard, stacklevel=1)
     return facts
 
@@ -108,11 +112,15 @@ def _steps_per_call(
 
 
 def announce(
-    engine: Engine, shards: Shards, answers: list[roll_call.Answer], per_call: int
+    engine: Engine, shards: Shards, answers: list[roll_call.Answer], stepper: Stepper
 ) -> None:
     """Says what will happen and what has changed, and notes this start in the workdir."""
     saved, step, workdir = engine.snapshot.saved, engine.step, engine.workdir
-    say(summary.describe_start(engine.program, shards, answers, per_call))
+    per_call, route = (
+        stepper.per_call,
+        stepper.facts and engine.program.training_route(stepper.facts.example),
+    )
+    say(summary.describe_start(engine.program, shards, answers, per_call, route))
     parent = f" of {other.path}" if (other := engine.progress.parent) else ""
     changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")
     engine.note_start(_data_state(engine))

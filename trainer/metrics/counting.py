@@ -1,4 +1,4 @@
-"""The metrics that users return beside their loss."""
+"""Metrics that are computed from totals, and so take constant memory."""
 
 import functools
 from collections.abc import Callable
@@ -7,18 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from meshfit import trees
 from meshfit.errors import UsageError
-from meshfit.metrics.mean import Mean, Metric, Rows, add_means, weigh
+from meshfit.metrics.mean import Mean, Metric, add_means, per_row, spread, weigh
 
 
 class _Totals(Metric):
-    def __init__(self, count: Callable[[Rows], jax.Array], finish: Callable[..., Any]) -> None:
+    def __init__(self, count: Callable[[int], jax.Array], finish: Callable[..., Any]) -> None:
         self.count = count
         self.finish = finish
 
-    def totals(self, rows: Rows) -> jax.Array:
+    def totals(self, rows: int) -> jax.Array:
         return self.count(rows)
 
 
@@ -28,22 +29,24 @@ class Sum(Metric):
     `finish` gets a NumPy array on the host, so it must not use values from inside `loss`.
     """
 
-    def __init__(self, values: Any, finish: Callable[[np.ndarray], Any] = np.asarray) -> None:
+    def __init__(self, values: ArrayLike, finish: Callable[[np.ndarray], Any] = np.asarray) -> None:
         self.values = values
         self.finish = finish
 
-    def totals(self, rows: Rows) -> jax.Array:
-        values = rows.own(self.values)
-        return weigh(values, rows.weights(None, values.shape)).sum(0)
+    def totals(self, rows: int) -> jax.Array:
+        values = per_row(self.values, rows)
+        return weigh(values, spread(None, values.shape)).sum(0)
 
 
-def perplexity(losses: Any, weights: Any = None) -> Metric:
+def perplexity(losses: ArrayLike | Mean, weights: ArrayLike | None = None) -> Metric:
     """The exponential of the mean of `losses`, which are cross-entropies in nats."""
     mean = losses if isinstance(losses, Mean) else Mean(losses, weights)
     return _Totals(mean.totals, lambda totals: np.exp(add_means(totals)))
 
 
-def confusion_matrix(predictions: Any, labels: Any, classes: int, weights: Any = None) -> Metric:
+def confusion_matrix(
+    predictions: ArrayLike, labels: ArrayLike, classes: int, weights: ArrayLike | None = None
+) -> Metric:
     """Counts, with a row for each true class and a column for each predicted one."""
 
     def finish(counts: np.ndarray) -> np.ndarray:
@@ -53,10 +56,10 @@ def confusion_matrix(predictions: Any, labels: Any, classes: int, weights: Any =
 
 
 def f1(
-    predictions: Any,
-    labels: Any,
+    predictions: ArrayLike,
+    labels: ArrayLike,
     classes: int | None = None,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     *,
     average: str = "macro",
 ) -> Metric:
@@ -72,7 +75,7 @@ def f1(
         scores = 2 * right / np.where(seen, seen, 1)
         return scores[1] if average == "binary" else scores.sum() / max(np.count_nonzero(seen), 1)
 
-    def count(rows: Rows) -> jax.Array:
+    def count(rows: int) -> jax.Array:
         true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
         zeros = jnp.zeros(classes, trees.total_dtype())
         right = zeros.at[true].add(each * (true == guessed))
@@ -81,20 +84,24 @@ def f1(
     return _Totals(count, finish)
 
 
-def auroc(probabilities: Any, labels: Any, weights: Any = None, *, bins: int = 1024) -> Metric:
-    """The area under the ROC curve. Two examples in the same one of `bins` equal bins from 0 to 1
-    count as a tie. Labels are 0 or 1; a negative one marks a position to ignore."""
+def binned_auroc(
+    probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None, bins: int
+) -> Metric:
+    """The area under the ROC curve, from counts in `bins` equal bins from 0 to 1."""
     if not isinstance(bins, int | np.integer) or bins < 2:
         raise UsageError(f"auroc: bins={bins!r} must be a whole number of at least 2.")
 
-    def count(rows: Rows) -> jax.Array:
-        scores, truth = rows.own(probabilities).astype(trees.total_dtype()), rows.own(labels)
+    def count(rows: int) -> jax.Array:
+        scores, truth = (
+            per_row(probabilities, rows).astype(trees.total_dtype()),
+            per_row(labels, rows),
+        )
         if scores.shape != truth.shape:
             raise UsageError(
                 f"has probabilities {scores.shape} for labels {truth.shape}. Give the probability "
                 "of class 1 for each label."
             )
-        each = jnp.where(truth >= 0, rows.weights(weights, truth.shape), 0)
+        each = jnp.where(truth >= 0, spread(weights, truth.shape), 0)
         cell = jnp.clip(scores * bins, 0, bins - 1).astype(jnp.int32)
         # Two more cells count what is not a number, and what is out of range.
         is_sound = (scores >= 0) & (scores <= 1) & ((truth == 0) | (truth == 1))
@@ -105,8 +112,8 @@ def auroc(probabilities: Any, labels: Any, weights: Any = None, *, bins: int = 1
     def finish(counts: np.ndarray) -> float:
         if counts[:, -1].any():
             raise UsageError(
-                "auroc needs probabilities from 0 to 1, and labels that are 0 or 1. Give logits "
-                "to jax.nn.sigmoid first."
+                "auroc with bins needs probabilities from 0 to 1, and labels that are 0 or 1. "
+                "Give logits to jax.nn.sigmoid first."
             )
         no, yes = counts[:, :-2]
         area = (yes * (no.cumsum() - no / 2)).sum() / (no.sum() * yes.sum())
@@ -115,16 +122,28 @@ def auroc(probabilities: Any, labels: Any, weights: Any = None, *, bins: int = 1
     return _Totals(count, finish)
 
 
-def _confusion(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows) -> jax.Array:
+def _confusion(
+    predictions: ArrayLike,
+    labels: ArrayLike,
+    classes: int | None,
+    weights: ArrayLike | None,
+    rows: int,
+) -> jax.Array:
     true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
     return jnp.zeros((classes, classes), trees.total_dtype()).at[true, guessed].add(each)
 
 
-def _pairs(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows) -> Any:
+def _pairs(
+    predictions: ArrayLike,
+    labels: ArrayLike,
+    classes: int | None,
+    weights: ArrayLike | None,
+    rows: int,
+) -> Any:
     """The true classes, the predicted ones, and each pair's weight."""
     if not isinstance(classes, int | np.integer) or classes < 2:
         raise UsageError("needs the number of classes, as in classes=10. A mask goes in weights=.")
-    predictions, labels = rows.own(predictions), rows.own(labels)
+    predictions, labels = per_row(predictions, rows), per_row(labels, rows)
     if predictions.shape != labels.shape or jnp.issubdtype(predictions.dtype, jnp.floating):
         raise UsageError(
             f"has {predictions.dtype} predictions {predictions.shape} for labels {labels.shape}. "
@@ -133,4 +152,4 @@ def _pairs(predictions: Any, labels: Any, classes: Any, weights: Any, rows: Rows
     pair = jnp.stack([labels.astype(jnp.int32), predictions.astype(jnp.int32)])
     # Labels outside the classes, such as -100, mark positions to ignore.
     counts = ((pair >= 0) & (pair < classes)).all(0)
-    return *pair, jnp.where(counts, rows.weights(weights, labels.shape), 0)
+    return *pair, jnp.where(counts, spread(weights, labels.shape), 0)

@@ -13,72 +13,59 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from meshfit import trees
 from meshfit.errors import UsageError
 
 
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """The rows that one call of `loss` sees."""
-
-    mask: jax.Array  # False on padding.
-    # Where they start in the gathered batch, and its length; None if nothing was gathered.
-    gathered: tuple[Any, int] | None = None
-    # They are every `count`-th row of it, from the `index`-th: (index, count).
-    stride: tuple[Any, int] = (0, 1)
-
-    def own(self, values: Any) -> jax.Array:
-        """`values`, checked to have one row for each of these."""
-        values, count = jnp.asarray(values), len(self.mask)
-        if values.ndim and len(values) == count:
-            return values
-        if values.ndim and self.gathered and len(values) == self.gathered[1]:
-            index, parts = self.stride
-            values = values.reshape(len(values) // parts, parts, *values.shape[1:])[:, index]
-            return jax.lax.dynamic_slice_in_dim(values, self.gathered[0], count)
+def per_row(values: ArrayLike, rows: int) -> jax.Array:
+    """`values`, checked to have one leading row per example."""
+    array = jnp.asarray(values)
+    if array.shape[:1] != (rows,):
         raise UsageError(
-            f"has shape {values.shape}, but the batch has {count} rows here. Return one leading "
-            "row per example, and do not flatten or average over the batch."
+            f"has shape {array.shape}, but the batch has {rows} rows. Return one leading row per "
+            "example, and do not flatten the batch."
         )
-
-    def weights(self, weights: Any, shape: tuple[int, ...]) -> jax.Array:
-        """`weights` and the mask, spread over values of `shape` from the left."""
-        result = _from_left(self.mask, shape).astype(trees.total_dtype())
-        if weights is not None:
-            given = jnp.asarray(weights)
-            if given.ndim and self.gathered and len(given) == self.gathered[1]:
-                given = self.own(given)
-            fits = all(a in (1, b) for a, b in zip(given.shape, shape, strict=False))
-            if not fits or given.ndim > len(shape) or given.shape[:1] not in ((), shape[:1]):
-                raise UsageError(
-                    f"has weights of shape {given.shape} for values of shape {shape}. The weights "
-                    "must match the values' leading axes."
-                )
-            result *= _from_left(given, shape).astype(trees.total_dtype())
-        return jax.lax.stop_gradient(result)
+    return array
 
 
-def _from_left(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)
+def spread(weights: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
+    """A weight for each value of `shape`, from weights that match its leading axes."""
+    given = jnp.asarray(1.0 if weights is None else weights)
+    fits = all(a in (1, b) for a, b in zip(given.shape, shape, strict=False))
+    if not fits or given.ndim > len(shape) or given.shape[:1] not in ((), shape[:1]):
+        raise UsageError(
+            f"has weights of shape {given.shape} for values of shape {shape}. The weights "
+            "must match the values' leading axes."
+        )
+    given = jnp.expand_dims(given.astype(trees.total_dtype()), range(given.ndim, len(shape)))
+    return jax.lax.stop_gradient(jnp.broadcast_to(given, shape))
 
 
 def weigh(values: jax.Array, weights: jax.Array) -> jax.Array:
     """The product, and 0 where the weight is 0 even if the value there is NaN."""
+    return jnp.where(weights != 0, _real(values), 0) * weights
+
+
+def _real(values: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(values):
         raise UsageError("is complex. Return a real number, such as jnp.abs(error) ** 2.")
-    return jnp.where(weights != 0, values.astype(trees.total_dtype()), 0) * weights
+    return values.astype(trees.total_dtype())
 
 
 class Metric(abc.ABC):
+    """A metric that follows from totals which add up over rows."""
+
     # Turns the totals of all rows into the result. It runs on the host, in float64.
     finish: Callable[[np.ndarray], Any]
 
     @abc.abstractmethod
-    def totals(self, rows: Rows) -> jax.Array: ...
+    def totals(self, rows: int) -> jax.Array: ...
 
 
 def add_means(totals: np.ndarray) -> float:
+    """The value of a `Mean`, from the (weighted sum, total weight) pair of each term."""
     return float(sum(total / weight for total, weight in totals if weight))
 
 
@@ -100,37 +87,32 @@ class Mean(Metric):
 
     __array_ufunc__ = None  # So that `numpy_scalar * mean` reaches __rmul__.
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
+    def __init__(self, values: ArrayLike, weights: ArrayLike | None = None) -> None:
         self.terms: tuple[_Term, ...] = (_Term(values, weights),)
         self.finish = add_means
 
-    def totals(self, rows: Rows) -> jax.Array:
+    def totals(self, rows: int) -> jax.Array:
         """A (weighted sum, total weight) pair for each term."""
         return jnp.stack(self.sums_and_weights(rows), axis=1)
 
-    def sums_and_weights(self, rows: Rows) -> tuple[jax.Array, jax.Array]:
+    def sums_and_weights(self, rows: int) -> tuple[jax.Array, jax.Array]:
         sums, totals = [], []
         for term in self.terms:
             values = jnp.asarray(term.values)
-            # A scalar, such as a penalty, counts once for each row that saw it.
-            values = rows.own(values) if values.ndim else jnp.broadcast_to(values, rows.mask.shape)
-            weights = rows.weights(term.weights, values.shape)
+            # A scalar counts once for each row, so that batches are averaged by their rows.
+            if not values.ndim and term.weights is None:
+                total = jnp.asarray(rows, trees.total_dtype())
+                sums.append(term.scale * (_real(values) * total))
+                totals.append(total)
+                continue
+            values = per_row(values, rows) if values.ndim else jnp.broadcast_to(values, rows)
+            weights = spread(term.weights, values.shape)
             sums.append(term.scale * weigh(values, weights).sum())
             totals.append(weights.sum())
         return jnp.stack(sums), jnp.stack(totals)
 
-    @property
-    def scalars(self) -> tuple[Any, ...]:
-        """The scales, and the terms that have no rows."""
-        added = (term.values for term in self.terms if not jnp.ndim(term.values))
-        return (*added, *(term.scale for term in self.terms))
-
-    @property
-    def is_scalar(self) -> bool:
-        return all(jnp.ndim(term.values) == 0 for term in self.terms)
-
     def _with(self, terms: tuple[_Term, ...]) -> "Mean":
-        result = Mean(None)
+        result = Mean(0.0)
         result.terms = terms
         return result
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit.errors import UsageError
-from meshfit.metrics.mean import Mean, Metric, Rows
+from meshfit.metrics import collecting
+from meshfit.metrics.collecting import Collect, Collection, Collector
+from meshfit.metrics.mean import Mean, Metric
 
 # Keys that meshfit itself writes beside the user's metrics.
 RESERVED = frozenset({"step", "split", "examples", "grad_norm", "examples_per_second", "data_wait"})
@@ -18,14 +20,19 @@ RESERVED = frozenset({"step", "split", "examples", "grad_norm", "examples_per_se
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """One metric: the shape of its totals, and how the host gets its value."""
+
     name: str
     shape: tuple[int, ...]
-    finish: Callable[[np.ndarray], Any] = dataclasses.field(compare=False)
+    # A `Collector` for a metric that collects rows, and has no totals.
+    finish: Callable[[np.ndarray], Any] | Collector = dataclasses.field(compare=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Totals:
+    """The totals of all `entries`, one after another."""
+
     values: jax.Array
     entries: tuple[Entry, ...] = dataclasses.field(metadata={"static": True})
 
@@ -35,28 +42,41 @@ class Totals:
         shape = self.entries[0].shape
         return self.values[: math.prod(shape)].reshape(shape)
 
+    def by_name(self) -> dict[str, jax.Array]:
+        """Each metric's totals."""
+        ends = np.cumsum([math.prod(entry.shape) for entry in self.entries])
+        parts = jnp.split(self.values, ends[:-1])
+        return {entry.name: part for entry, part in zip(self.entries, parts, strict=True)}
+
+
+# By metric, the arrays that it collects. Each has one leading row per example.
+Collected = dict[str, list[jax.Array]]
+
 
 class Tally(NamedTuple):
     """What one call of `loss` came to."""
 
     totals: Totals
+    collected: Collected
     # The loss's terms again, apart, so that using one does not mean computing the rest.
     sums: jax.Array
     weights: jax.Array
-    scalars: tuple[Any, ...]  # What the loss adds to its rows, or scales them by.
 
 
-def total_up(result: Any, rows: Rows, rename: Callable[[str], str] = str) -> Tally:
-    """The totals of whatever a loss returned."""
-    metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+def total_up(metrics: Mapping[str, Any], rows: int, rename: Callable[[str], str] = str) -> Tally:
+    """The totals of the metrics that a loss returned for `rows` rows."""
     if "loss" not in metrics:
         raise UsageError(f"loss() returned the keys {list(metrics)}. One must be 'loss'.")
-    entries, parts = [], []
+    entries, parts, collected = [], [], {}
     for name in sorted(metrics, key=lambda name: name != "loss"):
         try:
             metric = _as_metric(name, metrics[name])
+            if isinstance(metric, Collect):
+                collected[rename(name)], collector = metric.collect(rows)
+                entries.append(Entry(rename(name), (0,), collector))
+                continue
             if name == "loss" and isinstance(metric, Mean):
-                terms, scalars = metric.sums_and_weights(rows), metric.scalars
+                terms = metric.sums_and_weights(rows)
                 totals = jnp.stack(terms, axis=1)
             else:
                 totals = metric.totals(rows)
@@ -64,31 +84,55 @@ def total_up(result: Any, rows: Rows, rename: Callable[[str], str] = str) -> Tal
             raise UsageError(f"{name!r} from loss() {error}") from None
         entries.append(Entry(rename(name), totals.shape, metric.finish))
         parts.append(totals.ravel())
-    return Tally(Totals(jnp.concatenate(parts), tuple(entries)), *terms, scalars)
+    return Tally(Totals(jnp.concatenate(parts), tuple(entries)), collected, *terms)
 
 
-def _as_metric(name: str, value: Any) -> Metric:
+def _as_metric(name: str, value: Any) -> Metric | Collect:
     if not isinstance(name, str) or name in RESERVED:
         raise UsageError("has a name that the logs cannot use. Call it something else.")
-    if not isinstance(value, Metric | jax.Array | np.ndarray | np.generic | int | float):
+    if isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+        return Mean(value)
+    if not isinstance(value, Mean if name == "loss" else Metric | Collect):
         raise UsageError(
-            f"is a {type(value).__name__}. Return one value per example, a meshfit.Mean, or a "
-            "flat dict of those with the key 'loss'."
+            f"is a {type(value).__name__.lstrip('_')}. Return a scalar, one value per example, a "
+            "meshfit.Mean, or a flat dict of those with the key 'loss'."
         )
-    metric = value if isinstance(value, Metric) else Mean(value)
-    if name == "loss" and (not isinstance(metric, Mean) or metric.is_scalar):
-        raise UsageError(
-            "is a scalar. Return one value per example (drop the .mean()), or "
-            "meshfit.Mean(values, weights): meshfit averages over the whole batch itself."
-        )
-    return metric
+    return value
 
 
-def finish(entries: tuple[Entry, ...], values: np.ndarray) -> dict[str, Any]:
-    """Python numbers (or nested lists of them) from totals that were added up on the host."""
-    results, start = {}, 0
+class Accumulator:
+    """Adds up the totals and the collected rows of many batches, on the host and in float64."""
+
+    def __init__(self, entries: Sequence[Entry], is_for_log: bool) -> None:
+        self._entries = entries
+        self.totals = np.zeros(sum(math.prod(entry.shape) for entry in entries))
+        self.collections = {
+            entry.name: Collection(entry.name, entry.finish, is_for_log)
+            for entry in entries
+            if isinstance(entry.finish, Collector)
+        }
+
+    def add(self, totals: np.ndarray, collected: Mapping[str, Sequence[np.ndarray]]) -> None:
+        self.totals += totals
+        for name, collection in self.collections.items():
+            collection.add(collected[name])
+
+    def values(self) -> dict[str, Any]:
+        """Each metric, as a Python number or nested lists of them."""
+        results, start = {}, 0
+        for entry in self._entries:
+            own = self.totals[start : (start := start + math.prod(entry.shape))]
+            with np.errstate(all="ignore"):
+                if isinstance(entry.finish, Collector):
+                    value = self.collections[entry.name].finish()
+                else:
+                    value = entry.finish(own.reshape(entry.shape))
+            results[entry.name] = np.asarray(value).tolist()
+        return results
+
+
+def require_room(entries: Sequence[Entry], rows: int, is_for_log: bool) -> None:
+    """Refuses now a metric that would collect too much from this many rows."""
     for entry in entries:
-        totals = values[start : (start := start + math.prod(entry.shape))].reshape(entry.shape)
-        with np.errstate(all="ignore"):
-            results[entry.name] = np.asarray(entry.finish(totals)).tolist()
-    return results
+        if isinstance(own := entry.finish, Collector) and not (is_for_log and own.condense):
+            collecting.require_room(entry.name, rows * own.row_bytes, is_for_log)

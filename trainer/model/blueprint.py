@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -108,10 +107,6 @@ class Blueprint:
             for name in self._of_kind(Kind.STATISTIC)
             if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
         ]
-
-    @property
-    def statistics_outside_stacks(self) -> list[str]:
-        return [name for name in self.statistics if self.slots[name].layer_axis is None]
 
     def _describe(self, model: Any) -> Arrays:
         if not isinstance(model, nnx.Module):
@@ -224,10 +219,10 @@ def _check_dtype(name: str, made: Any, value: Any) -> None:
     )
     what = f"{name} was made as {made} and then set to {given.dtype}"
     fix = f"Make it as {given.dtype}, or cast the value with .astype('{made}')."
-    if new > old:
+    # Float32 is as precise as a run is, and a Python number has no width of its own.
+    is_narrower = made.itemsize < min(given.dtype.itemsize, 4) and not given.weak_type
+    if new > old or (new == old and is_narrower):
         raise UsageError(f"{what}, which would be cut off. {fix}")
-    if new == old and given.dtype.itemsize > made.itemsize and not given.weak_type:
-        warnings.warn(f"{what}, which is rounded. {fix}", stacklevel=1)
 
 
 def strong(value: Any, dtype: Any = None) -> jax.Array:

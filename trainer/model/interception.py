@@ -23,7 +23,7 @@ def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type
     or `nnx.vmap`, and a subclass would show in `type(module)`.
     """
     modules = list(nnx.iter_modules(model))
-    policy.paths = {id(module): "/".join(map(str, keys)) for keys, module in modules}
+    policy.paths.update((id(module), "/".join(map(str, keys))) for keys, module in modules)
     classes = {type(module) for _, module in modules}
     classes |= {module.block_class for _, module in modules if isinstance(module, Stacked)}
     with contextlib.ExitStack() as stack:
@@ -57,7 +57,12 @@ def _wrap(cls: Any, name: str) -> Callable[..., Any]:
         if policy is None or type(module) is not cls:
             return method(module, *args, **kwargs)
         run = _rematerialised(method, policy) if policy.wants_remat(module, name) else method
-        return policy.call(module, name, functools.partial(run, module), args, kwargs)
+        whole = functools.partial(
+            policy.call, module, name, functools.partial(run, module), args, kwargs
+        )
+        if policy.cutter is None:
+            return whole()
+        return policy.cutter.call(lambda m, a, k: call(m, *a, **k), (module, args, kwargs), whole)
 
     return call
 
@@ -77,14 +82,14 @@ def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Call
             args, kwargs = policy.block_inputs((args, kwargs))
             return method(*args, **kwargs)
 
-        if _is_closed_over(args[0]):  # Flax would write its variables back, and may not.
+        if is_closed_over(args[0]):  # Flax would write its variables back, and may not.
             return jax.checkpoint(lambda: run(*traced.values()), policy=policy.remat_policy)()
         return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
     return call
 
 
-def _is_closed_over(module: nnx.Module) -> bool:
+def is_closed_over(module: nnx.Pytree | nnx.Variable) -> bool:
     """Whether it is called from inside one of JAX's own transforms, as in a gradient penalty."""
     variables = (x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Variable))
     try:
@@ -93,3 +98,8 @@ def _is_closed_over(module: nnx.Module) -> bool:
     except errors.TraceContextError:
         return True
     return False
+
+
+def has_statistics(module: Any) -> bool:
+    """Whether a module, or one inside it, keeps batch statistics."""
+    return isinstance(module, nnx.Module) and bool(nnx.state(module, nnx.BatchStat))

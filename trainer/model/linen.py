@@ -159,7 +159,7 @@ class Linen(_Scope):
             return stream()
         except errors.TraceContextError:
             policy = policies.active.get()
-            call = next(policy.fixed_keys) if policy else 0
+            call = next(policy.findings.fixed_keys) if policy else 0
             return linen_keys.fixed_key(stream.default.key[...], call, arguments)
 
     def _run(self, function: Callable[[Any], Any], key: jax.Array, own: dict[str, Any]) -> Any:

@@ -35,7 +35,7 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
 
 def _note_dropout(is_on: bool) -> None:
     if policy := policies.active.get():
-        policy.dropouts.append(is_on)
+        policy.findings.dropouts.append(is_on)
 
 
 def for_layer(module: nn.Module, args: Any, kwargs: Any, is_eval: bool) -> tuple[Any, Any, Any]:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,12 @@ from flax import nnx
 from jax import ad_checkpoint
 
 from meshfit.model import batch_norm
+from meshfit.model import site as sites
 
-# Marks, in a trace, what meshfit itself makes exact over the whole batch.
-WHOLE_BATCH = "whole_batch"
+T = TypeVar("T")
+
+# The scope, in a trace, of a BatchNorm layer. It alone may take statistics of each microbatch.
+BATCH_NORM = "meshfit_batch_norm"
 # These overwrite the weights of the layer that they wrap, each time that they are called.
 _REPARAMETERISING = (nnx.WeightNorm, nnx.SpectralNorm)
 ALWAYS_INTERCEPTED = (*batch_norm.CLASSES, *_REPARAMETERISING)
@@ -53,25 +56,19 @@ active: contextvars.ContextVar["Policy | None"] = contextvars.ContextVar("policy
 trace_key = jax.make_user_context(None)
 
 
-@dataclasses.dataclass
-class Policy:
-    """Lasts for one trace of the user's code."""
+class Cutter(Protocol):
+    """Cuts the model's calls into microbatches, when the loss is given the whole batch."""
 
-    # The axis that batch statistics are averaged over, when code sees one device's rows.
-    axis_name: str | None = None
-    bfloat16: bool = False
-    # Hand float32 on from every layer, for models whose loops cannot change dtype midway.
-    widen_layers: bool = False
-    # The names of the classes to rematerialise.
-    remat: frozenset[str] = frozenset()
-    keeps_matmuls: bool = False
-    # Whether their inputs wait for the backward pass in host memory.
-    offloads: bool = False
-    # How many rows the code sees, and what asks for an activation that has them to stay split.
-    rows: int = 0
-    pin: Callable[[jax.Array], jax.Array] | None = None
-    # Intercept every module even with nothing to do, so that `calls` is complete.
-    watch: bool = False
+    def call(self, function: Callable[..., T], arguments: Any, whole: Callable[[], T]) -> T:
+        """`function(*arguments)`, a microbatch at a time. If that could be wrong, `whole()`."""
+
+    def refuse_whole_statistics(self, layer: Any, x: jax.Array) -> None:
+        """Hears of a BatchNorm layer that is about to measure `x` in a call that is not cut."""
+
+
+@dataclasses.dataclass
+class Findings:
+    """What one trace of the user's code did."""
 
     # (class name, depth) for each call that was intercepted.
     calls: collections.Counter[tuple[str, int]] = dataclasses.field(
@@ -87,33 +84,54 @@ class Policy:
     # The shapes of the modules' results that have the rows, and the query heads of `attention`.
     shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     heads: set[int] = dataclasses.field(default_factory=set)
-    # By mesh width, how many numbers the layers hand to it, and how often this code runs.
+    # By mesh width, how many numbers the layers would send along it.
     handed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    repeats: int = 1
     # Whether some call of `Experts` could not leave its routing on the model.
     lost_routing: bool = False
+    # Whether a subclass of BatchNorm was called, which may take statistics in a way of its own.
+    has_own_batch_norm: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The settings for one trace of the user's code. `changed` varies them for a part of it."""
+
+    bfloat16: bool = False
+    # Hand float32 on from every layer, for models whose loops cannot change dtype midway.
+    widen_layers: bool = False
+    # The names of the classes to rematerialise.
+    remat: frozenset[str] = frozenset()
+    keeps_matmuls: bool = False
+    # Whether their inputs wait for the backward pass in host memory.
+    offloads: bool = False
+    # How many rows the code sees, and whether activations that have them are asked to stay split.
+    rows: int = 0
+    pins_rows: bool = False
+    # Intercept every module even with nothing to do, so that `findings.calls` is complete.
+    lists_calls: bool = False
+    cutter: Cutter | None = None
+    # How many module calls this code is inside, and how often a `Stack` runs it.
+    depth: int = 0
+    repeats: int = 1
     # The paths of the model's modules, by id.
     paths: dict[int, str] = dataclasses.field(default_factory=dict)
-    _depth: int = 0
+    findings: Findings = dataclasses.field(default_factory=Findings)
 
     @property
     def touches_every_module(self) -> bool:
-        return bool(self.bfloat16 or self.remat or self.pin or self.watch)
+        return any((self.bfloat16, self.remat, self.pins_rows, self.lists_calls, self.cutter))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        token = active.set(self)
-        try:
-            with nnx.use_eager_sharding(False), trace_key(object()):
-                yield
-        finally:
-            active.reset(token)
+        """Around a new trace under this policy."""
+        with _activated(self), nnx.use_eager_sharding(False), trace_key(object()):
+            yield
 
     def wants_remat(self, module: Any, method: str) -> bool:
         names = self.remat.intersection(cls.__name__ for cls in type(module).__mro__)
         if method != "__call__" or not names:
             return False
-        self.rematerialised |= names
+        self.findings.rematerialised |= names
         return True
 
     @property
@@ -139,28 +157,26 @@ class Policy:
         if isinstance(module, nn.Module) and self.wants_remat(module, method):
             args, kwargs = self.block_inputs((args, kwargs))  # Linen's remat is around this call.
         if method == "__call__":
-            self.calls[type(module).__name__, self._depth] += 1
-        self._depth += 1
-        try:
-            with overridden(module, attributes):
-                result = self._run(module, method, run, args, kwargs)
-        finally:
-            self._depth -= 1
+            self.findings.calls[type(module).__name__, self.depth] += 1
+        with changed(depth=self.depth + 1), overridden(module, attributes):
+            result = self._run(module, method, run, args, kwargs)
         # What leaves the model goes into the loss, whose softmax and sums need float32.
-        if self.bfloat16 and (self._depth == 0 or (self.widen_layers and "dtype" in attributes)):
+        if self.bfloat16 and (self.depth == 0 or (self.widen_layers and "dtype" in attributes)):
             result = _map_arrays(_widen, result)
         return self.pinned(result)
 
     def hand(self, width: str, arrays: Any) -> None:
         """Notes activations that would travel between devices if this width were above 1."""
-        self.handed[width] += self.repeats * sum(x.size for x in jax.tree.leaves(arrays))
+        self.findings.handed[width] += self.repeats * sum(x.size for x in jax.tree.leaves(arrays))
 
     def pinned(self, tree: Any) -> Any:
+        """Asks for the activations that have the batch's rows to stay split by them."""
+
         def one(array: jax.Array) -> jax.Array:
             if array.ndim < 2 or len(array) != self.rows:
                 return array
-            self.shapes.add(array.shape)
-            return self.pin(array) if self.pin else array
+            self.findings.shapes.add(array.shape)
+            return sites.current.value.pin_rows(array) if self.pins_rows else array
 
         return _map_arrays(one, tree)
 
@@ -168,11 +184,11 @@ class Policy:
         self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         if method == "__call__" and isinstance(module, batch_norm.CLASSES):
-            is_masked = kwargs.get("mask") is not None
-            synced = batch_norm.attributes(module, self.axis_name, is_masked)
-            with overridden(module, synced), jax.named_scope(WHOLE_BATCH):
-                if is_masked and self.axis_name:
-                    return batch_norm.call_masked(module, run, self.axis_name, args, kwargs)
+            self.findings.has_own_batch_norm |= type(module) not in batch_norm.CLASSES
+            if self.cutter and batch_norm.measures(module, args, kwargs):
+                self.cutter.refuse_whole_statistics(module, args[0] if args else kwargs["x"])
+            synced = batch_norm.attributes(module, sites.current.value.axis_name)
+            with overridden(module, synced), jax.named_scope(BATCH_NORM):
                 return run(*args, **kwargs)
         if method == "__call__" and isinstance(module, _REPARAMETERISING):
             with _keeping_weights(module.layer_instance):
@@ -191,8 +207,25 @@ class Policy:
             return {"dtype": jnp.bfloat16}
         if jnp.dtype(module.dtype).itemsize > 2:
             path = "/".join(module.path) if isinstance(module, nn.Module) else ""
-            self.wide_layers[path or self.paths.get(id(module)) or type(module).__name__] = None
+            self.findings.wide_layers[
+                path or self.paths.get(id(module)) or type(module).__name__
+            ] = None
         return {}
+
+
+@contextlib.contextmanager
+def _activated(policy: Policy | None) -> Iterator[None]:
+    token = active.set(policy)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def changed(**settings: Any) -> contextlib.AbstractContextManager[None]:
+    """Around code that runs under the active policy, if there is one, with other settings."""
+    policy = active.get()
+    return _activated(policy and dataclasses.replace(policy, **settings))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from meshfit.metrics.mean import Metric, Rows
+from meshfit import trees
+from meshfit.metrics.mean import Metric
 
 # A key of a parameter's metadata. It marks the third axis from the end as one of experts, and
 # holds the annotation of those three.
@@ -38,9 +39,9 @@ class Imbalance(Metric):
         self._loads = [jax.lax.stop_gradient(x[:, :, 1]) for x in records]
         self.finish = _worst
 
-    def totals(self, rows: Rows) -> jax.Array:
+    def totals(self, rows: int) -> jax.Array:
         widest = max(x.shape[-1] for x in self._loads)
-        loads = [(x * rows.weights(None, x.shape)).sum(0) for x in self._loads]
+        loads = [x.astype(trees.total_dtype()).sum(0) for x in self._loads]
         # A row for each call: the loads, and then their mean.
         columns = [
             [jnp.pad(x, ((0, 0), (0, widest - x.shape[-1]))), x.mean(-1, keepdims=True)]

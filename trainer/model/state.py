@@ -20,7 +20,8 @@ class State:
     ema: Any  # The moving average of the trained parameters, or None.
     skipped: jax.Array  # Steps left out for a non-finite loss or gradient.
     halted: jax.Array  # Set by the guard; from then on no step has any effect.
-    ema_variables: Any = None  # The moving average of the batch statistics that go with `ema`.
+    # The batch statistics that go with `ema`, or with a schedule-free optimizer's own weights.
+    ema_variables: Any = None
 
     def model_arrays(self) -> dict[str, jax.Array]:
         return trees.named(self.params) | trees.named(self.variables)

@@ -17,7 +17,7 @@ def lower_step(program: Program, example: Any, steps_per_call: int) -> Any:
         example, steps_per_call
     )
     span = jax.ShapeDtypeStruct((2,), np.int32, sharding=strategy.replicated)
-    return program.train.lower(program.layout, block, span if steps_per_call > 1 else None)
+    return program.trainer(block).lower(program.layout, block, span if steps_per_call > 1 else None)
 
 
 def compile_alone(lowered: Any, platform: str) -> Any:

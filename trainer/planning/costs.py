@@ -7,18 +7,18 @@ from typing import Any
 import jax
 
 from meshfit import trees
+from meshfit.analysis.activations import Shares
+from meshfit.analysis.survey import Survey
 from meshfit.model.blueprint import Slot
-from meshfit.planning.activations import Shares
 from meshfit.step.layout import describe
 from meshfit.step.program import Program
-from meshfit.step.survey import Survey
 
 
 def gradient_bytes(program: Program) -> int:
     slots = program.blueprint.slots
     return sum(
         _gradient_bytes(slots[name], sharding.shard_shape(slots[name].shape))
-        for name, sharding in program.step.gradient_shardings.items()
+        for name, sharding in program.gradient_shardings.items()
     )
 
 
@@ -28,7 +28,7 @@ def _gradient_bytes(slot: Slot, shape: tuple[int, ...]) -> int:
 
 def expert_bytes(program: Program) -> int:
     """What one layer's experts take while it runs: the device's own, whole, and their gradients."""
-    site, layers = program.objective.view.site, collections.Counter[Any]()
+    site, layers = program.site, collections.Counter[Any]()
     for slot in program.blueprint.slots.values():
         if slot.expert_axis is not None:
             layers[slot.keys[:-1]] += math.prod(slot.shape[slot.expert_axis :])
@@ -47,7 +47,7 @@ def _splits(program: Program, name: str, sharding: Any) -> tuple[int, int, int]:
 
 
 def shares(program: Program) -> Shares:
-    slots, site = program.blueprint.slots, program.objective.view.site
+    slots, site = program.blueprint.slots, program.site
     whole = sum(_gradient_bytes(slots[name], slots[name].shape) for name in program.recipe.trained)
     params = trees.named(program.layout.params)
     return Shares(
@@ -61,7 +61,7 @@ def shares(program: Program) -> Shares:
 
 def traffic_bytes(program: Program, microbatches: int, facts: Survey) -> int:
     """What a device sends in one step, with ring collectives."""
-    strategy, site = program.strategy, program.objective.view.site
+    strategy, site = program.strategy, program.site
     total = _exchanged(program, microbatches, facts)
     params, stages = trees.named(program.layout.params), site.width("stages")
     weights = sum(x.size for x in params.values() if x.ndim > 1) or 1
@@ -80,7 +80,7 @@ def traffic_bytes(program: Program, microbatches: int, facts: Survey) -> int:
         if width > 1 and array.ndim > 1:
             across = array.size / (own * max(array.shape[-2:]))
             total += 2 * vectors * across * itemsize * (1 - 1 / width)
-        if gradient := program.step.gradient_shardings.get(name):
+        if gradient := program.gradient_shardings.get(name):
             shares = _splits(program, name, gradient)[0]
             holders = groups if slot.expert_axis is None else groups // site.width("experts")
             scatter = size * (1 - 1 / shares)
@@ -92,7 +92,7 @@ def traffic_bytes(program: Program, microbatches: int, facts: Survey) -> int:
 
 def _exchanged(program: Program, microbatches: int, facts: Survey) -> float:
     """The bytes of activations that a device sends in `attention`, `Experts` and a pipeline."""
-    site, handed = program.objective.view.site, collections.Counter(facts.handed)
+    site, handed = program.site, collections.Counter(facts.handed)
     sequence, experts, stages = map(site.width, ("sequence", "experts", "stages"))
     ticks = (microbatches + stages - 1) / microbatches
     numbers = handed["sequence"] * (1 - 1 / sequence) + 2 * handed["experts"] * (experts - 1)

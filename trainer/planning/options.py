@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from meshfit.model.view import has_length
+from meshfit.analysis.survey import Survey
+from meshfit.model.site import has_length
 from meshfit.step.program import Program
-from meshfit.step.survey import Survey
 from meshfit.strategies.layouts import Layout, Widths
 
 # With this many microbatches for each stage, a pipeline idles for less than a fifth of the time.
@@ -59,13 +59,10 @@ def offloads(
     return list(dict.fromkeys(found))
 
 
-def microbatch_counts(program: Program, own: int, facts: Survey) -> list[int]:
-    size, shards, blueprint = program.config.batch_size, program.strategy.shards, program.blueprint
-    must_divide = facts.gathers or any(map(blueprint.is_live_statistic, blueprint.variables))
-    rows = -(-size // shards)
+def microbatch_counts(program: Program, own: int) -> list[int]:
+    """Powers of two, and the count that leaves each device one row. `own` is the config's."""
+    rows = -(-program.config.batch_size // program.strategy.shards)
     counts = [*(2**i for i in range(rows.bit_length())), rows]
-    if (stages := program.objective.view.site.width("stages")) > 1:
+    if (stages := program.site.width("stages")) > 1:
         counts = [n for n in counts if n >= min(rows, _PARTS_PER_STAGE * stages)]
-        if blueprint.statistics_outside_stacks:
-            counts = []
-    return sorted({own, *(n for n in counts if not must_divide or size % (shards * n) == 0)})
+    return sorted({own, *counts})

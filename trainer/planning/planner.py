@@ -1,5 +1,6 @@
 """Lists the ways to run, prunes them by arithmetic, and compiles the few that matter."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -9,12 +10,14 @@ import jax
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.analysis.activations import Activations, Shares
+from meshfit.analysis.analysis import Analysis
+from meshfit.analysis.survey import Survey, choose_steps_per_call
 from meshfit.cluster import hardware
 from meshfit.configs.validation import with_changes
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError
 from meshfit.planning import costs, options
-from meshfit.planning.activations import Activations, Shares
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
@@ -23,7 +26,7 @@ from meshfit.step import offloading
 from meshfit.step.objective import class_name
 from meshfit.step.program import Program
 from meshfit.step.recipe import Recipe
-from meshfit.step.survey import Survey, choose_steps_per_call
+from meshfit.step.routes import Call
 from meshfit.strategies import registry
 from meshfit.strategies.layouts import Layout, Widths
 
@@ -34,6 +37,7 @@ class Subject(NamedTuple):
     """What is planned for."""
 
     recipe: Recipe
+    analysis: Analysis
     config: ConfigDict
     devices: Sequence[Any]  # Those at hand.
     source: Source  # Of the training split.
@@ -45,7 +49,9 @@ class Planner:
     def __init__(
         self, subject: Subject, memory: int | None = None, topology: str | None = None
     ) -> None:
-        self.recipe, self.config, at_hand, self._source, self.example, self.facts = subject
+        self.recipe, self.analysis, self.config, at_hand, self._source, self.example, self.facts = (
+            subject
+        )
         self.devices = absent_devices(topology) if topology else at_hand
         budget = memory or self.config.strategy.memory
         self.memory = budget or self._limit(topology is None)
@@ -85,7 +91,7 @@ class Planner:
     ) -> Program:
         config = with_changes(self.config, _changes(layout, microbatches, remat, offload))
         strategy = registry.make_strategy(config.strategy, self.devices)
-        return Program(self.recipe, strategy, config)
+        return Program(self.recipe, strategy, config, self.analysis.route)
 
     def _programs(self) -> Iterator[tuple[Layout, Program]]:
         own = self.own[0]
@@ -117,8 +123,10 @@ class Planner:
         examples = self.steps_per_call(program.config) * trees.total_bytes(self.example)
         movable = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
         fetched = 2 * offloading.largest_turn(program.layout)  # On their way in, and out.
-        for count in options.microbatch_counts(program, self.config.microbatches, self.facts):
+        for count in options.microbatch_counts(program, self.config.microbatches):
             rows = -(-self.config.batch_size // (shards * count))
+            if (whole := self._held_whole(count, shares.stages)) is None:
+                continue
             parts = count if shares.stages > 1 else 1
             traffic = costs.traffic_bytes(program, count, self.facts)
             for remat, offload in ways:
@@ -138,9 +146,28 @@ class Planner:
                     # With microbatches, a running sum lives beside the current gradient.
                     gradient_bytes=gradients * min(count + shares.stages - 1, 2),
                     activation_bytes=count * rows * examples
+                    + whole // shards
                     + max(peak - gradients, fetched if on_host else 0),
                     traffic_bytes=traffic,
                 )
+
+    def _held_whole(self, microbatches: int, stages: int) -> int | None:
+        """The bytes that the exact path would hold for the whole batch, with their cotangents.
+        None if so many microbatches would save nothing, or be refused."""
+        size = self.config.batch_size
+        if microbatches == 1 or size == 1 or stages > 1:
+            return 0
+        call = Call.of("loss", True, self.example, size)
+        if size % microbatches == 0 and not self.analysis.why_not_in_parts(call, max(size // 2, 1)):
+            return 0
+        is_own = microbatches == self.config.microbatches
+        try:  # What is held does not depend on their number.
+            cutting = self.analysis.rehearse(dataclasses.replace(call, microbatches=2))
+        except UsageError:
+            if is_own:
+                raise
+            return None
+        return 2 * cutting.held_bytes if cutting.loops or is_own else None
 
     def _total(self, c: Candidate) -> None:
         c.peak_bytes = c.state_bytes + c.gradient_bytes + c.activation_bytes

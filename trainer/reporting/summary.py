@@ -13,6 +13,7 @@ from meshfit.data.shards import Shards
 from meshfit.errors import some_of
 from meshfit.step import offloading
 from meshfit.step.program import Program
+from meshfit.step.routes import Route
 from meshfit.strategies.layouts import Layout
 from meshfit.units import format_bytes, format_table, plural
 
@@ -33,8 +34,13 @@ def state_bytes(program: Program) -> dict[str, int]:
 
 
 def describe_start(
-    program: Program, shards: Shards, answers: Sequence[Answer], steps_per_call: int
+    program: Program,
+    shards: Shards,
+    answers: Sequence[Answer],
+    steps_per_call: int,
+    route: Route | None,
 ) -> str:
+    """The start-up lines. In a user's own loop, `route` is not known until the first batch."""
     strategy, config, blueprint = program.strategy, program.config, program.blueprint
     devices = device_signature(strategy.devices)
     if (idle := jax.device_count() - len(strategy.devices)) > 0:
@@ -67,11 +73,28 @@ def describe_start(
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
     rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
-    return format_table([*rows, *_pipeline(program), *_offload(program)])
+    rows += [*_statistics(program), *_pipeline(program), *_offload(program)]
+    return format_table([*rows, exact_path(route)] if route and route.note else rows)
+
+
+def exact_path(route: Route) -> tuple[str, str]:
+    """The start-up line that says why the loss is given the whole batch, and what that costs."""
+    return "exact path", route.note
+
+
+def _statistics(program: Program) -> Iterator[tuple[str, str]]:
+    config, layout, notes = program.config, program.layout, []
+    if program.blueprint.statistics and config.microbatches > 1:
+        rows = plural(-(-config.batch_size // config.microbatches), "row")
+        notes.append(f"BatchNorm's are per microbatch, of {rows}")
+    if layout.ema is None and layout.ema_variables is not None:
+        notes.append("measured at the schedule-free weights too, in one more forward pass")
+    if notes:
+        yield "statistics", "; ".join(notes)
 
 
 def _pipeline(program: Program) -> Iterator[tuple[str, str]]:
-    stages, parts = program.objective.view.site.width("stages"), program.config.microbatches
+    stages, parts = program.site.width("stages"), program.config.microbatches
     if stages > 1:
         idle = (stages - 1) / (parts + stages - 1)
         advice = "; more microbatches would lower that" if idle > 0.2 else ""

@@ -2,145 +2,147 @@
 
 The loss is a sum of terms, each `sum(values * weights) / sum(weights)` over the whole batch.
 With the denominators known, the gradient is a plain sum over rows, so it makes no difference
-how the rows are split over devices and microbatches, or how many padding rows are added.
+how the rows are split over devices and microbatches. A loss that is not proven to be such a sum
+is one term, and is given the whole batch.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from meshfit import trees
-from meshfit.metrics.totals import Totals
+from meshfit.metrics.totals import Collected, Tally, Totals
 from meshfit.model.blueprint import Arrays
+from meshfit.model.site import Site
 from meshfit.step.forms import Form
-from meshfit.step.microbatches import Microbatches, Wholes, carry
+from meshfit.step.microbatches import interleave
 from meshfit.step.objective import Inputs, Objective
-from meshfit.step.rewrites import call_rewritten
+from meshfit.step.rewrites import call_rewritten, rules_for
+from meshfit.step.routes import Route
+from meshfit.strategies import Strategy
+from meshfit.trees import Batch
 
-# The gradients, the variables that the model wrote, and the totals.
-Gradients = tuple[Arrays, Arrays, Totals]
+
+class Gradients(NamedTuple):
+    """What one batch gives, for all of its rows."""
+
+    grads: Arrays
+    written: Arrays  # The variables that the loss assigned.
+    totals: Totals
+    collected: Collected
 
 
 @dataclasses.dataclass(frozen=True)
-class _Known:
-    """What a microbatch's backward pass has to be told about the whole batch."""
+class Differentiator:
+    """Takes one phase's gradients, for the parameters that `shardings` names."""
 
-    weights: jax.Array | None = None  # The denominators.
-    carried: Sequence[str] = ()  # The variables that one microbatch hands to the next.
-    wholes: Wholes = None  # What `ctx.gather` gives.
-    # For each of those, the whole loss's gradient, with the axes (microbatch, row, ...).
-    pulls: Sequence[Any] = ()
+    objective: Objective
+    strategy: Strategy
+    route: Route
+    shardings: dict[str, NamedSharding]
+    form: Form
 
+    def __call__(self, arrays: Arrays, step: jax.Array, shards: Batch, key: jax.Array) -> Gradients:
+        """`shards` has the axes (shard, row, ...), and may end in padding."""
+        strategy, overwritten = self.strategy, self.objective.blueprint.overwritten
+        batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), shards)
+        whole = Inputs(batch, step, key, training=True)
+        if self.route.accumulates == 1:
+            grads, written, totals, collected = self._backward(arrays, whole, 0, None)
+        else:
+            grads, written, totals, collected = self._accumulate(arrays, whole)
+        # The gradient of FP8's scales and histories is their new value, made of maxima.
+        for name in overwritten:
+            largest = grads.pop(name)
+            largest = jax.lax.pmax(largest, strategy.axis_name) if strategy.axis_name else largest
+            written[name] = largest.astype(arrays[name].dtype)
+        grads, totals = strategy.sum((grads, totals))
+        return Gradients(grads, written, totals, jax.tree.map(strategy.gather, collected))
 
-def gradients(
-    objective: Objective,
-    shardings: dict[str, Any],
-    form: Form,
-    arrays: Arrays,
-    step: jax.Array,
-    shards: Any,
-    key: jax.Array,
-) -> Gradients:
-    """Of the parameters that `shardings` names."""
-    blueprint, view = objective.blueprint, objective.view
-    trained = {name: arrays[name] for name in (*shardings, *blueprint.overwritten)}
-    whole = Inputs(*_rows(objective, shards), step, key, training=True)
-    parts = Microbatches(objective, objective.loss, whole)
-    known = _look_ahead(parts, arrays) if parts.count > 1 else _Known()
+    def _trained(self, arrays: Arrays) -> Arrays:
+        return {n: arrays[n] for n in (*self.shardings, *self.objective.blueprint.overwritten)}
 
-    def laid_out(grads: Arrays) -> Arrays:
-        return grads | view.constrain({name: grads[name] for name in shardings}, shardings)
+    def _laid_out(self, grads: Arrays) -> Arrays:
+        grads = jax.tree.map(lambda x: x.astype(trees.wide(x.dtype)), grads)
+        return grads | self.strategy.constrain(
+            {n: grads[n] for n in self.shardings}, self.shardings
+        )
 
-    def backward(variables: Arrays, index: Any) -> Gradients:
+    def _loss(self, arrays: Arrays, whole: Inputs, index: Any) -> tuple[Tally, Arrays]:
+        """The loss of one microbatch, without its padding."""
+        count = self.route.accumulates
+        batch = jax.tree.map(
+            lambda x: x.reshape(len(x) // count, count, *x.shape[1:])[:, index], whole.batch
+        )
+        batch = first_rows(batch, self.route.rows // count, self.objective.site)
+        key = jax.random.fold_in(whole.key, index)
+        tally, changes = self.objective.loss(arrays, Inputs(batch, whole.step, key, training=True))
+        # Flax's transforms assign parameters too, unchanged.
+        return tally, {n: changes[n] for n in self.objective.blueprint.variables if n in changes}
+
+    def _backward(
+        self, arrays: Arrays, whole: Inputs, index: Any, weights: jax.Array | None
+    ) -> Gradients:
+        """One microbatch's share. Without `weights`, all have the same denominators."""
+
         def share_of_loss(trained: Arrays) -> tuple[jax.Array, Any]:
-            tally, written, given = parts.call(arrays | trained | variables, index, known.wholes)
-            weights = view.sum(tally.weights) if known.weights is None else known.weights
-            share = normalise(tally.sums, weights)
-            for rows, pull in zip(given, known.pulls, strict=True):
-                if pull is not None:
-                    share += jnp.real(rows * pull[index]).sum(dtype=share.dtype)
-            return share, (written, tally.totals)
+            tally, written = self._loss(arrays | trained, whole, index)
+            own = self.route.accumulates * tally.weights
+            share = normalise(tally.sums, self.strategy.sum(own) if weights is None else weights)
+            return share, (written, tally.totals, tally.collected)
 
         def gradient(trained: Arrays) -> Any:
-            share, pull_back, (written, totals) = jax.vjp(share_of_loss, trained, has_aux=True)
+            share, pull_back, (written, *metrics) = jax.vjp(share_of_loss, trained, has_aux=True)
             # Metrics first. Left for last, they keep the logits alive through the whole pass.
-            one, totals = jax.lax.optimization_barrier((jnp.ones_like(share), totals))
-            return pull_back(one)[0], (written, totals)
+            one, metrics = jax.lax.optimization_barrier((jnp.ones_like(share), metrics))
+            return pull_back(one)[0], written, *metrics
 
-        grads, (written, totals) = (
-            call_rewritten(gradient, trained) if form.rewrites else gradient(trained)
-        )
-        return laid_out(jax.tree.map(_at_least_float32, grads)), written, totals
+        rules = rules_for(self.objective.site, self.form.rewrites)
+        grads, *rest = call_rewritten(gradient, self._trained(arrays), rules)
+        return Gradients(self._laid_out(grads), *rest)
 
-    def combine(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.maximum(a, b) if name in blueprint.overwritten else a + b
+    def _accumulate(self, arrays: Arrays, whole: Inputs) -> Gradients:
+        """Gradient accumulation. Variables other than batch statistics are written once: each
+        microbatch starts from the same value, and assigns the same one."""
+        blueprint, route = self.objective.blueprint, self.route
+        weights = None if route.has_fixed_weights else self._denominators(arrays, whole)
 
-    def accumulate(before: tuple[Arrays, Arrays], index: jax.Array) -> Any:
-        grads, written, totals = backward({n: before[1][n] for n in known.carried}, index)
-        sums = {name: combine(name, x, grads[name]) for name, x in before[0].items()}
-        return (sums, carry(before[1], written)), totals
+        def combine(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
+            return jnp.maximum(a, b) if name in blueprint.overwritten else a + b
 
-    if parts.count == 1:
-        grads, written, totals = backward({}, 0)
-    else:
-        zeros = jax.tree.map(lambda x: _at_least_float32(jnp.zeros_like(x)), trained)
-        start = laid_out(zeros), {n: arrays[n] for n in blueprint.variables if n not in trained}
-        (grads, written), each = jax.lax.scan(accumulate, start, jnp.arange(parts.count))
-        totals = jax.tree.map(lambda x: x.sum(0), each)
-    # What comes back for FP8's scales and histories is their new value, made of largest magnitudes.
-    written |= {n: view.max(grads.pop(n)).astype(arrays[n].dtype) for n in blueprint.overwritten}
-    grads, totals = view.sum((grads, totals))
-    return grads, written, totals
+        def add(before: tuple[Arrays, Arrays], index: jax.Array) -> Any:
+            carried = {name: before[1][name] for name in route.carried}
+            found = self._backward(arrays | carried, whole, index, weights)
+            sums = {name: combine(name, x, found.grads[name]) for name, x in before[0].items()}
+            return (sums, before[1] | found.written), (found.totals, found.collected)
 
+        trained = self._trained(arrays)
+        variables = {name: arrays[name] for name in blueprint.variables if name not in trained}
+        start = self._laid_out(jax.tree.map(jnp.zeros_like, trained)), variables
+        (grads, written), each = jax.lax.scan(add, start, jnp.arange(route.accumulates))
+        totals = jax.tree.map(lambda x: x.sum(0), each[0])
+        return Gradients(grads, written, totals, jax.tree.map(interleave, each[1]))
 
-def _look_ahead(parts: Microbatches, arrays: Arrays) -> _Known:
-    """The compiler keeps only what is used of each pass: weights from the data cost a sum."""
-    blueprint, view = parts.objective.blueprint, parts.objective.view
-    carried = [name for name in blueprint.variables if name not in blueprint.overwritten]
-    weights, given = parts.each(arrays, carried, None, lambda tally, given: (tally.weights, given))
-    if not given:
-        return _Known(view.sum(weights.sum(0)), carried)
-    carried = parts.per_microbatch(arrays, parts.join(given))
-    given = parts.each(arrays, carried, None, lambda _, given: given)
-    wholes = parts.join(given)
-    weights = view.sum(parts.each(arrays, carried, wholes, lambda tally, _: tally.weights).sum(0))
-    moving = {i: x for i, x in enumerate(wholes) if jnp.issubdtype(x.dtype, jnp.inexact)}
+    def _denominators(self, arrays: Arrays, whole: Inputs) -> jax.Array:
+        """A forward pass, of which the compiler keeps only what the weights need."""
 
-    def pull(before: tuple[Any, Arrays], index: jax.Array) -> tuple[Any, None]:
-        def share_of_loss(moving: dict[int, jax.Array]) -> tuple[jax.Array, Arrays]:
-            now = [moving.get(i, x) for i, x in enumerate(wholes)]
-            tally, written, _ = parts.call(arrays | before[1], index, now)
-            return normalise(tally.sums, weights), written
+        def one(carried: Arrays, index: jax.Array) -> tuple[Arrays, jax.Array]:
+            tally, written = self._loss(arrays | carried, whole, index)
+            return {name: written.get(name, x) for name, x in carried.items()}, tally.weights
 
-        pulls, written = jax.grad(share_of_loss, has_aux=True)(moving)
-        return (jax.tree.map(jnp.add, before[0], pulls), carry(before[1], written)), None
-
-    zeros = jax.tree.map(lambda x: _at_least_float32(jnp.zeros_like(x)), moving)
-    start = zeros, {name: arrays[name] for name in carried}
-    (sums, _), _ = jax.lax.scan(pull, start, jnp.arange(parts.count))
-    pulls: list[Any] = [None] * len(wholes)
-    for i, total in sums.items():
-        scatter = jax.vjp(lambda x: parts.join([x])[0], _at_least_float32(given[i]))[1]
-        (pulls[i],) = scatter(total)
-    return _Known(weights, carried, wholes, pulls)
+        start = {name: arrays[name] for name in self.route.carried}
+        each = jax.lax.scan(one, start, jnp.arange(self.route.accumulates))[1]
+        return self.strategy.sum(each.sum(0))
 
 
-def _rows(objective: Objective, shards: Any) -> tuple[Any, jax.Array]:
-    """The rows in sight, and their mask."""
-    config, view = objective.config, objective.view
-    count, rows = jax.tree.leaves(shards)[0].shape[:2]
-    mask = jnp.ones(count * rows, bool)
-    if rows * view.shards > config.batch_size:
-        mask = view.first_shard() * rows + jnp.arange(count * rows) < config.batch_size
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), shards), mask
+def first_rows(batch: Batch, rows: int, site: Site) -> Batch:
+    """A batch without the padding that let it be split evenly. The compiler splits it unevenly."""
+    return jax.tree.map(lambda x: site.pin_rows(x[:rows]) if len(x) > rows else x, batch)
 
 
 def normalise(sums: jax.Array, weights: jax.Array) -> jax.Array:
+    """The loss, from its terms' weighted sums and total weights. A term with no weight is 0."""
     return jnp.sum(sums / jnp.where(weights == 0, 1, weights))
-
-
-def _at_least_float32(array: jax.Array) -> jax.Array:
-    return array.astype(trees.wide(array.dtype))

@@ -1,102 +1,111 @@
-"""A batch in parts, and what it takes for `ctx.gather` to see all of them.
+"""Cuts arrays into microbatches, and joins them again.
 
 Row i goes to microbatch i mod k. That is the same on every topology, and no row has to leave its
-device. A first pass collects what each part gathers; later ones are given the whole arrays.
+device. If k does not divide the rows, the first microbatches have one row more than the others.
 """
 
-import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from meshfit.errors import UsageError
-from meshfit.model.blueprint import Arrays
-from meshfit.model.context import Microbatch
-from meshfit.step import jaxprs
-from meshfit.step.objective import Inputs, Objective
-
-# Calls the user's code. Gives its result, and the variables that it wrote.
-Method = Callable[[Arrays, Inputs], tuple[Any, Arrays]]
-Wholes = Sequence[jax.Array] | None
+Carry = TypeVar("Carry")
 
 
-@dataclasses.dataclass(frozen=True)
-class Microbatches:
-    objective: Objective
-    method: Method
-    whole: Inputs  # All the rows in sight.
+class RowAxis(NamedTuple):
+    """Where an array has the batch's rows.
 
-    @property
-    def count(self) -> int:
-        return self.objective.passes
+    A reshape may have merged them with other axes. Then each row has `inner` neighbouring
+    positions of the axis, and the axis may hold several such batches, one after another.
+    """
 
-    def call(self, arrays: Arrays, index: Any, wholes: Wholes) -> tuple[Any, Arrays, list[Any]]:
-        """The method's result, what it wrote, and the rows that it gave to `ctx.gather`."""
-        count, whole = self.count, self.whole
-        batch, mask = jax.tree.map(
-            lambda x: x.reshape(len(x) // count, count, *x.shape[1:])[:, index],
-            (whole.batch, whole.mask),
+    axis: int = 0
+    inner: int = 1
+
+
+def part_sizes(rows: int, count: int) -> dict[int, range]:
+    """For each size that a microbatch has, the numbers of those that have it."""
+    size, larger = divmod(rows, count)
+    sizes = {size + 1: range(larger), size: range(larger, count)}
+    return {size: numbers for size, numbers in sizes.items() if size and numbers}
+
+
+def scan_parts(
+    body: Callable[[int, jax.Array, Carry, list[jax.Array]], tuple[Carry, list[jax.Array]]],
+    carry: Carry,
+    arrays: Sequence[tuple[jax.Array, RowAxis]],
+    result_axes: Sequence[RowAxis],
+    rows: int,
+    count: int,
+) -> tuple[Carry, list[jax.Array]]:
+    """Calls `body(size, number, carry, parts)` for each microbatch of `arrays`, in order.
+
+    Returns the last carry, and the body's results with all `rows` rows. No part is padded.
+    """
+    count = min(count, rows)
+    stacks, longest, results = (
+        [_stacked(x, at, rows, count) for x, at in arrays],
+        -(-rows // count),
+        [],
+    )
+    for size, numbers in part_sizes(rows, count).items():
+        parts = [
+            _resized(stack[numbers.start : numbers.stop], at, longest, size)
+            for stack, (_, at) in zip(stacks, arrays, strict=True)
+        ]
+        carry, found = jax.lax.scan(
+            lambda carry, given, size=size: body(size, given[0], carry, given[1]),  # type: ignore[misc]
+            carry,
+            (jnp.arange(numbers.start, numbers.stop), parts),
         )
-        part = Microbatch(index, count, wholes, []) if count > 1 else None
-        key = jax.random.fold_in(whole.key, index)
-        inputs = Inputs(batch, mask, whole.step, key, whole.training, part)
-        return *self.method(arrays, inputs), part.given if part else []
-
-    def each(
-        self, arrays: Arrays, carried: Sequence[str], wholes: Wholes, pick: Callable[..., Any]
-    ) -> Any:
-        """`pick(result, given)` for each part, stacked. Variables in `carried` are handed on."""
-
-        def one(variables: Arrays, index: jax.Array) -> tuple[Arrays, Any]:
-            result, written, given = self.call(arrays | variables, index, wholes)
-            return carry(variables, written), pick(result, given)
-
-        start = {name: arrays[name] for name in carried}
-        return jax.lax.scan(one, start, jnp.arange(self.count))[1]
-
-    def join(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
-        """The whole batch's rows, from those of each microbatch here."""
-        return [self.objective.view.gather(interleave(x)) for x in parts]
-
-    def per_microbatch(self, arrays: Arrays, wholes: Sequence[jax.Array]) -> list[str]:
-        """The variables that a gathering method writes from a microbatch's own rows, as BatchNorm
-        does. Any other has one value for the whole batch, and is written once."""
-        names: list[str] = []
-
-        def trace(index: jax.Array, wholes: Wholes, variables: list[jax.Array]) -> Any:
-            now = dict(zip(self.objective.blueprint.variables, variables, strict=True))
-            _, written, given = self.call(arrays | now, index, wholes)
-            names.extend(written)
-            return [*written.values(), *given]
-
-        variables = self.objective.blueprint.variables
-        jaxpr = jax.make_jaxpr(trace)(0, wholes, [arrays[name] for name in variables]).jaxpr
-        count = len(wholes)
-        behind = {name: jaxprs.inputs_behind(jaxpr, [i]) for i, name in enumerate(names)}
-        carried = [name for name in names if behind[name][0]]
-        used = jaxprs.inputs_behind(jaxpr, range(len(names), len(jaxpr.outvars)))
-        read = [n for n, flag in zip(variables, used[1 + count :], strict=True) if flag]
-        if any(any(x[1 : 1 + count]) for x in (used, *(behind[n] for n in read if n in carried))):
-            raise UsageError(
-                "ctx.gather was given something computed from an earlier ctx.gather, which cannot "
-                f"be exact with microbatches={self.count}. Compute it from the gathered arrays "
-                "instead, or set microbatches=1."
-            )
-        return carried
-
-    def results(self, arrays: Arrays) -> Any:
-        """For a method that gathers, outside training: each part's result, stacked."""
-        wholes = self.join(self.each(arrays, (), None, lambda _, given: given))
-        self.per_microbatch(arrays, wholes)
-        return self.each(arrays, (), wholes, lambda result, _: result)
-
-
-def carry(variables: Arrays, written: Arrays) -> Arrays:
-    return {name: written.get(name, x) for name, x in variables.items()}
+        results.append(
+            [_resized(x, at, size, longest) for x, at in zip(found, result_axes, strict=True)]
+        )
+    joined = zip(result_axes, *results, strict=True)
+    return carry, [_joined(jnp.concatenate(each), at, rows) for at, *each in joined]
 
 
 def interleave(parts: jax.Array) -> jax.Array:
     """From the axes (microbatch, row, ...) to the rows in the batch's order."""
     return jax.lax.collapse(parts.swapaxes(0, 1), 0, 2)
+
+
+def _opened(array: jax.Array, axis: int, *sizes: int) -> jax.Array:
+    """With one axis split into those of `sizes`, after one for whatever they leave."""
+    outer = array.shape[axis] // math.prod(sizes)
+    return array.reshape(*array.shape[:axis], outer, *sizes, *array.shape[axis + 1 :])
+
+
+def _with_rows(array: jax.Array, axis: int, inner: int, rows: int, to: int) -> jax.Array:
+    """With `to` rows in place of `rows`. Rows that are added are never used."""
+    if to == rows:
+        return array
+    opened = _opened(array, axis, rows, inner)
+    if to < rows:
+        opened = jax.lax.slice_in_dim(opened, 0, to, axis=axis + 1)
+    else:
+        extra = [(0, (to - rows) * (i == axis + 1), 0) for i in range(opened.ndim)]
+        opened = jax.lax.pad(opened, jnp.zeros((), array.dtype), extra)
+    return jax.lax.collapse(opened, axis, axis + 3)
+
+
+def _resized(stack: jax.Array, at: RowAxis, rows: int, to: int) -> jax.Array:
+    return _with_rows(stack, at.axis + 1, at.inner, rows, to)
+
+
+def _stacked(array: jax.Array, at: RowAxis, rows: int, count: int) -> jax.Array:
+    """With a new first axis of microbatches, each as long as the longest."""
+    longest = -(-rows // count)
+    padded = _with_rows(array, at.axis, at.inner, rows, longest * count)
+    stack = jnp.moveaxis(_opened(padded, at.axis, longest, count, at.inner), at.axis + 2, 0)
+    return jax.lax.collapse(stack, at.axis + 1, at.axis + 4)
+
+
+def _joined(stack: jax.Array, at: RowAxis, rows: int) -> jax.Array:
+    """The inverse of `_stacked`."""
+    count, longest = len(stack), -(-rows // len(stack))
+    padded = jnp.moveaxis(_opened(stack, at.axis + 1, longest, at.inner), 0, at.axis + 2)
+    padded = jax.lax.collapse(padded, at.axis, at.axis + 4)
+    return _with_rows(padded, at.axis, at.inner, longest * count, rows)

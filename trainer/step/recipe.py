@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from meshfit import trees
 from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.state import State
-from meshfit.step import phases
+from meshfit.step import phases, wrapped
 from meshfit.step.objective import Methods
 
 
@@ -32,20 +32,23 @@ class Recipe:
         arrays = blueprint.initial_arrays() | weights
         states = {p.name: p.optimizer.init(blueprint.nest(arrays, p.trained)) for p in self.parts}
 
-        def average(names: list[str]) -> Any:
-            if not (self.config.ema_decay and names):
+        def average(names: list[str], is_kept: bool) -> Any:
+            if not (is_kept and names):
                 return None
             return jax.tree.map(
                 lambda x: x.astype(trees.wide(x.dtype)), blueprint.nest(arrays, names)
             )
 
+        averages = bool(self.config.ema_decay)
         return State(
             step=jnp.zeros((), jnp.int32),
             params=blueprint.nest(arrays, blueprint.parameters),
             variables=blueprint.nest(arrays, blueprint.variables),
             opt_state=phases.joined(states),
-            ema=average(blueprint.trainable),
-            ema_variables=average(blueprint.statistics),
+            ema=average(blueprint.trainable, averages),
+            ema_variables=average(
+                blueprint.statistics, averages or wrapped.is_schedule_free(states)
+            ),
             skipped=jnp.zeros((), jnp.int32),
             halted=jnp.zeros((), bool),
         )

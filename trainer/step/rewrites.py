@@ -1,19 +1,36 @@
-"""Puts the backward pass's matmuls and convolutions into forms that XLA runs well on a CPU."""
+"""Rewrites traced equations into forms that XLA compiles, or that it runs well on a CPU."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.extend.core import JaxprEqn
+
+from meshfit.model.site import Site
+from meshfit.trees import PyTree
 
 # Takes an equation, and those before it by the id of their result. Gives its replacement, if any.
-Rule = Callable[[Any, dict[int, Any]], Any]
+Makers = dict[int, Any]
+Rule = Callable[[Any, Makers], JaxprEqn | None]
 
 
-def call_rewritten(function: Callable[[Any], Any], argument: Any) -> Any:
+def rules_for(site: Site, for_cpu: bool = False) -> list[Rule]:
+    """The rules for code that runs at `site`. `for_cpu` adds those for a CPU's backward pass."""
+    rules: list[Rule] = [_mirror_matmul, _one_summed_axis, _channels_last] if for_cpu else []
+    return [*rules, _int32_indices] if site.mesh and jax.__version_info__ < (0, 12) else rules
+
+
+def call_rewritten(
+    function: Callable[[PyTree], PyTree], argument: PyTree, rules: Sequence[Rule]
+) -> PyTree:
+    """`function(argument)`, with each rule applied to its trace in turn."""
+    if not rules:
+        return function(argument)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
-    for rule in (_mirror_matmul, _one_summed_axis, _channels_last):
+    for rule in rules:
         traced = _rewrite(traced, rule)
     results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(argument))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -36,10 +53,32 @@ def _rewrite(value: Any, rule: Rule) -> Any:
     if isinstance(value, core.ClosedJaxpr):
         jaxpr = _rewrite(value.jaxpr, rule)
         return value if jaxpr is value.jaxpr else core.ClosedJaxpr(jaxpr, value.consts)
+    if type(value) is tuple:  # The branches of a cond.
+        items = tuple(_rewrite(item, rule) for item in value)
+        return value if all(map(operator.is_, items, value)) else items
     return value
 
 
-def _mirror_matmul(transpose: Any, makers: dict[int, Any]) -> Any:
+def _int32_indices(equation: Any, _: Makers) -> JaxprEqn | None:
+    """Before jax 0.12, XLA aborts the process on a scatter that is split unevenly over devices,
+    unless its indices are int32. Those in the gradient of a sort are not, nor are 16-bit tokens."""
+    if (
+        not equation.primitive.name.startswith("scatter")
+        or equation.invars[1].aval.dtype == jnp.int32
+    ):
+        return None
+
+    def scatter(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
+        indices = indices.clip(max(own.min, wanted.min), min(own.max, wanted.max))
+        return equation.primitive.bind(
+            operand, indices.astype(jnp.int32), updates, **equation.params
+        )
+
+    return _call_of(scatter, equation)
+
+
+def _mirror_matmul(transpose: Any, makers: Makers) -> JaxprEqn | None:
     """JAX writes a weight's gradient as `(gᵀ·x)ᵀ`. Once the sum across devices sits between the
     two, XLA transposes it in memory. `xᵀ·g` needs no transpose."""
     matmul = (
@@ -63,7 +102,7 @@ def _mirror_matmul(transpose: Any, makers: dict[int, Any]) -> Any:
     )
 
 
-def _one_summed_axis(equation: Any, _: dict[int, Any]) -> Any:
+def _one_summed_axis(equation: Any, _: Makers) -> JaxprEqn | None:
     """A weight's gradient sums over the batch and the length. For two such axes XLA transposes the
     layer's input, and computes its activation again, an element at a time, while it does."""
     if equation.primitive.name != "dot_general":
@@ -81,7 +120,7 @@ def _one_summed_axis(equation: Any, _: dict[int, Any]) -> Any:
     return _call_of(multiply, equation)
 
 
-def _channels_last(equation: Any, _: dict[int, Any]) -> Any:
+def _channels_last(equation: Any, _: Makers) -> JaxprEqn | None:
     """The CPU's fast convolution takes one order of axes, and inside a loop XLA does not convert
     to it. Any other order runs several times slower."""
     if equation.primitive.name != "conv_general_dilated":

@@ -13,12 +13,14 @@ from meshfit.model.blueprint import Arrays
 from meshfit.model.state import State
 from meshfit.step import norms, offloading, reports, wrapped
 from meshfit.step.forms import Form
-from meshfit.step.gradients import Gradients, gradients, normalise
+from meshfit.step.gradients import Differentiator, Gradients, normalise
 from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Objective
 from meshfit.step.phases import ONLY, Part
 from meshfit.step.reports import Outcome, Report, Status
+from meshfit.step.routes import Route
 from meshfit.step.update import Changes, commit, optimize
+from meshfit.strategies import Strategy
 
 # A phase's update, still to be made. It takes the state at the start of the step.
 Pending = Callable[[State], Changes]
@@ -27,6 +29,8 @@ Pending = Callable[[State], Changes]
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     objective: Objective
+    strategy: Strategy
+    route: Route
     parts: list[Part]
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
     form: Form
@@ -52,6 +56,8 @@ class Step:
 
         sound = ~(bad | state.halted)
         new = offloading.in_turns(functools.partial(self._only_if, sound, updated), stored, sound)
+        if new.ema is None and new.ema_variables is not None:
+            new = dataclasses.replace(new, ema_variables=self._statistics(new, shards, key, sound))
 
         halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
         rates = [_rates(part, state, new) for part in self.parts]
@@ -66,14 +72,15 @@ class Step:
     ) -> Gradients:
         objective = dataclasses.replace(self.objective, phase=part.name)
         shardings = {name: self.gradient_shardings[name] for name in part.trained}
-        return gradients(objective, shardings, self.form, arrays, step, shards, key)
+        differentiate = Differentiator(objective, self.strategy, self.route, shardings, self.form)
+        return differentiate(arrays, step, shards, key)
 
     def _attempt(
         self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
     ) -> tuple[Pending, Outcome]:
         blueprint = self.objective.blueprint
         arrays = state.model_arrays() | done.arrays
-        grads, written, totals = self.gradients(part, arrays, state.step, shards, key)
+        grads, written, totals, collected = self.gradients(part, arrays, state.step, shards, key)
         grads = {n: grads[n].astype(blueprint.slots[n].dtype) for n in sorted(grads)}
         norm, is_finite = self._measure(list(grads.values()))
         nans = [_has_nan(written.get(name)) for name in blueprint.variables]
@@ -84,7 +91,7 @@ class Step:
             moved = optimize(blueprint, part, old, arrays, grads, _loss(totals))
             return Changes(written, {}, {}).then(moved)
 
-        return pending, Outcome(totals, jnp.ones((), bool), norm, faults)
+        return pending, Outcome(totals, collected, jnp.ones((), bool), norm, faults)
 
     def _attempt_if_due(
         self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
@@ -106,6 +113,19 @@ class Step:
         changes, outcome = jax.lax.cond((state.step + 1) % part.every == 0, take, leave)
         return lambda _: changes, outcome
 
+    def _statistics(self, state: State, shards: Any, key: jax.Array, sound: jax.Array) -> Any:
+        """The batch statistics at the weights that a schedule-free optimizer is evaluated with.
+
+        That takes a forward pass of its own. The compiler drops the backward one.
+        """
+        arrays = state.model_arrays() | evaluation_stand_ins(state)
+        for part in self.parts:
+            written = self.gradients(part, arrays, state.step, shards, key).written
+            is_due = sound & ((state.step + 1) % part.every == 0)
+            own = written.keys() & set(self.objective.blueprint.statistics)
+            arrays |= {name: jax.lax.select(is_due, written[name], arrays[name]) for name in own}
+        return trees.map_named(lambda name, x: arrays[name].astype(x.dtype), state.ema_variables)
+
     def _measure(self, grads: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         """Their global norm, and whether each is finite. The squares of a finite one may not be."""
         plain = norms.squares(grads)
@@ -122,21 +142,29 @@ class Step:
             return jax.lax.cond(sound, change, lambda unchanged: unchanged, state)
         return jax.tree.map(functools.partial(jax.lax.select, sound), change(state), state)
 
-    def describe_faults(self, status: Status) -> list[str]:
-        """What was not finite in a step."""
 
-        def within(part: Part) -> str:
-            return "" if part.name == ONLY else f" in phase {part.name!r}"
+def describe_faults(status: Status, parts: list[Part], variables: list[str]) -> list[str]:
+    """What was not finite in a step."""
 
-        variables = self.objective.blueprint.variables
-        guarded = [
-            what + within(part)
-            for part in self.parts
-            for what in (*(f"the gradient of {name}" for name in sorted(part.trained)), *variables)
-        ]
-        losses = [f"the loss{within(part)}" for part in self.parts]
-        found = ((losses, status.bad_loss), (guarded, status.fault))
-        return [names[int(index)] for names, index in found if index >= 0]
+    def within(part: Part) -> str:
+        return "" if part.name == ONLY else f" in phase {part.name!r}"
+
+    guarded = [
+        what + within(part)
+        for part in parts
+        for what in (*(f"the gradient of {name}" for name in sorted(part.trained)), *variables)
+    ]
+    losses = [f"the loss{within(part)}" for part in parts]
+    found = ((losses, status.bad_loss), (guarded, status.fault))
+    return [names[int(index)] for names, index in found if index >= 0]
+
+
+def evaluation_stand_ins(state: State) -> Arrays:
+    """The arrays that replace the live ones in evaluation: an average, or the optimizer's own."""
+    live, averages = state.model_arrays(), trees.named(state.ema) | trees.named(state.ema_variables)
+    if state.ema is None:
+        averages |= wrapped.evaluation_params(trees.fetched(state.opt_state), live)
+    return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 
 
 def _loss(totals: Any) -> jax.Array:

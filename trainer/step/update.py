@@ -70,6 +70,8 @@ def commit(objective: Objective, state: State, changes: Changes) -> State:
         variables=blueprint.nest(arrays, blueprint.variables),
         opt_state=phases.joined(changes.opt_states),
         ema=trees.map_named(averaged, state.ema),
-        ema_variables=trees.map_named(averaged, state.ema_variables),
+        ema_variables=trees.map_named(averaged, state.ema_variables)
+        if decay
+        else state.ema_variables,
     )
     return jax.tree.map(lambda x, old: strong(x, old.dtype), new, state)

@@ -72,23 +72,6 @@ def test_every_layer_takes_float8_as_bfloat16(dtype):
 
 
 @pytest.mark.parametrize(
-    "own, warning",
-    [
-        (Mean, None),
-        (lambda x: Mean(x) + x.mean(), "as by .mean()"),
-        (lambda x: Mean(x - x.mean(0)), "couples"),
-    ],
-)
-def test_the_balance_hides_no_warning_about_the_rest_of_the_loss(own, warning):
-    def loss(model, batch, ctx):
-        return own(model(batch["x"])) + balance_loss(model, ctx)
-
-    config = configure(microbatches=2)
-    found = hazards(make(config, lambda rngs: Experts(16, 8, 2, 1, rngs=rngs), regression(), loss))
-    assert [warning in text for text in found] == [True] * bool(warning)
-
-
-@pytest.mark.parametrize(
     "act, message",
     [
         (lambda r: Experts(16, 8, 2, 3, rngs=r), "top_k=3 is more than count=2"),

@@ -20,7 +20,7 @@ def test_metrics_that_are_not_means_are_exact(strategy, tmp_path):
             "f1": metrics.f1(guess, true, 5, mask),
             "binary": metrics.f1(guess > 0, true > 0, weights=mask, average="binary"),
             "confusion": metrics.confusion_matrix(guess, true - 100 * ~mask, 5),
-            "auroc": metrics.auroc(batch["nll"] / 3, true % 2, mask),
+            "auroc": metrics.auroc(batch["nll"] / 3, true % 2, mask, bins=1024),
             "norm": metrics.Sum(batch["nll"] ** 2, np.sqrt),
         }
 
@@ -59,9 +59,9 @@ def test_f1_takes_memory_in_proportion_to_its_classes():
     assert peak(3000) <= 11 * peak(300)
 
 
-def test_auroc_refuses_logits():
+def test_auroc_in_bins_refuses_logits():
     def loss(model, x, ctx):
-        return {"loss": model.w * x, "auroc": metrics.auroc(x, x > 0)}
+        return {"loss": model.w * x, "auroc": metrics.auroc(x, x > 0, bins=16)}
 
     with pytest.raises(meshfit.UsageError, match="sigmoid"):
         make(configure(), zero_weight, np.linspace(-2, 2, 32), loss).evaluate("train")

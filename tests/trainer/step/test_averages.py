@@ -86,9 +86,29 @@ def test_averaged_weights_meet_averaged_statistics(tmp_path):
     assert meshfit.read_weights(tmp_path)["norm/mean"][...] == 1.25
 
 
-def test_a_schedule_free_optimizer_with_batch_statistics_gets_a_warning():
-    with pytest.warns(UserWarning, match="schedule-free.*batch statistics"):
-        fit(configure(devices=1, optimizer__name="schedule_free_sgd"), Drifting, SIGNS, drift)
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_schedule_free_optimizer_has_statistics_at_the_weights_that_it_evaluates(
+    strategy, microbatches
+):
+    def model(rngs):
+        return nnx.Dict(shift=Weight(), norm=nnx.BatchNorm(1, momentum=0.5, rngs=rngs))
+
+    def loss(model, x, ctx):
+        model.norm(model.shift.w + x[:, None])
+        return model.shift.w + 0 * x
+
+    optimizer = optax.contrib.schedule_free_sgd(0.5, b1=0.5)
+    config = configure(strategy, 2, steps=4, batch_size=8, microbatches=microbatches)
+    trainer = fit(config, model, np.zeros(8), loss, make_optimizer=lambda: optimizer)
+    weight, mean = jnp.zeros(()), 0.0
+    state = optimizer.init(weight)
+    for _ in range(4):
+        update, state = optimizer.update(jnp.ones(()), state, weight)
+        weight += update
+        for _ in range(microbatches):
+            mean = (mean + optax.contrib.schedule_free_eval_params(state, weight)) / 2
+    assert trainer.model.norm.mean[0] == pytest.approx(mean)
+    assert trainer.state.variables["norm"]["mean"][0] != pytest.approx(mean, abs=0.01)
 
 
 def test_every_step_is_an_update_if_some_weight_takes_it():

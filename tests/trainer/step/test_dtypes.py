@@ -81,10 +81,10 @@ def halve(model, batch, ctx):
     return model.w * batch
 
 
-def test_a_variable_that_would_be_cut_off_is_refused_and_one_that_is_rounded_is_named():
+def test_a_variable_that_would_be_cut_off_is_refused():
     with pytest.raises(meshfit.UsageError, match="level was made as int32 and then set to float32"):
         fit(configure(devices=1), lambda _: Level(0), ZEROS, halve)
-    with pytest.warns(UserWarning, match="level was made as bfloat16.*rounded"):
+    with pytest.raises(meshfit.UsageError, match="level was made as bfloat16.*cast the value"):
         fit(configure(devices=1), lambda _: Level(jnp.bfloat16(0)), ZEROS, halve)
 
 

@@ -8,8 +8,6 @@ import pytest
 from flax import nnx
 from support import MLP, Weight, assert_close, configure, fit, make, plain_loop, regression, w
 
-from meshfit import UsageError
-
 DATA = regression(38)
 
 
@@ -74,12 +72,13 @@ def test_every_pass_draws_the_same_and_variables_are_written_once(strategy):
 
 
 @pytest.mark.parametrize(
-    ("loss", "message"),
+    ("loss", "gradient"),
     [
-        (lambda m, x, ctx: ctx.gather(x * ctx.gather(m.w * x).sum()), "an earlier ctx.gather"),
-        (lambda m, x, ctx: jax.checkpoint(ctx.gather)(m.w * x), "inside a JAX transform"),
+        (lambda m, x, ctx: ctx.gather(x * ctx.gather(m.w * x).sum()), 1.5 * 6),
+        (lambda m, x, ctx: jax.checkpoint(ctx.gather)(m.w * x) * x.sum(), 1.5 * 6),
     ],
+    ids=["of another gather", "inside a transform"],
 )
-def test_what_cannot_be_exact_is_refused(loss, message):
-    with pytest.raises(UsageError, match=message):
-        fit(configure("jit", 1, batch_size=4, microbatches=2), lambda _: Weight(), np.ones(4), loss)
+def test_a_gather_may_be_anywhere(loss, gradient):
+    config = configure("pmap", 2, batch_size=4, microbatches=2)
+    assert w(fit(config, lambda _: Weight(), np.arange(4.0), loss)) == -gradient

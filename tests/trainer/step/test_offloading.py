@@ -88,7 +88,7 @@ def test_a_blocks_input_is_what_goes_to_the_host(is_linen):
     block = {
         name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in regression(16).items()
     }
-    text = str(jax.make_jaxpr(engine.program.step)(engine.program.layout, block))
+    text = str(jax.make_jaxpr(engine.program.step(engine.example()))(engine.program.layout, block))
     assert set(re.findall(r"f32<host>\[[\d,]*\]", text)) == {"f32<host>[16,16]"}
 
 

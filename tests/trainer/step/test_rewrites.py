@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_close
+from support import assert_close, configure, fit
 
-from meshfit.step.rewrites import call_rewritten
+from meshfit.model.site import Site
+from meshfit.step.rewrites import call_rewritten, rules_for
 
 LAYERS = {
     "linear": lambda r: nnx.Linear(4, 3, precision=("highest", "default"), rngs=r),
@@ -26,7 +27,9 @@ def test_gradients_are_those_of_jax(name, wrap):
     graph, params = nnx.split(LAYERS[name](nnx.Rngs(0)))
     x = np.random.default_rng(0).normal(size=(2, 5, 6, 4)).astype(np.float32)
     gradient = jax.grad(wrap(lambda a: jnp.sin(nnx.merge(graph, a[0])(a[1])).mean()))
-    rewritten = jax.jit(lambda argument: call_rewritten(gradient, argument))
+    rewritten = jax.jit(
+        lambda argument: call_rewritten(gradient, argument, rules_for(Site(), for_cpu=True))
+    )
     assert_close(rewritten((params, x)), jax.jit(gradient)((params, x)), 1e-6)
 
     text = rewritten.lower((params, x)).as_text()
@@ -37,3 +40,14 @@ def test_gradients_are_those_of_jax(name, wrap):
     if name == "linear":
         assert "transpose" not in text
         assert "contracting_dims = [0] x [0]" in text
+
+
+def test_narrow_indices_in_a_batch_that_does_not_divide():
+    tokens = np.arange(7, dtype=np.uint16) % 3
+    trainer = fit(
+        configure("jit", 4, batch_size=7),
+        lambda rngs: nnx.Embed(3, 1, embedding_init=nnx.initializers.zeros, rngs=rngs),
+        tokens,
+        lambda model, batch, ctx: model(batch),
+    )
+    assert_close(trainer.state.params["embedding"][:, 0], -np.bincount(tokens) / 7)

@@ -96,7 +96,7 @@ def on_gathered_rows(model, batch, ctx):
 
 
 @pytest.mark.parametrize(
-    ("loss", "size"), [(contrastive, 16), (contrastive, 13), (on_gathered_rows, 16)]
+    ("loss", "size"), [(contrastive, 16), (contrastive, 13), (on_gathered_rows, 13)]
 )
 def test_gather_gives_the_gradient_of_one_device(strategy, loss, size):
     def reference(model, batch):
@@ -106,11 +106,6 @@ def test_gather_gives_the_gradient_of_one_device(strategy, loss, size):
     trainer = fit(configure(strategy, 4, batch_size=size), MLP, regression(), loss)
     expected = plain_loop(MLP(nnx.Rngs(0)), regression(), reference, size, 1, optax.sgd(1.0))
     assert_close(trainer.state.params, expected)
-
-
-def test_gather_is_refused_where_it_would_be_wrong():
-    with pytest.raises(meshfit.UsageError, match=r"ctx.gather\(ctx.mask\); use 8 or 16"):
-        fit(configure(batch_size=13), MLP, regression(), on_gathered_rows)
 
 
 @pytest.mark.parametrize(
@@ -128,14 +123,16 @@ def test_evaluation_and_prediction_count_every_example_once(strategy):
     traces = []
 
     def loss(model, batch, ctx):
-        traces.append(ctx.training)
+        traces.append((ctx.training, len(batch["x"])))
         return {"loss": product(model, batch, ctx), "scalar": model.w[...]}
 
     config = configure(strategy, batch_size=16)
     trainer = make(config, lambda rngs: Weight(1.0), {"x": np.arange(21.0)}, loss, outputs=product)
     assert trainer.evaluate("train") == {"examples": 21, "loss": 10.0, "scalar": 1.0}
     assert trainer.evaluate({"x": np.array([7.0])}) == {"examples": 1, "loss": 7.0, "scalar": 1.0}
-    assert traces == [False]
+    first = list(traces)
+    assert trainer.evaluate("train")["loss"] == 10.0 and traces == first
+    assert {rows for _, rows in traces} - {2} == {16, 5, 1} and not any(x for x, _ in traces)
     np.testing.assert_array_equal(trainer.predict("train"), np.arange(21.0))
     assert trainer.step == 0
 
@@ -153,8 +150,8 @@ def normed(model, batch, ctx):
 def test_a_batch_that_does_not_divide(strategy):
     config, data = configure(strategy, 4, batch_size=19), {"x": np.arange(19.0)}
     assert w(fit(config, zero_weight, data, product)) == pytest.approx(-9)
-    with pytest.raises(meshfit.UsageError, match=r"batch_size=19 .* 4 devices .*use 16 or 20"):
-        fit(config, Normed, data, normed)
+    statistics = fit(config, Normed, data, normed).state.variables["norm"]
+    assert_close(statistics, {"mean": 0.1 * 9, "var": 0.9 + 0.1 * 30})
 
 
 def test_batch_norm_sees_the_whole_batch(strategy):
@@ -274,9 +271,11 @@ def test_the_moving_average_is_sharded_and_evaluated(strategy):
     assert trainer.state.ema["w"].sharding == trainer.state.params["w"].sharding
 
 
-def test_a_scalar_loss_is_refused(strategy):
-    with pytest.raises(meshfit.UsageError, match="one value per example"):
-        fit(configure(strategy), MLP, regression(), lambda *args: squared_error(*args).mean())
+def test_a_scalar_is_the_batchs_loss_and_is_averaged_by_rows(strategy):
+    config = configure(strategy, 2, batch_size=8, microbatches=2)
+    trainer = fit(config, lambda _: Weight(1.0), np.arange(11.0), lambda m, x, _: (m.w * x).sum())
+    assert w(trainer) == 1 - 28
+    assert trainer.evaluate("train")["loss"] == pytest.approx(-27 * (8 * 28 + 3 * 27) / 11)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,12 @@ import statistics
 import warnings
 from typing import Any
 
-import numpy as np
-
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.cluster import hosts
 from meshfit.cluster.hardware import peak_flops
 from meshfit.data.mixtures import counts_at
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Clock, Stepper
-from meshfit.engine.window import Window
 from meshfit.loop.decision import Decision
 from meshfit.loop.run import Callback, Run
 
@@ -33,11 +30,9 @@ class Logging(Callback):
         return min(super().next_step(run) or run.steps, run.steps)
 
     def on_step(self, run: Run) -> None:
-        stepper = self._stepper
-        window = stepper.window
-        if stepper.columns.phases and not window.is_empty:
-            values = window.values(stepper.columns) | self._epochs() | self._speed(run)
-            stepper.window = Window(signature=window.signature)
+        if (window := self._stepper.window) and not window.is_empty:
+            values = window.values() | self._epochs() | self._speed(run)
+            window.clear()
             run.log(values, "train")
 
     def _epochs(self) -> dict[str, float]:
@@ -78,14 +73,12 @@ class Logging(Callback):
 
     def get_state(self) -> Any:
         window = self._stepper.window
-        if window.is_empty:
-            return None
-        return [window.signature, window.totals, window.steps, window.grad_norms]
+        if window is None:
+            return self._stepper.stored_window
+        return None if window.is_empty else window.get_state()
 
     def set_state(self, state: Any) -> None:
-        signature, *sums = state
-        totals, steps, norms = map(np.atleast_1d, sums)
-        self._stepper.window = Window(totals, steps, norms, signature=signature)
+        self._stepper.stored_window = state
 
 
 def find_straggler(waits: list[float]) -> int | None:

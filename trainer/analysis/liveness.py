@@ -7,7 +7,8 @@ no memory. Matmuls, convolutions, loops and kernels need their operands whole.
 import collections
 import dataclasses
 import enum
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
@@ -39,9 +40,22 @@ class Kind(enum.Enum):
     RESULT = enum.auto()
 
 
+class Extent(NamedTuple):
+    """An array's size, for any number of rows: `elements * rows ** power`."""
+
+    elements: float
+    power: int
+    itemsize: int
+
+    @property
+    def size(self) -> float:
+        """For a batch so large that anything with rows outweighs the weights."""
+        return self.elements * 2.0 ** (16 * self.power)
+
+
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    aval: Any
+    extent: Extent
     kind: Kind
     born: int
     last_read: int
@@ -52,33 +66,37 @@ class Buffer:
 class _Value:
     """An array of the program. Until it has a buffer, readers compute it from `sources`."""
 
-    aval: Any
+    extent: Extent
     sources: frozenset["_Value"] = frozenset()
     buffer: Buffer | None = None
     is_weight: bool = False
     is_given: bool = False
 
 
-def buffers(jaxpr: Any) -> list[Buffer]:
-    """For a program that takes the model's arrays and gives their gradients."""
-    walk = _Walk()
-    weights = [_Value(v.aval, is_weight=True, is_given=True) for v in jaxpr.invars]
+def buffers(jaxpr: core.Jaxpr, extent: Callable[[Any], Extent]) -> list[Buffer]:
+    """For a program that takes the model's arrays and gives their gradients.
+
+    `extent` gives the size of each of its variables.
+    """
+    walk = _Walk(extent)
+    weights = [_Value(extent(v), is_weight=True, is_given=True) for v in jaxpr.invars]
     for value in walk.run(jaxpr, weights):
         # A gradient is made whole, and only then scattered.
         made = max((s.buffer.born for s in walk.leaves(value) if s.buffer), default=walk.time)
         if value.buffer and value.buffer.kind is Kind.RESULT:
             value.buffer.last_read = walk.time
         else:
-            walk.buffers.append(Buffer(value.aval, Kind.RESULT, made + 1, walk.time))
+            walk.buffers.append(Buffer(value.extent, Kind.RESULT, made + 1, walk.time))
     return walk.buffers
 
 
-def _size(value: _Value) -> int:
-    return getattr(value.aval, "size", 0)
+def _size(value: _Value) -> float:
+    return value.extent.size
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, extent: Callable[[Any], Extent]) -> None:
+        self.extent = extent
         self.buffers: list[Buffer] = []
         self.time = 0
 
@@ -95,7 +113,7 @@ class _Walk:
         if not value.buffer and (value.is_weight or not value.is_given):
             self.read(value)
             kind = Kind.GATHERED if value.is_weight else kind
-            value.buffer = Buffer(value.aval, kind, self.time, self.time)
+            value.buffer = Buffer(value.extent, kind, self.time, self.time)
             self.buffers.append(value.buffer)
         self.read(value)
         return value
@@ -105,7 +123,7 @@ class _Walk:
         readers = collections.Counter(id(v) for e in jaxpr.eqns for v in e.invars)
 
         def find(variable: Any) -> _Value:
-            return values.get(id(variable)) or _Value(variable.aval, is_given=True)
+            return values.get(id(variable)) or _Value(self.extent(variable), is_given=True)
 
         for equation in jaxpr.eqns:
             self.time += 1
@@ -116,7 +134,7 @@ class _Walk:
 
     def apply(self, equation: Any, operands: list[_Value], is_shared: bool) -> list[_Value]:
         name = equation.primitive.name
-        results = [_Value(v.aval) for v in equation.outvars]
+        results = [_Value(self.extent(v)) for v in equation.outvars]
         bodies = list(core.jaxprs_in_params(equation.params))
         if name in _VIEWS:
             return operands[:1]
@@ -136,7 +154,7 @@ class _Walk:
             for value in (*operands, *results):
                 self.hold(value)
                 if name == "conv_general_dilated":  # A copy, with its axes in the kernel's order.
-                    self.hold(_Value(value.aval))
+                    self.hold(_Value(value.extent))
             return results
         if name == "gather":
             self.hold(operands[0])
@@ -151,7 +169,7 @@ class _Walk:
     def enter(self, value: _Value) -> _Value:
         """An operand of a loop or a recomputed block, inside which weights are gathered anew."""
         if value.is_weight:
-            return _Value(value.aval, is_weight=True, is_given=True)
+            return _Value(value.extent, is_weight=True, is_given=True)
         if value.buffer and value.buffer.kind is Kind.PLAIN:
             value.buffer.kind = Kind.BETWEEN_BLOCKS
         return self.hold(value, Kind.BETWEEN_BLOCKS)
@@ -159,15 +177,15 @@ class _Walk:
     def loop(self, body: Any, operands: list[_Value], results: list[_Value]) -> None:
         inputs = []
         for operand, inner in zip(operands, body.invars, strict=True):
-            is_stacked = getattr(operand.aval, "size", 0) != getattr(inner.aval, "size", 0)
+            is_stacked = operand.extent != self.extent(inner)
             if operand.is_weight and is_stacked:
-                inputs.append(_Value(inner.aval, is_weight=True, is_given=True))
+                inputs.append(_Value(self.extent(inner), is_weight=True, is_given=True))
             else:
                 if operand.is_weight or operand.sources:  # Zeros become the result's buffer.
                     self.hold(operand)
-                inputs.append(_Value(inner.aval, is_given=True))
+                inputs.append(_Value(self.extent(inner), is_given=True))
         for result, inner in zip(results, body.outvars, strict=True):
-            kind = Kind.PLAIN if result.aval.shape == inner.aval.shape else Kind.RESULT
+            kind = Kind.PLAIN if result.extent == self.extent(inner) else Kind.RESULT
             is_input = any(inner is variable for variable in body.invars)
             self.hold(result, Kind.BETWEEN_BLOCKS if is_input else kind)
         for value in self.run(body, inputs):

@@ -1,0 +1,155 @@
+"""Estimates the activations of a step from its trace, without compiling."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+from jax.extend.core import Jaxpr, JaxprEqn
+from ml_collections import ConfigDict
+
+from meshfit.analysis import jaxprs, liveness
+from meshfit.analysis.liveness import Extent, Kind
+from meshfit.model.blueprint import Arrays
+from meshfit.model.policy import Findings
+from meshfit.model.site import Site
+from meshfit.step.objective import Inputs, Objective
+from meshfit.step.phases import Part
+from meshfit.step.recipe import Recipe
+from meshfit.trees import Example
+
+# For gaps between buffers, and work that the compiler reorders. Fitted to the examples on an H100.
+_SLACK = 1.15
+
+
+class Shares(NamedTuple):
+    """How a layout divides what is not split by rows."""
+
+    tensor: int = 1
+    weights_are_sharded: bool = False
+    gradients: float = 1.0  # The part of them that one device keeps.
+    sequence: int = 1
+    stages: int = 1
+
+
+class Activations:
+    """The arrays of a step's forward and backward passes, and how each grows with the rows."""
+
+    def __init__(
+        self, recipe: Recipe, config: ConfigDict, example: Example, device: jax.Device
+    ) -> None:
+        findings: list[Findings] = []
+        site = Site(device, is_sketch=True)
+        objective = Objective(recipe.methods, recipe.blueprint, config, site, record=findings)
+
+        def backward(part: Part, arrays: Arrays, rows: int) -> Arrays:
+            def loss(trained: Arrays) -> jax.Array:
+                batch = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), example)
+                inputs = Inputs(batch, jnp.zeros((), jnp.int32), jax.random.key(0), training=True)
+                own = dataclasses.replace(objective, phase=part.name)
+                return own.loss(arrays | trained, inputs)[0].sums.sum()
+
+            return jax.grad(loss)({name: arrays[name] for name in part.trained})
+
+        def trace(rows: int) -> Jaxpr:
+            step = jax.make_jaxpr(lambda arrays: [backward(x, arrays, rows) for x in recipe.parts])
+            return jaxprs.without_dead_code(step(recipe.shapes.model_arrays()).jaxpr)
+
+        buffers = liveness.buffers(*_with_extents(trace, config.batch_size))
+        self._calls = functools.reduce(operator.or_, (found.calls for found in findings))
+        # Of the modules' results.
+        self.shapes = {shape for found in findings for shape in found.shapes}
+        self._kinds = np.array([buffer.kind for buffer in buffers])
+        self._in_stack = np.array([buffer.in_stack for buffer in buffers])
+        self._born, self._last_read = np.array([(b.born, b.last_read) for b in buffers]).T
+        self._bytes = np.array([b.extent.elements * b.extent.itemsize for b in buffers])
+        self._powers = np.array([buffer.extent.power for buffer in buffers])
+
+    def block_class(self) -> str | None:
+        """The class most worth rematerialising: the outermost of the user's own that repeats.
+
+        Failing that, a layer of Flax's, whose weights FSDP then need not keep gathered.
+        """
+        calls = [(name, depth, count) for (name, depth), count in self._calls.items()]
+        inner = [c for c in calls if not (hasattr(nnx, c[0]) or hasattr(linen, c[0]))]
+        repeated = (
+            [c for c in inner if c[2] > 1]
+            or [c for c in inner if c[1] > 0]
+            or [c for c in calls if c[0] in ("Linear", "Dense", "Conv") and c[2] > 2]
+        )
+        return min(repeated, key=lambda c: (c[1], -c[2]))[0] if repeated else None
+
+    def peak_bytes(self, rows: int, shares: Shares, parts: int = 1, offload: bool = False) -> int:
+        """The most that the forward and backward passes hold at once, gradients included.
+
+        A pipeline takes the `rows` in `parts`. With `offload`, blocks' inputs are on the host.
+        """
+        kinds, has_rows = self._kinds, self._powers > 0
+        is_split = np.where(has_rows, kinds != Kind.BETWEEN_BLOCKS, kinds != Kind.RESULT)
+        sizes = self._bytes * float(rows) ** self._powers / np.where(is_split, shares.tensor, 1)
+        sizes[(kinds == Kind.RESULT) & ~has_rows] *= shares.gradients
+        sizes[has_rows] /= shares.sequence
+        is_stacked = has_rows & self._in_stack & (kinds == Kind.RESULT)
+        # A stage keeps its own layers' results for every tick, and works on one part at a time.
+        sizes[is_stacked] *= (parts + shares.stages - 1) / (parts * shares.stages)
+        sizes[has_rows & self._in_stack & ~is_stacked] /= parts
+        if offload:
+            sizes[has_rows & ((kinds == Kind.RESULT) | (kinds == Kind.BETWEEN_BLOCKS))] = 0
+        if not shares.weights_are_sharded:
+            sizes[kinds == Kind.GATHERED] = 0
+        changes = np.zeros(self._last_read.max() + 3)
+        np.add.at(changes, self._born, sizes)
+        np.add.at(changes, np.maximum(self._last_read, self._born) + 1, -sizes)
+        return int(changes.cumsum().max() * _SLACK)
+
+
+def _with_extents(
+    trace: Callable[[int], Jaxpr], rows: int
+) -> tuple[Jaxpr, Callable[[Any], Extent]]:
+    """A trace, and the size of each of its variables for any number of rows.
+
+    A second trace shows which arrays grow. Where that does not match the first, or fails, an array
+    is taken to grow if its first axis could hold the rows.
+    """
+    traces = {rows: trace(rows)}
+    for size in (2, 3):  # With one row, JAX leaves out axes.
+        if len(traces.keys() - {1}) < 2:
+            with contextlib.suppress(Exception):  # The user's code owes us no other size.
+                traces[size] = traces.get(size) or trace(size)
+    rows, *others = [size for size in traces if size > 1] or [1]
+    powers: dict[int, int] = {}
+    pairs = (
+        zip(jaxprs.walk(traces[rows]), jaxprs.walk(traces[others[0]]), strict=False)
+        if others
+        else ()
+    )
+    for a, b in itertools.takewhile(lambda pair: pair[0].primitive is pair[1].primitive, pairs):
+        for x, y in zip(_variables(a), _variables(b), strict=False):
+            if _size(x) and _size(y):
+                powers[id(x)] = max(round(math.log(_size(x) / _size(y), rows / others[0])), 0)
+
+    def extent(variable: Any) -> Extent:
+        shape = getattr(variable.aval, "shape", ())
+        power = powers.get(id(variable), int(bool(shape) and shape[0] % rows == 0))
+        size = _size(variable)
+        return Extent(size / rows**power, power, size and variable.aval.dtype.itemsize)
+
+    powers |= dict.fromkeys(map(id, traces[rows].invars), 0)  # The weights.
+    return traces[rows], extent
+
+
+def _variables(equation: JaxprEqn) -> list[Any]:
+    inner = (v for body in jaxprs.bodies(equation) for v in jaxprs.opened(body)[0].invars)
+    return [*equation.invars, *equation.outvars, *inner]
+
+
+def _size(variable: Any) -> int:
+    return getattr(variable.aval, "size", 0)

@@ -1,0 +1,247 @@
+"""Traces the user's code once for each shape of batch, and answers every question from that.
+
+Its rule for splitting a batch is: prove it, or take the exact path. Code is run on a part of the
+batch only if that is proven to give the whole batch's result.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.analysis import jaxprs
+from meshfit.analysis.cutting import Cutting
+from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
+from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
+from meshfit.errors import UsageError, some_of
+from meshfit.metrics.totals import Entry, Tally
+from meshfit.model.blueprint import Arrays
+from meshfit.model.policy import Findings
+from meshfit.model.site import SKETCH
+from meshfit.step.objective import Inputs, Objective, side_by_side
+from meshfit.step.recipe import Recipe
+from meshfit.step.routes import Call, Route
+from meshfit.trees import Batch, Example, PyTree
+from meshfit.units import format_bytes, plural
+
+
+class _Results(NamedTuple):
+    """What a traced method gives: as shapes, as facts, or as places among the jaxpr's outputs."""
+
+    tally: Tally | None
+    written: list[Arrays]  # By phase, in training.
+    outputs: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    jaxpr: ClosedJaxpr  # It takes the batch, the model's arrays, the step and the key.
+    shapes: _Results
+    findings: list[Findings]
+
+    def like_results(self, leaves: Sequence[Any]) -> _Results:
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+
+
+class _Independence(NamedTuple):
+    """That a method gives the whole batch's result from parts of a certain size."""
+
+    is_mappable: bool
+    carried: tuple[str, ...]
+
+
+class Analysis:
+    """Of one model, loss and config. It holds no arrays, and nothing that it traces is run."""
+
+    def __init__(self, recipe: Recipe, config: ConfigDict) -> None:
+        self._recipe, self._config = recipe, config
+        self._trace = functools.cache(self._make_trace)
+        self._prove = functools.cache(self._find_proof)
+        self._survey = functools.cache(self._make_survey)
+        self.route = functools.cache(self._choose_route)
+        self.rehearse = functools.cache(self._rehearse)
+
+    # Traces.
+
+    def _make_trace(self, call: Call, cutting: Cutting | None = None) -> _Trace:
+        recipe, findings = self._recipe, list[Findings]()
+        objective = Objective(
+            recipe.methods, recipe.blueprint, self._config, SKETCH, cut=cutting, record=findings
+        )
+
+        def run(batch: Batch, arrays: Arrays, step: jax.Array, key: jax.Array) -> _Results:
+            inputs = Inputs(batch, step, key, call.training)
+            if call.method == "outputs":
+                return _Results(None, [], objective.outputs(arrays, inputs))
+            tallies, written = zip(
+                *(x.loss(arrays, inputs) for x in objective.phases()), strict=True
+            )
+            return _Results(side_by_side(list(tallies)), list(written), None)
+
+        given = call.batch(), recipe.shapes.model_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
+        key = jax.eval_shape(jax.random.key, 0)
+        return _Trace(*jax.make_jaxpr(run, return_shape=True)(*given, key), findings)
+
+    def _whole(self, call: Call) -> _Trace:
+        return self._trace(call.alone())
+
+    def _refuse_written_parameters(self, call: Call) -> None:
+        """Flax's transforms assign parameters too, unchanged; the trace tells which."""
+        trace, parameters = self._whole(call), set(self._recipe.blueprint.parameters)
+        if not any(parameters.intersection(written) for written in trace.shapes.written):
+            return
+        names = dict(enumerate(sorted(self._recipe.shapes.model_arrays()), len(call.fields)))
+        copies = [names.get(i, "") if i else "" for i in jaxprs.copied_inputs(trace.jaxpr)]
+        for written in trace.like_results(copies).written:
+            if changed := [n for n, source in written.items() if n in parameters and source != n]:
+                raise UsageError(
+                    f"loss() wrote to the parameter {some_of(changed)}, which only the optimizer "
+                    "and after_update may do. Do it in after_update, or keep the value in an "
+                    "nnx.Variable that is not an nnx.Param."
+                )
+
+    # What a trace shows.
+
+    def survey(self, example: Example) -> Survey:
+        """Of a training step on examples of this shape."""
+        return self._survey(Call.of("loss", True, example, self._config.batch_size))
+
+    def _make_survey(self, call: Call) -> Survey:
+        trace = self._whole(call)
+        refuse_repeated_draws(trace.jaxpr)
+        self._refuse_written_parameters(call)
+        return survey(
+            self._recipe,
+            self._config,
+            jax.tree.unflatten(call.structure, call.fields),
+            trace.jaxpr,
+            trace.findings,
+            self.entries(call),
+        )
+
+    def entries(self, call: Call) -> tuple[Entry, ...]:
+        """The metrics that the loss gives."""
+        tally = self._whole(call).shapes.tally
+        return tally.totals.entries if tally else ()
+
+    def fields_read(self, call: Call) -> set[str]:
+        """The names of the batch's fields that any result depends on."""
+        jaxpr = self._whole(call).jaxpr.jaxpr
+        behind = jaxprs.inputs_behind(jaxpr, range(len(jaxpr.outvars)))
+        return {
+            name
+            for name, is_read in zip(trees.named(call.batch()), behind, strict=False)
+            if is_read
+        }
+
+    # How a batch may be split.
+
+    def why_not_in_parts(self, call: Call, rows: int) -> Cause | None:
+        """Why the method may not be given `rows` rows at a time, or None if it may."""
+        found = self._prove(call.alone(), rows)
+        return found if isinstance(found, Cause) else None
+
+    def _find_proof(self, call: Call, rows: int) -> _Independence | Cause:
+        whole, blueprint = self._trace(call), self._recipe.blueprint
+        if rows == call.rows:
+            return _Independence(True, ())
+        scale = Fact(Kind.SHARED, is_scale=True)
+        arrays = sorted(self._recipe.shapes.model_arrays())
+        inputs = [scale if name in blueprint.overwritten else SHARED for name in arrays]
+        proof = prove(
+            lambda size: self._trace(dataclasses.replace(call, rows=size)).jaxpr,
+            call.rows,
+            rows,
+            [*[ROWS] * len(call.fields), *inputs, SHARED, KEY],
+            call.training,
+        )
+        if isinstance(proof, Cause):
+            return proof
+        facts = whole.like_results(proof.facts)
+        written = [x for each in facts.written if call.training for x in each.items()]
+        if cause := next(_faults(facts, written), None):
+            return cause
+        return _Independence(
+            proof.is_mappable and not any(found.has_own_batch_norm for found in whole.findings),
+            tuple(dict.fromkeys(name for name, fact in written if fact.is_statistic)),
+        )
+
+    def _choose_route(self, call: Call) -> Route:
+        """The quickest that is proven to give the result of the whole batch on one device."""
+        rows, count, devices = call.rows, min(call.microbatches, call.rows), call.mapped_over
+        if call.training:
+            self._survey(call.alone())
+        if call.is_pipeline and count > 1:
+            cutting = self.rehearse(call)
+            causes = (
+                f"a {name} goes through in one part, since {why}"
+                for name, why in cutting.causes.items()
+            )
+            return Route(rows, cut=dataclasses.replace(cutting), note=next(causes, ""))
+        if count == 1 and devices <= 1:
+            return Route(rows, is_mapped=bool(devices))
+        found: _Independence | Cause = Cause(f"{count} microbatches do not divide {rows} rows")
+        if rows % count == 0 and (call.training or count == 1):
+            found = self._prove(call.alone(), rows // count // max(devices, 1))
+            if devices and isinstance(found, _Independence) and not found.is_mappable:
+                return self.route(dataclasses.replace(call, mapped_over=0))
+        if isinstance(found, _Independence):
+            return Route(rows, bool(devices), count, found.carried, self._has_fixed_weights(call))
+        if count == 1:
+            return Route(rows, note=f"{found}. So the step is compiled as under jit.")
+        cutting = self.rehearse(call)
+        return Route(rows, cut=dataclasses.replace(cutting), note=f"{found}. {_cost(cutting)}")
+
+    def _has_fixed_weights(self, call: Call) -> bool:
+        trace = self._whole(call)
+        tally = trace.like_results(range(len(trace.jaxpr.out_avals))).tally
+        return not (tally and any(jaxprs.inputs_behind(trace.jaxpr.jaxpr, [int(tally.weights)])))
+
+    def _rehearse(self, call: Call) -> Cutting:
+        """Traces the exact path with microbatches, to learn what it cuts and what it holds."""
+        self._whole(call)  # Its errors are the user's own.
+        count = min(call.microbatches, call.rows)
+        # FP8's scales come back as gradients, which must not be added up.
+        cuts_calls = not (call.training and self._recipe.blueprint.overwritten)
+        cutting = Cutting(count, call.training, call.is_pipeline, cuts_calls)
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            constants = self._make_trace(call, cutting).jaxpr.consts
+            if not any(isinstance(x, jax.core.Tracer) for x in constants):
+                return cutting
+        # A call leaves arrays in a list outside it, as a hook does.
+        self._make_trace(call, cutting := Cutting(count, call.training, call.is_pipeline, False))
+        return cutting
+
+
+def _faults(facts: _Results, written: Sequence[tuple[str, Any]]) -> Iterator[Cause]:
+    """Why results that are computed from parts of the batch would not make up the whole's."""
+    tally: Any = facts.tally
+    for fact in (tally.sums, tally.weights, tally.totals.values) if tally else ():
+        if not fact.adds_up:
+            yield fact.cause or Cause("a metric does not add up over rows")
+    for fact in jax.tree.leaves((facts.outputs, tally and tally.collected)):
+        if fact.kind is not Kind.ROWS or fact.row_axis != ROWS.row_axis:
+            yield fact.cause or Cause("a result does not have its rows in order")
+    for name, fact in written:
+        if fact.kind is not Kind.SHARED or fact.is_random:
+            yield Cause(f"it writes {name}", fact.cause.equations if fact.cause else ())
+
+
+def _cost(cutting: Cutting) -> str:
+    if not cutting.loops:
+        cost = "None of the work can be cut, so microbatches save no memory."
+    else:
+        cost = (
+            f"So the loss sees the whole batch, and its work is cut into "
+            f"{plural(cutting.count, 'microbatch')}. That costs one more forward pass, and "
+            f"{format_bytes(cutting.held_bytes)} for the whole batch."
+        )
+    uncut = (f" {name} is not cut as a whole, since {why}." for name, why in cutting.causes.items())
+    return cost + next(uncut, "")

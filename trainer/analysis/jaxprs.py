@@ -1,0 +1,163 @@
+"""Small facts read from jaxprs, JAX's traced programs.
+
+This file alone knows what JAX does not document of them: the params of its loops and calls, and
+the tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if those change.
+"""
+
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import flax
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters import partial_eval
+
+from meshfit import trees
+
+_LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
+
+
+def bodies(equation: JaxprEqn) -> list[Any]:
+    """The jaxprs inside a call, a loop or a branch, with their constants if they have any."""
+    values = (x if isinstance(x, tuple) else (x,) for x in equation.params.values())
+    return [x for each in values for x in each if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def opened(body: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr and its constants. From jax 0.12 on, the two classes are one."""
+    return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
+
+
+def walk(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, those inside others included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in bodies(equation):
+            yield from walk(body)
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
+    """Applies an equation's primitive to arrays, under the name and the line that it had."""
+    primitive, source = equation.primitive, equation.source_info
+    scope = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scope), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def scanned(scan: JaxprEqn) -> tuple[slice, int]:
+    """Which operands of a scan are its carry, and where those that it steps through begin."""
+    body = opened(scan.params["jaxpr"])[0]
+    whole, carried = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))  # type: ignore[attr-defined]
+        for outer, inner in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
+    return slice(whole - carried, whole), whole
+
+
+def pullback(call: JaxprEqn) -> tuple[ClosedJaxpr, list[int], list[int]]:
+    """The backward pass of a call with a custom derivative, and the indices of the results and of
+    the operands that have cotangents. It takes all operands, and then the results' cotangents."""
+
+    def floats(variables: Sequence[Any], start: int) -> list[int]:
+        dtypes = enumerate(v.aval.dtype for v in variables)
+        return [i for i, dtype in dtypes if i >= start and jnp.issubdtype(dtype, jnp.inexact)]
+
+    results, operands = floats(call.outvars, 0), floats(call.invars, call.params["num_consts"])
+
+    def backward(given: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+        def forward(*moving: jax.Array) -> list[jax.Array]:
+            now = dict(enumerate(given)) | dict(zip(operands, moving, strict=True))
+            found = bind(call, list(now.values()), call.params)
+            return [found[i] for i in results]
+
+        return jax.vjp(forward, *(given[i] for i in operands))[1](cotangents)
+
+    shapes = [v.aval for v in call.invars], [call.outvars[i].aval for i in results]
+    return jax.make_jaxpr(backward)(*shapes), results, operands
+
+
+def users_line(calls: Sequence[JaxprEqn]) -> str | None:
+    """The "file:line" of the user's code that made the last of some nested equations."""
+    for equation in reversed(calls):
+        traceback = equation.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            is_python = os.path.dirname(frame.file_name) == os.path.dirname(os.__file__)
+            if not (is_python or frame.file_name.startswith(_LIBRARIES)):
+                return f"{frame.file_name}:{frame.line_num}"
+    return None
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` less the equations that no result depends on. It keeps all its inputs."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def marks(jaxpr: Jaxpr, in_loop: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each `checkpoint_name`, and whether it is inside a loop."""
+    for equation in jaxpr.eqns:
+        kind = equation.primitive.name
+        if kind == "name":
+            yield equation.params["name"], in_loop
+        for body in bodies(equation):
+            yield from marks(body, in_loop or kind in ("scan", "while"))
+
+
+def matmul_flops(jaxpr: Jaxpr, narrow_only: bool = False) -> int:
+    """Operations in matmuls and convolutions, at two per multiply-add.
+
+    With `narrow_only`, in those whose operands have fewer than 32 bits.
+    """
+    total = 0
+    for equation in jaxpr.eqns:
+        kind, params = equation.primitive.name, equation.params
+        if kind in ("dot_general", "conv_general_dilated"):
+            if narrow_only and any(v.aval.dtype.itemsize > 2 for v in equation.invars):
+                continue
+            right = equation.invars[1].aval.shape
+            if kind == "dot_general":
+                summed = params["dimension_numbers"][0][1]
+            else:
+                summed = params["dimension_numbers"].rhs_spec[1:]
+            total += 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed)
+        elif inner := [matmul_flops(j, narrow_only) for j in bodies(equation)]:
+            total += max(inner) * _repeats(kind, params)
+    return total
+
+
+def _repeats(kind: str, params: dict[str, Any]) -> int:
+    """How often an equation runs its body, over all devices."""
+    if kind == "scan":
+        return params["length"]
+    if kind == "shard_map":
+        return params["mesh"].size
+    if kind == "pallas_call":
+        return math.prod(n for n in params["grid_mapping"].grid if isinstance(n, int))
+    return 1
+
+
+def inputs_behind(jaxpr: Jaxpr, outputs: Collection[int]) -> list[bool]:
+    """For each input, whether the outputs with these indices depend on it."""
+    return partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])[1]
+
+
+def copied_inputs(body: Jaxpr | ClosedJaxpr) -> list[int | None]:
+    """For each output, the index of the input that it merely passes on, if it does."""
+    jaxpr = opened(body)[0]
+    sources: dict[int, int | None] = {id(v): i for i, v in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        operands, results = [sources.get(id(v)) for v in equation.invars], equation.outvars
+        inside = [opened(x)[0] for x in bodies(equation)]
+        if equation.primitive.name in ("transpose", "sharding_constraint", "stop_gradient"):
+            sources[id(results[0])] = operands[0]
+        elif inside := [x for x in inside if len(x.outvars) == len(results)]:
+            # Calls, scans, loops and branches all take their body's inputs last.
+            for result, *found in zip(results, *map(copied_inputs, inside), strict=True):
+                if found[0] is not None and len(set(found)) == 1:
+                    sources[id(result)] = operands[found[0] - len(inside[0].invars)]
+    return [sources.get(id(v)) for v in jaxpr.outvars]

@@ -1,0 +1,168 @@
+"""What one trace of the loss shows about a step, before anything is compiled."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from ml_collections import ConfigDict
+
+from meshfit import trees
+from meshfit.analysis import jaxprs
+from meshfit.data.sources import Source
+from meshfit.errors import UsageError, some_of, suggest
+from meshfit.metrics.totals import Entry
+from meshfit.model import linen_keys
+from meshfit.model.policy import Findings
+from meshfit.model.site import has_length
+from meshfit.step.forms import form_for
+from meshfit.step.objective import class_name
+from meshfit.step.recipe import Recipe
+from meshfit.trees import Example
+from meshfit.units import format_bytes
+
+_MOST_STEPS_PER_CALL = 32
+_DATA_PER_CALL = 16 * 2**20
+# A loop around the step about doubles the time to compile it, which by now is minutes.
+_MOST_ARRAYS_IN_A_LOOP = 2000
+_LARGE_CONSTANT_BYTES = 4_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a training step does, for examples of one shape."""
+
+    example: Example
+    # Of a whole step's matmuls, with the backward pass taken as twice the forward one.
+    flops: int
+    trained_arrays: int
+    is_random: bool
+    entries: tuple[Entry, ...]
+    heads: frozenset[int]  # The query heads of each call of `layers.attention`.
+    # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
+    handed: dict[str, int]
+    # Arrays that the model or the loss closes over, which are baked into the program.
+    constants: list[Any]
+    # Settings that do not do what their user will think.
+    surprises: list[str]
+
+    def hazards(self) -> Iterator[str]:
+        yield from self.surprises
+        sizes = {id(x): (x, trees.total_bytes(x)) for x in self.constants}
+        if large := [
+            f"{x.dtype}{list(x.shape)} ({format_bytes(size)})"
+            for x, size in sizes.values()
+            if size >= _LARGE_CONSTANT_BYTES
+        ]:
+            yield (
+                f"The model or the loss captures {some_of(large)} as a constant, so it is copied "
+                "into the compiled program and whole onto every device. Load weights in "
+                "make_weights, keep tables in an nnx.Variable that it fills, and pass data "
+                "through the batch."
+            )
+
+
+def survey(
+    recipe: Recipe,
+    config: ConfigDict,
+    example: Example,
+    trace: ClosedJaxpr,
+    findings: Sequence[Findings],
+    entries: tuple[Entry, ...],
+) -> Survey:
+    """`trace` is of the loss on a whole batch, and `findings` has an item for each phase."""
+    _refuse_unused_remat(config, findings)
+    return Survey(
+        example=example,
+        flops=3 * jaxprs.matmul_flops(trace.jaxpr),
+        trained_arrays=len(recipe.trained),
+        is_random=any(e.primitive.name == "random_bits" for e in jaxprs.walk(trace)),
+        entries=entries,
+        heads=frozenset().union(*(found.heads for found in findings)),
+        handed=dict(sum((found.handed for found in findings), collections.Counter[str]())),
+        constants=[*trace.consts, *recipe.blueprint.constants],
+        surprises=list(_surprises(config, findings, trace.jaxpr)),
+    )
+
+
+def _refuse_unused_remat(config: ConfigDict, findings: Sequence[Findings]) -> None:
+    wanted = set(map(class_name, config.remat))
+    if unused := sorted(wanted.difference(*(found.rematerialised for found in findings))):
+        hint = suggest(unused[0], {name for found in findings for name, _ in found.calls})
+        raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+
+
+def refuse_repeated_draws(trace: ClosedJaxpr) -> None:
+    """Refuses a Linen module whose random key is the same at each turn of a JAX loop."""
+    marks = list(jaxprs.marks(jaxprs.without_dead_code(trace.jaxpr)))
+    fixed = [(name, in_loop) for name, in_loop in marks if name.startswith(linen_keys.FIXED)]
+    is_reused = len(set(fixed)) < len(fixed) or any(in_loop for _, in_loop in fixed)
+    if is_reused or linen_keys.REPEATED in dict(marks):
+        raise UsageError(
+            "A Linen module draws random numbers inside a JAX loop, a vmap, or a jitted function "
+            "that is called twice, where it would draw the same ones each time. Give each call a "
+            "key, as in model(x, rngs=key), or use Linen's own transforms inside the module."
+        )
+
+
+def _surprises(config: ConfigDict, findings: Sequence[Findings], jaxpr: Jaxpr) -> Iterator[str]:
+    first, width = findings[0], config.strategy.sequence
+    shapes = [shape for each in findings for shape in each.shapes]
+    if (
+        width > 1
+        and not any(p.heads for p in findings)
+        and not any(has_length(s, width) for s in shapes)
+    ):
+        yield (
+            f"strategy.sequence={width} has nothing to split, so devices repeat each other's work: "
+            f"no module returns an array with the axes (batch, length, ...) and a length of at "
+            f"least {width}. Set strategy.sequence=1."
+        )
+    if config.remat_policy and not config.remat:
+        yield "remat_policy has no effect until remat names a block."
+    narrow, total = jaxprs.matmul_flops(jaxpr, narrow_only=True), jaxprs.matmul_flops(jaxpr)
+    if config.precision == "bfloat16" and narrow < total / 2:
+        fix = "Cast the operands of your own matmuls with .astype(jnp.bfloat16)."
+        if first.wide_layers:
+            fix = f"These layers name a dtype: {some_of(first.wide_layers)}. Leave it as None."
+        yield f"precision='bfloat16' reaches only {narrow / total:.0%} of the arithmetic. {fix}"
+    if first.dropouts and not any(first.dropouts):
+        yield (
+            "The Linen module keeps all of its dropout off in training. If a field such as "
+            "deterministic=True does that, make the module with deterministic=False: meshfit turns "
+            "dropout off for evaluation."
+        )
+
+
+def choose_steps_per_call(
+    facts: Survey,
+    config: ConfigDict,
+    source: Source,
+    example: Any,
+    platform: str,
+    periods: Iterable[int | None] = (),
+) -> int:
+    """As many small steps as fit a short call. No timing enters, so every host agrees.
+
+    `periods` are the steps between the calls of each callback.
+    """
+    if source.is_stream or source.buckets:
+        return 1  # Whether there is a next batch, and its shape, are known only one at a time.
+    if config.steps_per_call:
+        return config.steps_per_call
+    if facts.trained_arrays > _MOST_ARRAYS_IN_A_LOOP:
+        return 1
+    form = form_for(platform)
+    count = min(
+        _MOST_STEPS_PER_CALL,
+        int(form.flops_per_call // max(facts.flops, 1)),
+        _DATA_PER_CALL // max(config.batch_size * trees.total_bytes(example), 1),
+    )
+    if not form.counts_steps:
+        # A call that a hook cuts short costs as much as a whole one, so let none be cut.
+        every = (config.log_every, config.eval_every, config.checkpoint.every, *periods)
+        period = math.gcd(*filter(None, every))
+        count = next((n for n in range(count, 1, -1) if period % n == 0), 1)
+    return count if count >= 4 else 1

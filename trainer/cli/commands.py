@@ -115,7 +115,7 @@ def export(arguments: Namespace) -> int:
 
 
 def launch(arguments: Namespace) -> int:
-    from meshfit.cluster.restarts import launch
+    from meshfit.cluster.launch import launch
 
     return launch(arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts)
 

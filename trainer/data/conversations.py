@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.data.sources import Source
+from meshfit.data.sources import Source, open_indexable
 from meshfit.data.turns import Messages, Template
-from meshfit.data.whole import open_whole
 from meshfit.errors import UsageError, suggest
 
 _FORM = "a list such as [{'role': 'user', 'content': ...}, {'role': 'assistant', 'content': ...}]"
@@ -32,7 +31,7 @@ def chat(source: Any, tokenizer: Any, *, field: str = "messages") -> Source:
             "chat needs to know where each token is in the text, which this tokenizer does not "
             "tell. Load one that has a tokenizer.json."
         )
-    conversations = Conversations(open_whole(source, "chat"), tokenizer, field)
+    conversations = Conversations(open_indexable(source, "chat"), tokenizer, field)
     conversations[0]  # Most mistakes are in every example.
     return Source(conversations)
 

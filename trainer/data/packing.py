@@ -15,8 +15,7 @@ from meshfit.configs import values
 from meshfit.console import notice
 from meshfit.data.conversations import Conversations
 from meshfit.data.fields import is_numeric
-from meshfit.data.sources import Source
-from meshfit.data.whole import open_whole
+from meshfit.data.sources import Source, open_indexable
 from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
@@ -44,7 +43,7 @@ def pack(
         length = values.whole(1, 2**24)(length)
     except ValueError as error:
         raise UsageError(f"pack: length={length!r} must be {error}.") from None
-    examples = _Examples(open_whole(source, "pack"))
+    examples = _Examples(open_indexable(source, "pack"))
     plan = _cached(examples, length, cache) if cache else _arrange(examples.lengths(), length)
     if len(long := np.flatnonzero(plan.lengths > length)):
         if not truncate:

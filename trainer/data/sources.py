@@ -108,6 +108,24 @@ def open_source(source: Any, split: str) -> Source:
     return dataclasses.replace(source, raw=raw)
 
 
+def open_indexable(source: Any, caller: str) -> Source:
+    if isinstance(source, dict) and any(hasattr(x, "column_names") for x in source.values()):
+        raise UsageError(
+            f"{caller} got the splits {list(source)}. Give it one, as in dataset['train']."
+        )
+    opened = open_source(source, UNNAMED)
+    if opened.is_stream:
+        raise UsageError(
+            f"{caller} needs a source with a length, such as a list or a datasets table that is "
+            "not streamed."
+        )
+    if opened.mixture:
+        raise UsageError(f"A mixture is endless: give {caller} each part, and mix the results.")
+    if opened.buckets:
+        raise UsageError(f"Padding comes last: do not give {caller} the result of pad_to_buckets.")
+    return opened
+
+
 def _is_batched(raw: Any) -> bool:
     """A PyTorch DataLoader, whose batches would otherwise pass for examples."""
     return hasattr(raw, "batch_sampler") and hasattr(raw, "dataset")

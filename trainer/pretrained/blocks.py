@@ -1,6 +1,7 @@
 """One layer of the decoder. Attributes are named as in the published weights."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,39 @@ from flax.nnx.nn import dtypes
 from meshfit import trees
 from meshfit.layers import attention
 from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.cache import Cache
 
 # A pair of these needs one sum across the tensor group.
 COLUMNS, ROWS = ("fsdp", "tensor"), ("tensor", None)
+
+
+class Cache(NamedTuple):
+    """Prompts are padded on the left, so that all rows write to the same slot."""
+
+    keys: jax.Array  # With the axes (layer, row, key head, slot, depth).
+    values: jax.Array
+    first: jax.Array  # Each row's first slot that is not padding.
+    slot: jax.Array  # Where the next token goes.
+
+    def attend(
+        self, q: Any, k: Any, v: Any, windows: Sequence[int | None], layer: jax.Array
+    ) -> tuple[jax.Array, "Cache"]:
+        """Takes in the keys and values of some new tokens, and attends from their queries."""
+        keys, values = (
+            jax.lax.dynamic_update_slice(
+                held, new.swapaxes(1, 2)[None].astype(held.dtype), (layer, 0, 0, self.slot, 0)
+            )
+            for held, new in ((self.keys, k), (self.values, v))
+        )
+        (rows, count, _, depth), slots = q.shape, jnp.arange(keys.shape[3])
+        window = jnp.array([min(w or len(slots), len(slots)) for w in windows])[layer]
+        behind = self.slot + jnp.arange(count)[:, None] - slots
+        seen = (behind >= 0) & (behind < window) & (slots >= self.first[:, None, None])
+        grouped = q.reshape(rows, count, k.shape[2], -1, depth)
+        scores = jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys[layer]) * depth**-0.5
+        # Finite, since a padding query sees nothing.
+        weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores, -1e30))
+        mixed = jnp.einsum("rhgqk,rhkd->rqhgd", weights, values[layer])
+        return mixed.reshape(q.shape), self._replace(keys=keys, values=values)
 
 
 class Flow(NamedTuple):

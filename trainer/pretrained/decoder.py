@@ -12,7 +12,7 @@ from meshfit.errors import UsageError
 from meshfit.layers import Stack, cross_entropy
 from meshfit.pretrained import blocks, generating
 from meshfit.pretrained.architecture import Architecture, end_tokens, read_json
-from meshfit.pretrained.cache import Cache
+from meshfit.pretrained.blocks import Cache
 from meshfit.weights.hub import Origin
 
 GENERATION_CONFIG = "generation_config.json"

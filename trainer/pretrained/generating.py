@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshfit.configs import values
 from meshfit.errors import UsageError
-from meshfit.pretrained.cache import Cache
+from meshfit.pretrained.blocks import Cache
 
 # Prompts are read this many tokens at a time.
 _CHUNK = 32

@@ -1,22 +1,29 @@
 """One self-contained HTML page about one or more runs."""
 
+import io
 import json
 import os
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import stored
 from meshfit.errors import UsageError
-from meshfit.reporting import charts
 from meshfit.units import format_bytes
 
 _SPEED = ("examples_per_second", "data_wait", "mfu")
 _NOT_CURVES = ("step", "split", "examples", "straggler")
+_MOST_POINTS = 1000
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>meshfit report</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -39,6 +46,41 @@ class _Markup(str):
     """Text that is HTML already. Everything else is escaped on its way into the page."""
 
 
+class _Curve(NamedTuple):
+    steps: Sequence[int]
+    values: Sequence[float]
+    colour: str
+    resumes: Sequence[int]
+
+
+def _draw_svg(curves: Sequence[_Curve], is_share: bool, from_zero: bool) -> str:
+    with matplotlib.rc_context({"svg.fonttype": "none", "font.size": 9}):
+        figure = Figure(figsize=(4.2, 2.3))
+        figure.subplots_adjust(left=0.15, right=0.97, bottom=0.18, top=0.93)
+        axes = figure.subplots()
+        for curve in curves:
+            points = np.array([curve.steps, curve.values], float).T
+            if len(points) > _MOST_POINTS:
+                points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
+            marker = "o" if len(points) < 25 else None
+            axes.plot(*points.T, color=curve.colour, linewidth=1.4, marker=marker, markersize=3)
+            for step in curve.resumes:
+                axes.axvline(step, color=curve.colour, linestyle=":", linewidth=1)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        if is_share:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if from_zero:
+            axes.set_ylim(0, max(axes.get_ylim()[1] * 1.05, 0.01))
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        out = io.StringIO()
+        figure.savefig(
+            out, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+    return out.getvalue()[out.getvalue().index("<svg") :]
+
+
 class _Run:
     def __init__(self, folder: Workdir, name: str, index: int) -> None:
         self.config = stored.flat_values(folder.read_config())
@@ -46,14 +88,14 @@ class _Run:
         self.starts = read_lines(folder.starts)
         self.last = self.starts[-1] if self.starts else {}
         self.best = steps.read_best(folder.checkpoints)
-        self.colour = charts.colour(index)
+        self.colour = _COLOURS[index % len(_COLOURS)]
         self.label = _Markup(f'<i style="background:{self.colour}"></i>{escape(name)}')
 
-    def curve(self, split: str, name: str) -> charts.Curve:
+    def curve(self, split: str, name: str) -> _Curve:
         lines = [x for x in self.lines if x.get("split") == split and name in x]
         values = [x[name] if isinstance(x[name], int | float) else float("nan") for x in lines]
         resumes = [start["step"] for start in self.starts if start["step"]]
-        return charts.Curve([x["step"] for x in lines], values, self.colour, resumes)
+        return _Curve([x["step"] for x in lines], values, self.colour, resumes)
 
 
 def write_report(workdirs: Sequence[str], out: Path) -> None:
@@ -112,7 +154,7 @@ def _logged(runs: Sequence[_Run], kinds: Any) -> list[tuple[str, str]]:
 def _curves(runs: Sequence[_Run]) -> str:
     def figure(split: str, name: str) -> str:
         curves = [curve for run in runs if (curve := run.curve(split, name)).steps]
-        svg = charts.draw(curves, is_share=name in _SPEED[1:], from_zero=name in _SPEED)
+        svg = _draw_svg(curves, is_share=name in _SPEED[1:], from_zero=name in _SPEED)
         return f"<figure><figcaption>{escape(f'{split}/{name}')}</figcaption>{svg}</figure>"
 
     keys = sorted(_logged(runs, int | float), key=lambda k: k[1] in ("grad_norm", "learning_rate"))

@@ -8,15 +8,13 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.defaults import default_config
 from meshfit.configs.keys import KEYS
+from meshfit.configs.values import read_argument
 from meshfit.errors import UsageError
 
 
-def read_key(name: str, value: Any) -> Any:
+def read_key(name: str, value: object) -> Any:
     """The value of one of meshfit's keys, in its standard form."""
-    try:
-        return KEYS[name].read(value)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{name}={value!r} is not valid: it must be {error}.") from None
+    return read_argument(name, value, KEYS[name].read)
 
 
 def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:

@@ -1,14 +1,19 @@
-"""Readers for config values. Each returns the value in its one standard form, or raises
-`ValueError` with what it expected."""
+"""Readers: functions that check a config value or an argument, and return it in a standard form.
+
+A reader raises `ValueError` with what it expected. `read_argument` makes that a `UsageError`.
+"""
 
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-Reader = Callable[[Any], Any]
+from meshfit.errors import UsageError
+
+T = TypeVar("T")
+Reader = Callable[[Any], T]
 
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
@@ -17,12 +22,20 @@ _UNITS = {"b": 1} | {
 }
 
 
+def read_argument(name: str, value: object, reader: Reader[T]) -> T:
+    """Returns `reader(value)`, or raises a `UsageError` about `name`, such as "pack: length"."""
+    try:
+        return reader(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{name}={value!r:.200} must be {error}.") from None
+
+
 def _is_number(value: Any) -> bool:
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return is_real and -math.inf < value < math.inf and abs(int(value)) < 2**1023
 
 
-def whole(least: int, most: float = math.inf) -> Reader:
+def whole(least: int, most: float = math.inf) -> Reader[int]:
     def read(value: Any) -> int:
         if not (_is_number(value) and value == int(value) and least <= value <= most):
             limit = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -32,7 +45,7 @@ def whole(least: int, most: float = math.inf) -> Reader:
     return read
 
 
-def number(*, zero: bool = False, below: float = math.inf) -> Reader:
+def number(*, zero: bool = False, below: float = math.inf) -> Reader[float]:
     def read(value: Any) -> float:
         if not (_is_number(value) and 0 <= value < below and (zero or value > 0)):
             lower = "of at least 0" if zero else "above 0"
@@ -43,8 +56,8 @@ def number(*, zero: bool = False, below: float = math.inf) -> Reader:
     return read
 
 
-def optional(reader: Reader) -> Reader:
-    def read(value: Any) -> Any:
+def optional(reader: Reader[T]) -> Reader[T | None]:
+    def read(value: object) -> T | None:
         try:
             return None if value is None else reader(value)
         except ValueError as error:
@@ -53,7 +66,7 @@ def optional(reader: Reader) -> Reader:
     return read
 
 
-def one_of(*options: str) -> Reader:
+def one_of(*options: str) -> Reader[str]:
     def read(value: Any) -> str:
         if value not in options:
             raise ValueError("one of " + ", ".join(map(repr, options)))
@@ -62,10 +75,10 @@ def one_of(*options: str) -> Reader:
     return read
 
 
-def several(reader: Reader) -> Reader:
-    """A tuple; one bare item counts as a tuple of one, and None as an empty one."""
+def several(reader: Reader[T]) -> Reader[tuple[T, ...]]:
+    """A reader of tuples. One bare item counts as a tuple of one, and None as an empty one."""
 
-    def read(value: Any) -> tuple[Any, ...]:
+    def read(value: object) -> tuple[T, ...]:
         if value is None:
             return ()
         items = value if isinstance(value, tuple | list | range) else (value,)
@@ -77,32 +90,32 @@ def several(reader: Reader) -> Reader:
     return read
 
 
-def flag(value: Any) -> bool:
+def flag(value: object) -> bool:
     if value not in (True, False):
         raise ValueError("True or False")
     return bool(value)
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("a non-empty string")
     return value
 
 
-def path(value: Any) -> str:
+def path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a path")
     return os.fspath(value)
 
 
-def class_or_name(value: Any) -> type | str:
+def class_or_name(value: object) -> type | str:
     if not (isinstance(value, type | str) and value):
         raise ValueError("a class or its name")
     return value
 
 
 def size(value: Any) -> int:
-    """A number of bytes. GB is 10^9 and GiB is 2^30; a bare G is GiB, as in Slurm."""
+    """Reads a number of bytes. GB is 10^9 and GiB is 2^30; a bare G is GiB, as in Slurm."""
     if isinstance(value, str):
         match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*(?:e\d+)?)\s*([a-z]*)\s*", value.lower())
         if match and (match[2] or "b") in _UNITS:
@@ -113,14 +126,15 @@ def size(value: Any) -> int:
     return int(value)
 
 
-def groups(value: Any) -> tuple[tuple[str, dict[str, Any]], ...]:
-    readers = {
+def groups(value: object) -> tuple[tuple[str, dict[str, Any]], ...]:
+    """Reads `optimizer.groups`: (path pattern, options) pairs."""
+    readers: dict[str, Reader[float]] = {
         "learning_rate_scale": number(zero=True),
         "weight_decay": number(zero=True),
         "start": whole(0, 2**31 - 1),
     }
 
-    def option(name: str, given: Any) -> Any:
+    def option(name: str, given: object) -> float:
         if name not in readers:
             raise ValueError(f"with options from {', '.join(readers)}, not {name!r}")
         try:
@@ -128,7 +142,7 @@ def groups(value: Any) -> tuple[tuple[str, dict[str, Any]], ...]:
         except ValueError as error:
             raise ValueError(f"with {name} {error}") from None
 
-    def group(item: Any) -> tuple[str, dict[str, Any]]:
+    def group(item: object) -> tuple[str, dict[str, Any]]:
         match item:
             case [str(pattern), options] if pattern and hasattr(options, "items"):
                 return pattern, {name: option(name, given) for name, given in options.items()}
@@ -137,7 +151,9 @@ def groups(value: Any) -> tuple[tuple[str, dict[str, Any]], ...]:
     return several(group)(value)
 
 
-def rules(value: Any) -> tuple[tuple[str, Any], ...]:
+def rules(value: object) -> tuple[tuple[str, Any], ...]:
+    """Reads `strategy.rules`: (path pattern, mesh axes) pairs."""
+
     def rule(item: Any) -> tuple[str, Any]:
         match item:
             case [str(pattern), str(axis)]:

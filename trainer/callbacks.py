@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from meshfit.configs.values import read_argument, whole
 from meshfit.console import say
-from meshfit.errors import UsageError
 from meshfit.loop.best import Best
 from meshfit.loop.run import Callback, Run
 
@@ -19,9 +19,8 @@ class EarlyStopping(Callback):
     """
 
     def __init__(self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
-        if patience < 1:
-            raise UsageError(f"EarlyStopping: patience={patience} must be at least 1.")
-        self._metric, self._patience, self._min_delta = metric, patience, min_delta
+        self._patience = read_argument("EarlyStopping: patience", patience, whole(1))
+        self._metric, self._min_delta = metric, min_delta
         self._state: dict[str, Any] = {}
 
     def on_start(self, run: Run) -> None:
@@ -63,10 +62,8 @@ class Sample(Callback):
     """
 
     def __init__(self, function: Callable[[Any], Mapping[str, Any]], every: int) -> None:
-        if every < 1:
-            raise UsageError(f"Sample: every={every} must be at least 1.")
         self._function = function
-        self.every = every
+        self.every = read_argument("Sample: every", every, whole(1))
 
     def next_step(self, run: Run) -> int | None:
         return min(super().next_step(run) or run.steps, run.steps)

@@ -32,6 +32,11 @@ def notice(text: str) -> None:
     _write(text, sys.stderr)
 
 
+def alert(text: str) -> None:
+    """Prints "meshfit: text" on standard error at once, whichever host this is."""
+    print(f"meshfit: {text}", file=sys.stderr, flush=True)
+
+
 def _write(text: str, stream: TextIO) -> None:
     if _leads is None or _leads():
         encoding = getattr(stream, "encoding", None) or "utf-8"

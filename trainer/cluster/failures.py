@@ -11,6 +11,7 @@ import jax
 
 from meshfit.cluster import hosts
 from meshfit.cluster.heartbeat import Heartbeat
+from meshfit.console import alert
 from meshfit.errors import RunError, some_of
 
 _LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
@@ -74,7 +75,7 @@ def failing_together() -> Iterator[Heartbeat | None]:
 
 
 def _leave_for(failure: str) -> NoReturn:
-    print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
+    alert(f"error: {failure}")
     leave(1)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 
 from meshfit.cluster import activity, hosts
+from meshfit.console import alert
 
 _OWN_ERROR_SECONDS = 2  # A host about to meet the same error has this long to raise it itself.
 _SILENT_SECONDS = 12
@@ -64,9 +64,7 @@ class Heartbeat(threading.Thread):
             silence = silence + 1 if heard == last else 0
             # Only a word of warning: it may just be busy. JAX's heartbeat is the one that decides.
             if silence == _SILENT_SECONDS:
-                print(
-                    f"meshfit: warning: Host {neighbour} has been silent for {silence} s. If it "
-                    "has died, JAX will now end this host; the same command then resumes.",
-                    file=sys.stderr,
-                    flush=True,
+                alert(
+                    f"warning: Host {neighbour} has been silent for {silence} s. If it has died, "
+                    "JAX will now end this host; the same command then resumes."
                 )

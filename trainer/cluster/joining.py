@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import threading
 import warnings
 
@@ -54,12 +53,10 @@ def initialize(
 
 def _connect(job: jobs.Job, timeout: float) -> bool:
     def give_up() -> None:
-        print(
-            f"meshfit: error: Expected {job.processes or 'more'} processes from {job.launcher}, "
+        console.alert(
+            f"error: Expected {job.processes or 'more'} processes from {job.launcher}, "
             f"but fewer arrived at {job.coordinator or 'the coordinator'} in {timeout:g} s. Check "
-            "that all were started, with ids of their own, and can reach it.",
-            file=sys.stderr,
-            flush=True,
+            "that all were started, with ids of their own, and can reach it."
         )
         os._exit(2)
 

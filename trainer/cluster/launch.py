@@ -17,6 +17,7 @@ from typing import IO
 
 from meshfit.cluster import attempts, gpus, jobs
 from meshfit.cluster.attempts import News
+from meshfit.console import alert
 from meshfit.errors import UsageError
 
 # After one process fails: how long the others have to end by themselves, then after SIGTERM.
@@ -38,14 +39,10 @@ def launch(command: Sequence[str], processes: int, cpu_devices: int | None, rest
             break
         fruitless = 0 if News.SAVED in news else fruitless + 1
         if reason := _reason_to_stop(status, news, fruitless, attempt == restarts):
-            print(f"meshfit: Not starting again: {reason}.", file=sys.stderr, flush=True)
+            alert(f"Not starting again: {reason}.")
             break
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if fruitless else 1
-        print(
-            f"meshfit: Starting again in {pause:g} s (restart {attempt + 1} of {restarts}).",
-            file=sys.stderr,
-            flush=True,
-        )
+        alert(f"Starting again in {pause:g} s (restart {attempt + 1} of {restarts}).")
         until = time.monotonic() + pause
         while time.monotonic() < until and not launcher.signal:
             time.sleep(0.05)
@@ -86,10 +83,7 @@ def environments(
         for own, indices in zip(result, gpus.assign_gpus([visible] * processes), strict=True):
             own["CUDA_VISIBLE_DEVICES"] = ",".join(entries[i].strip() for i in indices)
         if spare := len(visible) % processes:
-            print(
-                f"meshfit: warning: {spare} of {len(visible)} GPUs are left unused.",
-                file=sys.stderr,
-            )
+            alert(f"warning: {spare} of {len(visible)} GPUs are left unused.")
     return result
 
 
@@ -184,7 +178,7 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
             index, code = next((i, code) for i, code in enumerate(codes) if code)
             status, failed_at = (code if code > 0 else 128 - code), time.monotonic()
             how = f"exited with status {code}" if code > 0 else f"was ended by signal {-code}"
-            print(f"meshfit: process {index} {how}.", file=sys.stderr, flush=True)
+            alert(f"process {index} {how}.")
         waited = time.monotonic() - failed_at if status else 0.0
         if None not in codes or waited > 2 * _GRACE_SECONDS:
             return status

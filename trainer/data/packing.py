@@ -39,10 +39,7 @@ def pack(
     examples from 1, and `positions` within each. All fields are 0 on the padding. Every example is
     read once now, for its length, unless the folder `cache` has that from the same conversations.
     """
-    try:
-        length = values.whole(1, 2**24)(length)
-    except ValueError as error:
-        raise UsageError(f"pack: length={length!r} must be {error}.") from None
+    length = values.read_argument("pack: length", length, values.whole(1, 2**24))
     examples = _Examples(open_indexable(source, "pack"))
     plan = _cached(examples, length, cache) if cache else _arrange(examples.lengths(), length)
     if len(long := np.flatnonzero(plan.lengths > length)):

@@ -31,8 +31,8 @@ def take(source: Any, which: Any) -> Source:
     """The first `which` examples, or those at an array of indices. Nothing is copied."""
     source = open_source(source, UNNAMED)
     raw, is_count = source.raw, isinstance(which, numbers.Integral) and not isinstance(which, bool)
-    if is_count and which < 1:
-        raise UsageError(f"take: which={which} must be at least 1.")
+    if is_count:
+        which = values.read_argument("take: which", which, values.whole(1))
     if isinstance(raw, Stream | Mixture) and not is_count:
         raise UsageError("take: a stream or a mixture has no indices. Give a number of examples.")
     if isinstance(raw, Stream):
@@ -86,10 +86,8 @@ def mix(parts: Mapping[str, tuple[Any, float]]) -> Source:
     for name, part in parts.items():
         if not (isinstance(name, str) and isinstance(part, tuple | list) and len(part) == 2):
             raise UsageError(f"mix: {name!r} must be a name for a (source, share) pair, {usage}.")
-        try:
-            shares[name] = values.number(zero=True)(part[1])
-        except ValueError as error:
-            raise UsageError(f"mix: the share of {name!r} must be {error}, {usage}.") from None
+        what = f"mix: the share of {name!r}"
+        shares[name] = values.read_argument(what, part[1], values.number(zero=True))
         source = sources[name] = open_source(part[0], name)
         if isinstance(source.raw, Stream | Mixture):
             raise UsageError(

@@ -161,10 +161,8 @@ def pad_to_buckets(
     a `<field>_mask`, false on the padding. `value` may be a dict by field, with 0 for the rest.
     The step compiles once for each length that is used.
     """
-    try:
-        sizes = tuple(sorted(values.several(values.whole(1))(lengths)))
-    except ValueError:
-        sizes = ()
+    read = values.several(values.whole(1))
+    sizes = tuple(sorted(values.read_argument("pad_to_buckets: lengths", lengths, read)))
     if not sizes:
         raise UsageError(f"pad_to_buckets: lengths={lengths!r} must be like (64, 128, 256).")
     names = (fields,) if isinstance(fields, str) else tuple(fields or ()) or None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 
 File = str | os.PathLike[str]
@@ -30,10 +31,9 @@ def from_tokens(files: File | Sequence[File], length: int, *, dtype: Any = None)
     A file is a 1-D `.npy`, one with llm.c's header, or raw tokens of `dtype`. Windows do not
     overlap or cross files, and a file's last few tokens are left out if they do not fill one.
     """
-    if not isinstance(length, int | np.integer) or length < 1:
-        raise UsageError(f"from_tokens: length={length!r} must be a whole number of at least 1.")
+    length = read_argument("from_tokens: length", length, whole(1))
     names = [files] if isinstance(files, str | os.PathLike) else files
-    return Windows([Path(name).expanduser() for name in names], int(length), dtype)
+    return Windows([Path(name).expanduser() for name in names], length, dtype)
 
 
 class Windows:

@@ -8,8 +8,7 @@ from typing import Any
 from meshfit import trees
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
-from meshfit.export import folders, stablehlo
-from meshfit.export import writing as writing
+from meshfit.export import folders, stablehlo, writing
 from meshfit.export.pieces import Pieces
 from meshfit.model.state import State
 from meshfit.pretrained.adapting import scale_of

@@ -1,8 +1,6 @@
 """Writes outputs as a Parquet table, a few batches at a time."""
 
 import contextlib
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 
 from meshfit import trees
 from meshfit.errors import UsageError
-from meshfit.store import absolute, store_of
+from meshfit.export.writing import replace_file
 
 _BYTES_IN_A_GROUP = 16 * 2**20
 
@@ -20,24 +18,16 @@ def write_parquet(batches: Iterable[Any], out: str) -> int:
     """Returns the number of rows. `out` is replaced only once all of them are written."""
     import pyarrow.parquet as pq
 
-    path, store, rows = absolute(out), store_of(out), 0
-    if store.names(path):
-        raise UsageError(f"--out {out} is a folder. Name a file.")
-    try:
-        store.make_folder(path.parent)
-        beside = store.local_path(path.parent)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as folder:
-            with contextlib.ExitStack() as stack:
-                partial, writer = Path(folder, path.name), None
-                for table in _groups(batches):
-                    writer = writer or stack.enter_context(pq.ParquetWriter(partial, table.schema))
-                    writer.write_table(table)
-                    rows += len(table)
-            store.upload(partial, path)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        raise UsageError(f"--out {out} cannot be written: {cause}.") from None
-    return rows
+    def write(file: Path) -> int:
+        writer, rows = None, 0
+        with contextlib.ExitStack() as stack:
+            for table in _groups(batches):
+                writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+                writer.write_table(table)
+                rows += len(table)
+        return rows
+
+    return replace_file(out, write)
 
 
 def _groups(batches: Iterable[Any]) -> Iterator[Any]:

@@ -18,7 +18,6 @@ from meshfit.model.lora import DOWN, UP
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
 from meshfit.trees import path_of
-from meshfit.weights.lazy import shape_of
 from meshfit.weights.names import Name
 
 
@@ -109,7 +108,7 @@ class Pieces:
                 f"weight_names transposes {path} {shape}, and only the starting weights can say "
                 "how its axes merge into two. Set init_from to them."
             )
-        return shape_of(original)
+        return tuple(np.shape(original))
 
     @functools.cached_property
     def _given(self) -> Mapping[str, Any]:

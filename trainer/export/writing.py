@@ -10,11 +10,12 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import safetensors.numpy
+from etils import epath
 from jax.sharding import NamedSharding
 
 from meshfit.cluster import hosts
@@ -23,6 +24,7 @@ from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
 from meshfit.weights.tensor_files import INDEX, SINGLE
 
+T = TypeVar("T")
 SHARD_BYTES = 2 * 2**30
 # Lists a folder's files, which are all that a later export replaces.
 MANIFEST = "meshfit_export.json"
@@ -70,30 +72,39 @@ def save_arrays(arrays: dict[str, np.ndarray], file: Path, **metadata: str) -> N
     file.chmod(mode)  # safetensors leaves a file that only its owner can read.
 
 
-def _on_lead(out: object, function: Callable[[], Any]) -> None:
+@contextlib.contextmanager
+def _write_errors_explained(out: epath.PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"--out {out} cannot be written: {error}") from None
+
+
+def _on_lead(out: epath.PathLike, function: Callable[[], object]) -> None:
     def explained() -> None:
-        try:
+        with _write_errors_explained(out):
             function()
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UsageError(f"--out {out} cannot be written: {error}") from None
 
     hosts.from_lead(explained)
 
 
-def write_file(out: str, write: Callable[[Path], Any]) -> None:
-    """`write` is given a local file, which then takes the place of `out`."""
-
-    def replace() -> None:
+def replace_file(out: str, write: Callable[[Path], T]) -> T:
+    """Has `write` fill a temporary local file, which replaces `out` only if it succeeds."""
+    with _write_errors_explained(out):
         file, store = absolute(out), store_of(out)
         if store.names(file) or os.path.isdir(file):
             raise UsageError(f"--out {out} is a folder. Name a file.")
         store.make_folder(file.parent)
         beside = store.local_path(file.parent)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as folder:
-            write(partial := Path(folder, file.name))
+            result = write(partial := Path(folder, file.name))
             store.upload(partial, file)
+    return result
 
-    _on_lead(out, replace)
+
+def write_file(out: str, write: Callable[[Path], object]) -> None:
+    """Runs `replace_file` on the lead host. Its failure is raised on every host."""
+    _on_lead(out, lambda: replace_file(out, write))
 
 
 class Draft:

@@ -1,7 +1,7 @@
 """What a `config.json` from `transformers` says about a decoder, or why it cannot be followed."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,22 +84,18 @@ class _Fields:
     def __init__(self, given: Mapping[str, Any], owner: str, prefix: str = "") -> None:
         self.given, self.owner, self._prefix = given, owner, prefix
 
-    def read(self, name: str, reader: Callable[[Any], Any], default: Any = ...) -> Any:
+    def read(self, name: str, reader: values.Reader, default: Any = ...) -> Any:
         if (value := self.given.get(name)) is None and default is not ...:
             return default
-        try:
-            return reader(value)
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{self._state(name)}, which must be {error}.") from None
+        where = f"In the config of {self.owner}, {self._prefix}{name}"
+        return values.read_argument(where, value, reader)
 
     def refusal(self, name: str, but: str = "") -> UsageError:
         return UsageError(
-            f"{self._state(name)}, which from_hub does not implement{but}. Choose another model, "
-            "or write your own, and load these weights with init_from and weight_names."
+            f"The config of {self.owner} has {self._prefix}{name}={self.given.get(name)!r:.200}, "
+            f"which from_hub does not implement{but}. Choose another model, or write your own, and "
+            "load these weights with init_from and weight_names."
         )
-
-    def _state(self, name: str) -> str:
-        return f"The config of {self.owner} has {self._prefix}{name}={self.given.get(name)!r:.200}"
 
 
 def architecture_of(config: Mapping[str, Any], owner: str) -> Architecture:

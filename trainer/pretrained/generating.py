@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshfit.configs import values
+from meshfit.configs.values import read_argument
 from meshfit.errors import UsageError
 from meshfit.pretrained.blocks import Cache
 
@@ -44,10 +45,10 @@ def generate(
 ) -> list[list[int]]:
     """`advance(model, tokens, cache)` gives the last token's features, and the new cache."""
     vocabulary = model.embed_tokens.embedding.shape[0]
-    count = _read("max_new_tokens", count, values.whole(0, MOST_TOKENS))
-    temperature = _read("temperature", temperature, values.number(zero=True))
-    seed = _read("seed", seed, values.whole(0, 2**32 - 1))
-    stop = _read("stop", stop, values.several(values.whole(0, vocabulary - 1)))
+    count = read_argument("generate: max_new_tokens", count, values.whole(0, MOST_TOKENS))
+    temperature = read_argument("generate: temperature", temperature, values.number(zero=True))
+    seed = read_argument("generate: seed", seed, values.whole(0, 2**32 - 1))
+    stop = read_argument("generate: stop", stop, values.several(values.whole(0, vocabulary - 1)))
     graph, state = nnx.split(model)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(state)):
         raise UsageError(
@@ -72,13 +73,6 @@ def generate(
     request = _Request(tokens, first, *ends, stops, np.float32(temperature), np.uint32(seed))
     new = np.asarray(_complete(graph, advance, mesh, state, request))[:, start : start + count]
     return [row[row >= 0].tolist() for row in new[: len(given)]]
-
-
-def _read(name: str, value: Any, reader: values.Reader) -> Any:
-    try:
-        return reader(value)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"generate: {name}={value!r} must be {error}.") from None
 
 
 def _checked(prompt: Any, index: int, vocabulary: int) -> np.ndarray:

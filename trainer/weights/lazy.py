@@ -28,14 +28,10 @@ class Lazy:
         return Lazy(shape, lambda index: self.read(_per_axis(index, shape)[::-1]).T)
 
 
-def shape_of(array: Any) -> tuple[int, ...]:
-    return tuple(array.get_shape() if hasattr(array, "get_shape") else np.shape(array))
-
-
 def lazy(array: Any) -> Lazy:
     """For anything that has a shape and can be sliced."""
     sliceable = np.asarray(array) if isinstance(array, list) else array
-    return Lazy(shape_of(array), lambda index: np.asarray(sliceable[index]))
+    return Lazy(tuple(np.shape(array)), lambda index: np.asarray(sliceable[index]))
 
 
 def stacked(layers: Sequence[Lazy]) -> Lazy:

@@ -13,7 +13,7 @@ from meshfit.checkpoints.checksums import checksums
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.model.lora import DOWN, UP
-from meshfit.weights.lazy import Lazy, shape_of
+from meshfit.weights.lazy import Lazy
 
 
 def flattened(weights: Any) -> dict[str, Any]:
@@ -41,9 +41,9 @@ def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[s
             f"({some_of(wanted, 4)}). Rename them in weight_names or make_weights."
         )
     if mismatched := [
-        f"{name} is {shape_of(array)} but the model has {wanted[name].shape}"
+        f"{name} is {tuple(np.shape(array))} but the model has {wanted[name].shape}"
         for name, array in found.items()
-        if shape_of(array) != wanted[name].shape
+        if tuple(np.shape(array)) != wanted[name].shape
     ]:
         raise UsageError(
             f"Starting weights of the wrong shape: {some_of(mismatched)}. Transpose them in "

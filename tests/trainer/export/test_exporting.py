@@ -17,7 +17,7 @@ from support import MLP, PROGRAM, assert_close, assert_same, mlp, regression, ru
 
 import meshfit
 from meshfit.cli.main import main
-from meshfit.export import writing as writing
+from meshfit.export import writing
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def from_hub(folder, **options):
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "runs no repository's code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
-        ({"hidden_size": "wide"}, "hidden_size='wide', which must be"),
+        ({"hidden_size": "wide"}, "hidden_size='wide' must be a whole number"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000"),
         ({"notes": json.loads("[" * 70 + "]" * 70)}, "over the limit of 64 levels"),
         ({"notes": " " * 2**24}, "over the limit of 16 MiB"),

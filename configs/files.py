@@ -82,9 +82,7 @@ def _import_file(file: Path) -> ModuleType:
     except SyntaxError as error:
         if error.filename not in (None, str(file)):
             raise
-        if file.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
-            raise UsageError(
-                f"{file} is UTF-16, which Python cannot run. Save it as UTF-8."
-            ) from None
+        if not error.lineno:  # Python could not read the file at all.
+            raise UsageError(f"{file}: {error.msg}. Save it as UTF-8, not UTF-16.") from None
         raise UsageError(f"{file}, line {error.lineno}: {error.msg}.") from None
     return module

@@ -40,8 +40,7 @@ def alert(text: str) -> None:
 def _write(text: str, stream: TextIO) -> None:
     if _leads is None or _leads():
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        if not encoding.lower().startswith("utf"):
-            text = text.replace("×", "x").encode(encoding, "replace").decode(encoding)
+        text = text.encode(encoding, "replace").decode(encoding)
         # A closed pipe, as after `| head`, is no reason to lose a run.
         with contextlib.suppress(BrokenPipeError):
             Bar.write(text, file=stream, nolock=True)

@@ -1,8 +1,12 @@
 import asyncio
 import gc
+import io
+import sys
 
 import pytest
+from support import PROGRAM
 
+from meshfit.cli.main import main
 from meshfit.console import is_closed_loop, quiet_abandoned_transfers
 
 
@@ -19,6 +23,15 @@ def test_only_orbax_tasks_fail_in_silence(file, shown, caplog):
     asyncio.run(abandon())
     gc.collect()
     assert ("no room" in caplog.text) == shown
+
+
+@pytest.mark.parametrize(("encoding", "times"), [("ascii", "?"), ("latin-1", "×")])
+@pytest.mark.parametrize("command", ["train", "plan"])
+def test_a_narrow_terminal_ends_no_command(command, encoding, times, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding))
+    with pytest.raises(SystemExit, match="^0$"):
+        main([command, "--config", str(PROGRAM), f"--config.workdir={tmp_path}/試し"])
+    assert f" {times} cpu" in terminal.buffer.getvalue().decode(encoding)
 
 
 def test_a_closed_loop_is_told_from_other_errors():

@@ -1,41 +1,40 @@
 """The JSON Lines files of a run, which a kill may tear and a user may edit."""
 
 import io
-import re
-from typing import Any
+from typing import BinaryIO, cast
 
 from etils import epath
 
 from meshfit.configs import limits
 from meshfit.errors import UsageError
 from meshfit.store import store_of
+from meshfit.trees import Json
 
 
-def encode(record: dict[str, Any]) -> bytes:
+def encode(record: Json) -> bytes:
     what = f"The log line of step {record['step']}"
     return limits.dump_json(record, limits.LINE_BYTES, what, "Log less in one call.")
 
 
-def add_lines(path: epath.Path, records: list[dict[str, Any]]) -> None:
+def add_lines(path: epath.Path, records: list[Json]) -> None:
     """For a file that is seldom added to. It is replaced, since a copy may share it by a link."""
     old = path.read_bytes() if path.exists() else b""
     gap = b"\n" if old[-1:] not in (b"", b"\n") else b""
     store_of(path).write_whole(path, b"".join([old, gap, *map(encode, records)]))
 
 
-def read_lines(path: epath.Path) -> list[dict[str, Any]]:
+def read_lines(path: epath.Path) -> list[Json]:
     """The records of a JSON Lines file. A line torn by a kill is passed over."""
     return parse_lines(path)[0]
 
 
-def parse_lines(path: epath.Path) -> tuple[list[dict[str, Any]], list[str]]:
-    """The records, and the other lines, apart from a last record that a kill cut short."""
-    records: list[dict[str, Any]] = []
+def parse_lines(path: epath.Path) -> tuple[list[Json], list[str]]:
+    """Returns a file's records and its other lines, less a last record that a kill cut short."""
+    records: list[Json] = []
     foreign: list[str] = []
     if not path.exists():
         return records, foreign
-    opened: Any = path.open("rb")
-    with io.TextIOWrapper(opened, "utf-8-sig", "replace") as file:
+    with io.TextIOWrapper(cast(BinaryIO, path.open("rb")), "utf-8-sig", "surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(limits.LINE_BYTES + 1), ""), 1):
             where = f"Line {number} of {path}"
             limits.require_size(len(line), limits.LINE_BYTES, where, "Remove it.")
@@ -44,16 +43,18 @@ def parse_lines(path: epath.Path) -> tuple[list[dict[str, Any]], list[str]]:
                 records.append(record)
             elif line.strip() and not is_torn:
                 foreign.append(line.rstrip("\n"))
-    if any(re.search("s\0+t\0+e\0+p", line) for line in foreign):
+    if foreign and not records:
         raise UsageError(
-            f"{path} has been saved as UTF-16 or UTF-32. Save it as UTF-8. It was not changed."
+            f"{path} has no line that meshfit can read: it begins {foreign[0][:20]!r}. Save it as "
+            "UTF-8, with one JSON object on each line, or move it away. It was not changed."
         )
     return records, foreign
 
 
-def _record(line: str, where: str) -> dict[str, Any] | None:
+def _record(line: str, where: str) -> Json | None:
     try:
-        record = limits.load_json(line.lstrip("\ufeff"), where)  # Joined files have several marks.
+        # Fails on bytes that were not UTF-8, and drops the byte-order mark of a joined file.
+        record = limits.load_json(line.encode().decode("utf-8-sig"), where)
     except UsageError:
         raise
     except ValueError:

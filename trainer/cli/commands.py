@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import meshfit
+from meshfit.console import say
 from meshfit.errors import UsageError
 
 if TYPE_CHECKING:
@@ -45,7 +46,6 @@ def train(arguments: Namespace) -> int:
 
 def evaluate(arguments: Namespace) -> int:
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.reporting.writers import strict
 
     for split in arguments.split or [name for name in trainer.data if name != "train"] or ["train"]:
@@ -58,7 +58,6 @@ def predict(arguments: Namespace) -> int:
     if not arguments.out.endswith(".parquet"):
         raise UsageError(f"--out {arguments.out} must end in .parquet, the format that it writes.")
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.trainer import write_predictions
 
     count = write_predictions(trainer, arguments.split, arguments.out)
@@ -72,7 +71,7 @@ def verify(arguments: Namespace) -> int:
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
     trainer = _make_trainer(arguments)
     result = meshfit.verify(trainer)
-    print(result)
+    say(str(result))
     return 0 if result.ok else 1
 
 
@@ -86,7 +85,7 @@ def plan(arguments: Namespace) -> int:
     trainer = _make_trainer(arguments)
     memory = arguments.memory and parse_value(arguments.memory)
     result = meshfit.plan(trainer, memory, arguments.topology)
-    print(json.dumps(result.to_json(), indent=2) if arguments.json else result)
+    say(json.dumps(result.to_json(), indent=2) if arguments.json else str(result))
     return 0
 
 
@@ -106,7 +105,6 @@ def export(arguments: Namespace) -> int:
     if arguments.only and kind == "stablehlo":
         raise UsageError("--only does not apply to stablehlo, which has what outputs() uses.")
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.export.exporting import Request
     from meshfit.trainer import export_model
 
@@ -125,5 +123,5 @@ def report(arguments: Namespace) -> int:
 
     out = Path(arguments.out).expanduser()
     write_report(arguments.workdirs, out)
-    print(f"Wrote {out}.")
+    say(f"Wrote {out}.")
     return 0

@@ -74,9 +74,21 @@ def test_a_log_in_a_wide_encoding_is_named_and_left_alone(name, encoding, tmp_pa
     mlp(workdir=tmp_path, steps=1).fit()
     content = (tmp_path / name).read_text().encode(encoding)
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(meshfit.UsageError, match=f"{name} has been saved as UTF-16.*UTF-8"):
+    with pytest.raises(meshfit.UsageError, match=f"{name} has no line that.*Save it as UTF-8"):
         mlp(workdir=tmp_path, steps=2).fit()
     assert (tmp_path / name).read_bytes() == content
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_resaved_log_is_read_and_a_line_that_is_not_utf8_is_kept(newline, tmp_path):
+    mlp(workdir=tmp_path, steps=2, log_every=1).fit()
+    log = tmp_path / "metrics.jsonl"
+    content = log.read_text().replace("\n", newline).encode("utf-8-sig")
+    log.write_bytes(content := content + '{"step": 2, "note": "café"}\r\n'.encode("latin-1"))
+    with pytest.warns(UserWarning, match="caf.*metrics-edited-1.jsonl"):
+        mlp(workdir=tmp_path, steps=3, log_every=1).fit()
+    assert [line["step"] for line in logged(tmp_path)] == [1, 2, 3]
+    assert (tmp_path / "metrics-edited-1.jsonl").read_bytes() == content
 
 
 @pytest.mark.parametrize("split", ["extra", "train"])

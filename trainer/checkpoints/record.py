@@ -16,6 +16,8 @@ from meshfit import trees
 from meshfit.configs import limits, stored
 from meshfit.errors import UsageError
 from meshfit.model.state import State
+from meshfit.store import store_of
+from meshfit.trees import Json
 
 FORMAT_VERSION = 1
 # The two Orbax items of a step.
@@ -92,6 +94,13 @@ def refuse_colliding_names(state: State) -> None:
                 f"The arrays at {other} and {keys} would have the same name in a checkpoint. "
                 "Rename one, with no dot or slash in its keys."
             )
+
+
+def tensorstore_spec(folder: epath.Path, name: str) -> Json:
+    """The TensorStore spec of a step's array, in Orbax's undocumented layout."""
+    base = store_of(folder).kvstore(folder / STATE)
+    kvstore = {"driver": "ocdbt", "base": base, "path": name.replace("/", ".")}
+    return {"driver": "zarr", "kvstore": kvstore}
 
 
 def _raw(key: Any) -> Any:

@@ -11,9 +11,9 @@ from etils import epath
 from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, read_record
 from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
+from meshfit.store.bucket import ORBAX_COMMITTED, ORBAX_METADATA
 
-_OURS = {STATE, RECORD, "_CHECKPOINT_METADATA", "commit_success.txt"}
-_LEFTOVER = re.compile(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+")
+_OURS = {STATE, RECORD, ORBAX_METADATA, ORBAX_COMMITTED}
 
 
 def _names(folder: epath.Path) -> set[str]:
@@ -42,12 +42,17 @@ def set_aside(root: epath.Path, step: int) -> str:
     return name
 
 
+def is_leftover(name: str) -> bool:
+    """Whether a folder's name is that of a save or a prune in progress."""
+    return bool(re.fullmatch(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+", name))
+
+
 def clear_leftovers(root: epath.Path) -> None:
     """Removes what a killed save or prune left. Call it only with the lock held."""
     unfinished = [
         str(step) for step in _numbered(root) if store_of(root).is_unfinished(root / str(step))
     ]
-    for name in [*filter(_LEFTOVER.fullmatch, _names(root)), *unfinished]:
+    for name in [*filter(is_leftover, _names(root)), *unfinished]:
         store_of(root).remove_folder(root / name)
 
 

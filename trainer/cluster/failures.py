@@ -63,15 +63,18 @@ def failing_together() -> Iterator[Heartbeat | None]:
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
             raise  # The hosts have agreed to stop.
-        # JAX raises a failed collective as one of these, but much else too.
-        is_jaxs = type(error) in (jax.errors.JaxRuntimeError, ValueError)
-        if is_jaxs and (cause := _cause_elsewhere(heartbeat, error)):
+        if _may_be_a_failed_collective(error) and (cause := _cause_elsewhere(heartbeat, error)):
             raise RunError(f"{cause} Run the same command again to resume.") from error
         heartbeat.write("failure", f"Host {jax.process_index()} failed: {error!s:.2000}")
         raise
     finally:
         heartbeat.done.set()
         heartbeat.join()
+
+
+def _may_be_a_failed_collective(error: BaseException) -> bool:
+    """JAX raises a failed collective as one of these types, but much else too."""
+    return type(error) in (jax.errors.JaxRuntimeError, ValueError)
 
 
 def _leave_for(failure: str) -> NoReturn:

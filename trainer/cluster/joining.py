@@ -71,15 +71,14 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
             job.coordinator,
             job.processes,
             job.process_id,
-            # Left to itself, JAX gives each process of a Slurm or MPI job a single GPU.
-            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else [],
+            local_device_ids=local_device_ids(),
             cluster_detection_method=job.detection,
             initialization_timeout=int(timeout) + 30,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             coordinator_bind_address=job.coordinator if on_loopback else None,
         )
     except RuntimeError as error:
-        if job.launcher == "Kubernetes" and "headless service" in str(error):
+        if job.launcher == "Kubernetes" and lacks_headless_service(error):
             raise UsageError(str(error)) from None  # JAX's message has the lines to add.
         if not _is_too_late(error):
             raise
@@ -92,6 +91,15 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
     finally:
         timer.cancel()
     return True
+
+
+def local_device_ids() -> list[int] | None:
+    """An empty list stops JAX from giving each process of a Slurm or MPI job a single GPU."""
+    return None if "JAX_LOCAL_DEVICE_IDS" in os.environ else []
+
+
+def lacks_headless_service(error: RuntimeError) -> bool:
+    return "headless service" in str(error)
 
 
 def _is_too_late(error: RuntimeError) -> bool:

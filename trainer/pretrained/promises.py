@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import JaxprEqn
 
 from meshfit.errors import UsageError
 from meshfit.pretrained.architecture import Architecture
@@ -41,28 +42,36 @@ def taken() -> Iterator[list[Promise]]:
         _made.reset(token)
 
 
-def are_taken() -> bool:
+def is_recording() -> bool:
     return _made.get() is not None
 
 
-def make(promise: Promise, like: Any) -> jax.Array:
+def placeholder(promise: Promise, like: Any) -> jax.Array:
     made = _made.get()
     assert made is not None
     made.append(promise)
     return checkpoint_name(jnp.zeros(like.shape, like.dtype), f"{_MARK}{len(made) - 1}")
 
 
+def placeholder_index(equation: JaxprEqn) -> int | None:
+    """Which placeholder an equation makes, if any. JAX does not document how a name is traced."""
+    name = equation.params["name"] if equation.primitive.name == "name" else ""
+    return int(name.removeprefix(_MARK)) if name.startswith(_MARK) else None
+
+
+def is_cast_or_copy(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("convert_element_type", "copy")
+
+
 def by_path(made: Sequence[Promise], traced: Any) -> dict[str, Promise]:
     """`traced` is the function that made them, and returned arrays by path."""
     jaxpr, held, unseen = traced.jaxpr.jaxpr, dict[int, Promise](), set(range(len(made)))
     for equation in jaxpr.eqns:
-        kind = equation.primitive.name
         used = [held[id(v)] for v in equation.invars if id(v) in held]
-        if kind == "name" and equation.params["name"].startswith(_MARK):
-            index = int(equation.params["name"].removeprefix(_MARK))
+        if (index := placeholder_index(equation)) is not None:
             unseen.discard(index)
             held[id(equation.outvars[0])] = made[index]
-        elif used and kind in ("convert_element_type", "copy"):
+        elif used and is_cast_or_copy(equation):
             held[id(equation.outvars[0])] = used[0]
         elif used:
             raise UsageError(

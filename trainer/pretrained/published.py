@@ -14,6 +14,7 @@ from meshfit.errors import UsageError, some_of
 from meshfit.pretrained import promises
 from meshfit.pretrained.architecture import Architecture, architecture_of, read_json
 from meshfit.pretrained.decoder import Decoder
+from meshfit.pretrained.promises import Promise
 from meshfit.weights import hub, names
 from meshfit.weights.lazy import Lazy
 from meshfit.weights.names import Name
@@ -43,11 +44,11 @@ def from_hub(
         return Decoder(size, origin, jnp.dtype(param_dtype), rngs)
     model = _abstract(size, origin, param_dtype)
     variables, table = _variables(model), decoder_names(size, origin)
-    weights = None if promises.are_taken() else published_weights(origin, size)
+    weights = None if promises.is_recording() else published_weights(origin, size)
     for path, variable in variables.items():
         like = variable.get_value()
         if weights is None:
-            variable.set_value(promises.make(promises.Promise(origin, size, table[path]), like))
+            variable.set_value(promises.placeholder(Promise(origin, size, table[path]), like))
         else:
             array = names.read(table[path], weights, like.shape)
             variable.set_value(jnp.asarray(np.asarray(array, like.dtype)))
@@ -116,7 +117,7 @@ def _require_the_same(head: Lazy, table: Lazy, origin: hub.Origin) -> None:
         )
 
 
-def keep_promises(due: Mapping[str, promises.Promise], shapes: names.Shapes) -> dict[str, Lazy]:
+def keep_promises(due: Mapping[str, Promise], shapes: names.Shapes) -> dict[str, Lazy]:
     models = dict.fromkeys((promise.origin, promise.size) for promise in due.values())
     weights = {model: published_weights(*model) for model in models}
     return {

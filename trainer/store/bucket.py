@@ -19,8 +19,8 @@ from meshfit.errors import outages_explained
 from meshfit.store import objects
 from meshfit.store.lease import Lease
 
-# Orbax writes these two last into each step.
-_METADATA, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
+# The two files that Orbax adds to a step's folder, the second once the step is complete.
+ORBAX_METADATA, ORBAX_COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
 _SECONDS_BETWEEN_UPLOADS = 5
 _leases: dict[epath.Path, Lease] = {}
 
@@ -69,11 +69,10 @@ class Bucket:
 
     def is_unfinished(self, step: epath.Path) -> bool:
         names = self.names(step)
-        if _COMMITTED in names or _METADATA not in names:
-            return _COMMITTED not in names
+        if ORBAX_COMMITTED in names or ORBAX_METADATA not in names:
+            return ORBAX_COMMITTED not in names
         try:  # A copy of a step may lack the marker, and is no less finished for that.
-            about = json.loads(objects.request("cat_file", step / _METADATA))
-            return not about["commit_timestamp_nsecs"]
+            return not orbax_has_committed(objects.request("cat_file", step / ORBAX_METADATA))
         except (ValueError, KeyError, TypeError, FileNotFoundError):
             return True
 
@@ -86,7 +85,7 @@ class Bucket:
     def remove_step(self, step: epath.Path) -> None:
         """First makes it an unfinished one, so that a kill cannot leave half of a step."""
         self.require_lock(step)
-        for marker in (_METADATA, _COMMITTED):
+        for marker in (ORBAX_METADATA, ORBAX_COMMITTED):
             objects.remove(step / marker)
         self.remove_folder(step)
 
@@ -112,6 +111,11 @@ class Bucket:
 
     def require_saving(self, root: epath.Path) -> None:
         """Writing the lease has shown that it can."""
+
+
+def orbax_has_committed(metadata: bytes) -> bool:
+    """Whether a step's `ORBAX_METADATA` file, whose fields are undocumented, notes a commit."""
+    return bool(json.loads(metadata)["commit_timestamp_nsecs"])
 
 
 def _files(folder: epath.Path) -> list[epath.Path]:

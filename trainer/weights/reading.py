@@ -93,10 +93,9 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, Lazy]:
         raise UsageError(
             f"{folder} is damaged: {error}. Start from another step's folder."
         ) from None
-    store = {"driver": "ocdbt", "base": store_of(folder).kvstore(folder / records.STATE)}
 
     def read(name: str, index: Any) -> np.ndarray:
-        spec = {"driver": "zarr", "kvstore": store | {"path": name.replace("/", ".")}}
+        spec = records.tensorstore_spec(folder, name)
         try:
             # A step never changes, so there is no need to ask the store twice.
             opened = tensorstore.open(spec, read=True, recheck_cached=False).result()

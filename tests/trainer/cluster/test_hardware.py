@@ -1,6 +1,8 @@
+import jax
+import jax.numpy as jnp
 import pytest
 
-from meshfit.cluster.hardware import peak_flops
+from meshfit.cluster.hardware import is_out_of_memory, peak_flops
 
 # Tensor cores' multiply-adds per clock in each multiprocessor, multiprocessors, and gigahertz.
 ARITHMETIC = {
@@ -13,6 +15,12 @@ ARITHMETIC = {
     "NVIDIA B200": (4096, 148, 1.835),
     "AMD Instinct MI300X": (1024, 304, 2.1),
 }
+
+
+def test_running_out_of_memory_is_told_from_other_failures():
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        jnp.zeros((2**29, 2**29)).block_until_ready()  # More than any address space holds.
+    assert is_out_of_memory(caught.value) and not is_out_of_memory(RuntimeError("no room"))
 
 
 @pytest.mark.parametrize("kind", ARITHMETIC)

@@ -11,7 +11,7 @@ from meshfit.errors import UsageError, suggest
 
 
 class UnknownKeyError(UsageError, AttributeError):
-    """Also an `AttributeError`, which is what a locked `ConfigDict` raises."""
+    """A mistyped key. Also an `AttributeError`, which is what a locked `ConfigDict` raises."""
 
     @classmethod
     def of(cls, key: str) -> "UnknownKeyError":
@@ -23,11 +23,12 @@ class UnknownKeyError(UsageError, AttributeError):
 
 
 class Section(ConfigDict):
-    """A part of the config that notes which of its keys are read."""
+    """A section of the config that records which of its keys are read (see `reads.py`)."""
 
+    # A class for each section, since ConfigDict copies itself by calling its class.
     _prefix: ClassVar[str] = ""
 
-    def __init__(self, fields: Any = None, **_: Any) -> None:
+    def __init__(self, fields: Mapping[str, Any] | None = None, **_: object) -> None:
         # Types are checked by `validate`, which knows that a number may also be None.
         super().__init__(type_safe=False)
         for key, value in (fields or {}).items():
@@ -41,15 +42,15 @@ class Section(ConfigDict):
         reads.note(self, key)
         return super().__contains__(key)
 
-    def keys(self) -> Any:
+    def keys(self) -> list[str]:
         reads.note(self, None)
         return super().keys()
 
-    def items(self, preserve_field_references: bool = False) -> Any:
+    def items(self, preserve_field_references: bool = False) -> list[tuple[str, Any]]:
         reads.note(self, None)
         return super().items(preserve_field_references)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         reads.note(self, None)
         return super().__iter__()
 
@@ -67,9 +68,9 @@ class _Options(Section):
 
 
 class _Closed(Section):
-    """A section whose keys are meshfit's."""
+    """A section that takes only the keys in `KEYS`."""
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         name = self._prefix + key
         if "." in key:
             head, rest = key.split(".", 1)
@@ -94,16 +95,6 @@ class _Closed(Section):
 
 class _Root(_Closed):
     pass
-
-
-def is_complete(config: object) -> bool:
-    """Whether `config` began as `default_config()`."""
-    return isinstance(config, _Root)
-
-
-def dotted(section: Section, key: str | None) -> str:
-    """The full name of a key, or with None of the section."""
-    return f"{section._prefix}{key or ''}".rstrip(".")
 
 
 class _Strategy(_Closed):
@@ -141,12 +132,22 @@ def _defaults(section: str) -> ConfigDict:
 
 
 def default_config() -> ConfigDict:
-    """A fresh config with every key at its default."""
+    """Returns a new config with every key at its default."""
     return _defaults("")
 
 
+def is_complete(config: object) -> bool:
+    """Whether `config` began as `default_config()`."""
+    return isinstance(config, _Root)
+
+
+def dotted(section: Section, key: str | None) -> str:
+    """The dotted name of `key` in `section`, or of the section itself if `key` is None."""
+    return f"{section._prefix}{key or ''}".rstrip(".")
+
+
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of a config with its dotted key."""
+    """Yields (dotted key, value) for every value in a nested config."""
     for key, value in config.items():
         if isinstance(value, ConfigDict | Mapping):
             yield from flatten(value, f"{prefix}{key}.")

@@ -6,7 +6,6 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -18,8 +17,8 @@ from meshfit.errors import UsageError, suggest
 _SAVED = "config.json"
 
 
-def load_config(path: str | os.PathLike[str]) -> ConfigDict:
-    """The config in a `.py` file, a `.json` file or a run directory.
+def load_config(path: epath.PathLike) -> ConfigDict:
+    """Loads the config at `path`: a `.py` file, a saved `.json` file or a run directory.
 
     `file.py:text` calls `get_config("text")`, as ml_collections does.
     """
@@ -52,7 +51,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     return complete(config)
 
 
-def _load_saved(file: Any) -> ConfigDict:
+def _load_saved(file: Path | epath.Path) -> ConfigDict:
     try:
         saved = stored.read_config(file)
     except FileNotFoundError:
@@ -61,7 +60,7 @@ def _load_saved(file: Any) -> ConfigDict:
     config = stored.from_json(saved)
     # A run that was copied or moved goes on where it is, not where it was.
     is_a_run = any((file.parent / name).exists() for name in ("starts.jsonl", "checkpoints"))
-    if file.name == _SAVED and is_a_run and not stored.has_own_workdir(saved):
+    if file.name == _SAVED and is_a_run and not stored.has_edited_workdir(saved):
         config.workdir = str(file.parent)
     return config
 
@@ -71,8 +70,8 @@ def _import_file(file: Path) -> ModuleType:
         # Last, so that a config called `jax.py` or `trainer.py` shadows nothing.
         sys.path.append(str(file.parent))
     name = file.stem.replace(".", "_")
-    taken = None if name == "__main__" else importlib.util.find_spec(name)
-    if taken and not (taken.origin and Path(taken.origin).resolve() == file):
+    existing = None if name == "__main__" else importlib.util.find_spec(name)
+    if existing and not (existing.origin and Path(existing.origin).resolve() == file):
         name += "_config"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader

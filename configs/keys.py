@@ -1,13 +1,12 @@
-"""Every config key: its default, what it accepts and what it means. docs/config.md is written
-from this table."""
+"""Every config key, with its default, its reader and its meaning in docs/config.md."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshfit.configs import values as v
 
 
 class Key(NamedTuple):
-    default: Any
+    default: object
     read: v.Reader
     meaning: str
 
@@ -73,9 +72,7 @@ KEYS = {
     ),
     "optimizer.warmup_steps": Key(0, v.whole(0), "Steps of linear warm-up from 0."),
     "optimizer.decay_steps": Key(
-        None,
-        v.optional(v.whole(1)),
-        "Decay only over the last so many steps.",
+        None, v.optional(v.whole(1)), "Decay only over the last so many steps."
     ),
     "optimizer.final_scale": Key(
         0.0, v.number(zero=True), "The share of the peak rate that a decay ends at."

@@ -14,7 +14,8 @@ def _script_name() -> str:
     return Path(getattr(sys.modules["__main__"], "__file__", None) or "__main__").stem
 
 
-def name_of(thing: Any) -> str | None:
+def name_of(thing: object) -> str | None:
+    """The "module:Name" of a class, function or enum member. None for anything else."""
     if isinstance(thing, enum.Enum):
         return f"{name_of(type(thing))}.{thing.name}"
     module = getattr(thing, "__module__", None)
@@ -26,7 +27,7 @@ def name_of(thing: Any) -> str | None:
 
 
 def resolve(name: str, key: str) -> Any:
-    """Imports what `name` stands for; `key` is the config key to blame if it cannot."""
+    """Imports the object that `name` stands for. An error names the config key `key`."""
     module_name, colon, attributes = name.partition(":")
     if not (colon and module_name and attributes) or module_name.startswith("."):
         raise UsageError(f"{key}={name!r} is not of the form 'module:Class'.")

@@ -16,15 +16,16 @@ from meshfit.errors import UsageError, suggest
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # A comma is part of these values, and "2024" is a name, not a number.
 _TEXT_KEYS = ("workdir", "init_from", "resume_from", "checkpoint.best")
+_COMMA_FIX = "write thousands as 10_000 and fractions as 0.5."
 
 
 def parse_value(text: str) -> Any:
-    """A Python literal, a comma-separated tuple, or else the text itself."""
+    """Parses a Python literal or a comma-separated tuple. Any other text is returned as it is."""
     bare = text.strip()
     what = f"The value {bare[:20]!r}..."
     limits.require_size(len(bare), limits.OVERRIDE_BYTES, what, "Set it in the config file.")
-    opened = itertools.accumulate((c in "([{") - (c in ")]}") for c in bare)
-    if max(opened, default=0) > limits.DEEPEST:
+    depths = itertools.accumulate((c in "([{") - (c in ")]}") for c in bare)
+    if max(depths, default=0) > limits.MAX_DEPTH:
         raise limits.too_deep(what)
     if bare.lower() in _WORDS:
         return _WORDS[bare.lower()]
@@ -50,20 +51,17 @@ def apply_override(config: ConfigDict, name: str, text: str) -> None:
             config[name] = read_key(name, value)
         except UsageError as error:
             if isinstance(value, tuple) and re.fullmatch(r"\d+(,\d+)+", text.strip()):
-                raise UsageError(f"{error} {text!r} was read as a list: {_COMMAS}") from None
+                raise UsageError(f"{error} {text!r} was read as a list: {_COMMA_FIX}") from None
             raise
     elif name in SECTIONS or name in OPEN_SECTIONS:
         config[name] = value
     elif any(name.startswith(section + ".") for section in OPEN_SECTIONS):
-        _set_own_key(config, name, text, value)
+        _set_user_key(config, name, text, value)
     else:
         raise UnknownKeyError.of(name)
 
 
-_COMMAS = "write thousands as 10_000 and fractions as 0.5."
-
-
-def _set_own_key(config: ConfigDict, name: str, text: str, value: Any) -> None:
+def _set_user_key(config: ConfigDict, name: str, text: str, value: object) -> None:
     known = dict(flatten(config))
     if name not in known and not name.startswith("optimizer.options."):
         section = name.partition(".")[0]
@@ -71,11 +69,11 @@ def _set_own_key(config: ConfigDict, name: str, text: str, value: Any) -> None:
         raise UsageError(f"The config file does not set {name!r}, so nothing would read it. {hint}")
     parent, _, key = name.rpartition(".")
     with config[parent].ignore_type():
-        config[parent][key] = _like(known.get(name), name, text, value)
+        config[parent][key] = _cast_like(known.get(name), name, text, value)
 
 
-def _like(old: Any, name: str, text: str, value: Any) -> Any:
-    """`value` in the type that the config file gave this key."""
+def _cast_like(old: Any, name: str, text: str, value: Any) -> Any:
+    """Casts `value`, parsed from `text`, to the type of `old`, the key's value in the file."""
     if old is None or value is None:
         return value
     if isinstance(old, bool):
@@ -84,7 +82,7 @@ def _like(old: Any, name: str, text: str, value: Any) -> Any:
         return bool(value)
     if isinstance(old, int | float):
         if isinstance(value, bool) or not isinstance(value, int | float):
-            hint = f" It was read as a list: {_COMMAS}" if isinstance(value, tuple) else ""
+            hint = f" It was read as a list: {_COMMA_FIX}" if isinstance(value, tuple) else ""
             raise UsageError(f"{name}={text} is not valid: it must be a number, like {old}.{hint}")
         return type(old)(value) if isinstance(old, float) or float(value).is_integer() else value
     if isinstance(old, tuple | list):

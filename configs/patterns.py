@@ -15,7 +15,10 @@ def matches(pattern: str, path: str) -> bool:
 def select(
     patterns: Iterable[str], paths: Collection[str], key: str, noun: str = "parameter"
 ) -> set[str]:
-    """The paths that the patterns name, in order; `!pattern` takes paths back."""
+    """Returns the `paths` that `patterns` match, applied in order; "!pattern" removes matches.
+
+    A pattern with no match is an error about the config key `key`, which calls a path a `noun`.
+    """
     chosen: set[str] = set()
     for pattern in patterns:
         bare = pattern.removeprefix("!")

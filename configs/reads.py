@@ -1,18 +1,20 @@
-"""Notes which keys of a config some code reads."""
+"""Records which keys of a config the user's code reads."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-# By the section's id and the key. The key None stands for the list of its keys.
+from ml_collections import ConfigDict
+
+# Maps (id(section), key) to the section. The key None means that its keys were listed.
 Reads = dict[tuple[int, str | None], Any]
 _reads: contextvars.ContextVar[Reads | None] = contextvars.ContextVar("reads", default=None)
 
 
 @contextlib.contextmanager
 def noted() -> Iterator[Reads]:
-    """Gives the sections that are read in the block, on this thread."""
+    """Yields the `Reads` that the `with` block makes on this thread."""
     reads: Reads = {}
     token = _reads.set(reads)
     try:
@@ -21,6 +23,6 @@ def noted() -> Iterator[Reads]:
         _reads.reset(token)
 
 
-def note(section: Any, key: str | None) -> None:
+def note(section: ConfigDict, key: str | None) -> None:
     if (reads := _reads.get()) is not None:
         reads[id(section), key] = section

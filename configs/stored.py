@@ -1,7 +1,7 @@
-"""A config as JSON, and back.
+"""Converts a config to JSON, and back.
 
-Values are plain JSON. What JSON cannot tell (that a string names a function, say) is listed
-under one extra key, so the file is easy to read with any tool and still reloads.
+Values are plain JSON. Types that JSON cannot show (that a string names a function, say) are listed
+under the key `__meshfit__`, so that any tool can read the file and it still reloads.
 """
 
 import collections
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
 from meshfit.configs import limits
@@ -32,8 +33,8 @@ _NOTES = "__meshfit__"
 def to_json(config: ConfigDict) -> dict[str, Any]:
     types: dict[str, str] = {}
     saved = _encode(config, "", types)
-    ours = {key for key in types if key in KEYS or key.rpartition(".")[0] in KEYS}
-    saved[_NOTES] = {"types": {key: kind for key, kind in types.items() if key not in ours}}
+    built_in = {key for key in types if key in KEYS or key.rpartition(".")[0] in KEYS}
+    saved[_NOTES] = {"types": {key: kind for key, kind in types.items() if key not in built_in}}
     saved[_NOTES]["workdir"] = saved["workdir"]  # To tell later whether it was edited by hand.
     if file := getattr(inspect.getmodule(config.trainer), "__file__", None):
         saved[_NOTES]["trainer_folder"] = str(Path(file).resolve().parent)
@@ -45,8 +46,8 @@ def dump(saved: Mapping[str, Any]) -> bytes:
     return limits.dump_json(saved, limits.CONFIG_BYTES, "The config, as JSON,", fix, indent=2)
 
 
-def _encode(value: Any, key: str, types: dict[str, str], depth: int = 0) -> Any:
-    if depth > limits.DEEPEST:
+def _encode(value: object, key: str, types: dict[str, str], depth: int = 0) -> Any:
+    if depth > limits.MAX_DEPTH:
         raise limits.too_deep(f"The config's {key:.60}")
 
     def inner(name: Any) -> str:
@@ -105,8 +106,8 @@ def from_json(saved: Mapping[str, Any]) -> ConfigDict:
         raise UsageError(f"The saved config has a bad key: {error!s:.300} Rename it.") from None
 
 
-def has_own_workdir(saved: Mapping[str, Any]) -> bool:
-    """Whether somebody has edited `workdir` since meshfit saved the config."""
+def has_edited_workdir(saved: Mapping[str, Any]) -> bool:
+    """Whether the user has edited `workdir` since meshfit saved the config."""
     return saved.get(_NOTES, {}).get("workdir", saved.get("workdir")) != saved.get("workdir")
 
 
@@ -136,8 +137,8 @@ def _decode(value: Any, key: str, types: Mapping[str, str]) -> Any:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys on which two saved configs differ, with both values."""
-    # A key that an older release lacked had, in effect, its default.
+    """Maps each dotted key on which two saved configs differ to its (old, new) values."""
+    # A run that was stored before a key existed had, in effect, its default.
     defaults = {name: key.default for name, key in KEYS.items()}
     a, b = defaults | flat_values(old), defaults | flat_values(new)
     text = functools.partial(json.dumps, sort_keys=True)
@@ -152,7 +153,7 @@ def flat_values(saved: Mapping[str, Any]) -> dict[str, Any]:
     return dict(flatten({key: value for key, value in saved.items() if key != _NOTES}))
 
 
-def read_config(file: Any) -> dict[str, Any]:
+def read_config(file: Path | epath.Path) -> dict[str, Any]:
     saved = parse_json(limits.read_bytes(file, limits.CONFIG_BYTES, "Is it a config?"), file)
     notes = saved.get(_NOTES, {})
     types = notes.get("types", {}) if isinstance(notes, dict) else None
@@ -164,7 +165,7 @@ def read_config(file: Any) -> dict[str, Any]:
 
 
 def parse_json(content: bytes, where: object) -> dict[str, Any]:
-    """A JSON object from a user's file, in UTF-8, -16 or -32, with or without a BOM."""
+    """Parses the JSON object in a user's file. Errors name the file as `where`."""
 
     def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
@@ -192,7 +193,7 @@ def parse_json(content: bytes, where: object) -> dict[str, Any]:
 
 
 def expose_trainer(saved: Mapping[str, Any]) -> None:
-    """Lets the saved trainer's module be imported from where it was, as a last resort."""
+    """Appends the saved trainer's folder to `sys.path`, so that its module can be imported."""
     folder = saved.get(_NOTES, {}).get("trainer_folder")
     if folder and folder not in sys.path:
         sys.path.append(folder)

@@ -13,7 +13,7 @@ from meshfit.errors import UsageError
 
 
 def read_key(name: str, value: object) -> Any:
-    """The value of one of meshfit's keys, in its standard form."""
+    """Checks a value for the built-in key `name`, and returns it in its standard form."""
     return read_argument(name, value, KEYS[name].read)
 
 

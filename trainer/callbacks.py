@@ -7,6 +7,7 @@ from meshfit.configs.values import read_argument, whole
 from meshfit.console import say
 from meshfit.loop.best import Best
 from meshfit.loop.run import Callback, Run
+from meshfit.trees import Json
 
 __all__ = ["EarlyStopping", "Sample"]
 
@@ -14,14 +15,14 @@ __all__ = ["EarlyStopping", "Sample"]
 class EarlyStopping(Callback):
     """Stops after `patience` measurements in a row that fail to beat the best by `min_delta`.
 
-    `metric` is written as for `checkpoint.best`. A run that stopped stays stopped when it is
-    started again, unless `patience` is raised.
+    `metric` is "[min:|max:][split/]name", as for `checkpoint.best`. A run that stopped stays
+    stopped when it is started again, unless `patience` is raised.
     """
 
     def __init__(self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
         self._patience = read_argument("EarlyStopping: patience", patience, whole(1))
         self._metric, self._min_delta = metric, min_delta
-        self._state: dict[str, Any] = {}
+        self._state: Json = {}
 
     def on_start(self, run: Run) -> None:
         self._best = Best(self._metric, run, "EarlyStopping: metric")
@@ -47,10 +48,10 @@ class EarlyStopping(Callback):
             )
             run.stop()
 
-    def get_state(self) -> Any:
+    def get_state(self) -> Json:
         return self._state
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: Json) -> None:
         self._state = state
 
 

@@ -5,17 +5,17 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
-_leads: Callable[[], bool] | None = None
+_is_lead: Callable[[], bool] | None = None
 
 
-def speak_only_if(leads: Callable[[], bool]) -> None:
-    """`leads` says whether this host is the one that prints."""
-    global _leads
-    _leads = leads
+def print_only_if(is_lead: Callable[[], bool]) -> None:
+    """Silences `say` and `notice` on the hosts where `is_lead()` is false."""
+    global _is_lead
+    _is_lead = is_lead
 
 
 class Bar(tqdm):
@@ -23,12 +23,12 @@ class Bar(tqdm):
 
 
 def say(text: str) -> None:
-    """Progress, on standard output."""
+    """Prints progress or a result on standard output."""
     _write(text, sys.stdout)
 
 
 def notice(text: str) -> None:
-    """Something that meshfit decided for the user, on standard error."""
+    """Prints something that meshfit decided for the user, on standard error."""
     _write(text, sys.stderr)
 
 
@@ -38,7 +38,7 @@ def alert(text: str) -> None:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    if _leads is None or _leads():
+    if _is_lead is None or _is_lead():
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
         # A closed pipe, as after `| head`, is no reason to lose a run.
@@ -53,7 +53,7 @@ def in_notebook() -> bool:
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Drops what Orbax, TFDS and gcsfs log. Their failures still arrive, as exceptions."""
+    """Drops the log messages of Orbax, TFDS and gcsfs. Their failures still raise."""
 
     def keep(record: logging.LogRecord) -> bool:
         return not any(x in record.pathname for x in ("orbax", "tensorflow_datasets", "gcsfs"))
@@ -65,17 +65,19 @@ def quiet_libraries() -> Iterator[None]:
         yield
 
 
-def is_closed_loop(error: BaseException) -> bool:
+def is_closed_loop(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and str(error) == "Event loop is closed"
 
 
 @functools.cache
 def quiet_abandoned_transfers() -> None:
-    """When one read or write fails, Orbax abandons the others, and each prints a traceback when it
-    ends or is collected. That can be as late as the exit, so these filters stay."""
+    """Hides the tracebacks of the reads and writes that Orbax abandons when one of them fails.
+
+    They are printed as late as the exit, so these filters are never removed.
+    """
     report = sys.unraisablehook
 
-    def hook(unraisable: Any) -> None:
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         code = getattr(unraisable.object, "cr_code", None)
         # TensorStore, reporting a write to the event loop that Orbax has closed.
         is_late = unraisable.object is None and is_closed_loop(unraisable.exc_value)

@@ -15,11 +15,11 @@ class RunError(RuntimeError):
 
 
 class NonFiniteError(RunError):
-    """Training came to a NaN or an infinity, and would again."""
+    """Training reached a NaN or an infinity, and a restart would reach it again."""
 
 
 class InUseError(Exception):
-    """Another run holds the lock. The message says which."""
+    """Another run holds the workdir's lock. The message says which."""
 
 
 class OutageError(RunError):
@@ -27,7 +27,7 @@ class OutageError(RunError):
 
 
 def is_outage(error: BaseException) -> bool:
-    """By gcsfs's own list of what the service documents as transient."""
+    """Whether `error` is a failure of Cloud Storage that gcsfs lists as transient."""
     if "gcsfs" not in sys.modules:
         return False
     from gcsfs.retry import is_retriable
@@ -37,6 +37,7 @@ def is_outage(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def outages_explained(path: object) -> Iterator[None]:
+    """Turns an outage in the `with` block into an `OutageError` that names `path`."""
     try:
         yield
     except Exception as error:
@@ -58,7 +59,7 @@ def suggest(word: str, options: Iterable[str]) -> str:
 
 
 def some_of(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, and how many were left out."""
+    """Joins the first `most` items with commas, and says how many were left out."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest

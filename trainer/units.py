@@ -1,4 +1,4 @@
-"""Numbers and tables as people read them."""
+"""Formats sizes, speeds, counts and tables for printing."""
 
 from collections.abc import Sequence
 

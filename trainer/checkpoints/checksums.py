@@ -1,4 +1,4 @@
-"""Checksums that are the same under any layout, computed where the data lies."""
+"""Checksums of arrays, computed on their devices, and the same under any sharding."""
 
 import functools
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from meshfit import trees
 
 
 def _words(array: jax.Array) -> jax.Array:
-    """The bits of each element, as uint32."""
+    """Reinterprets each element's bits as one uint32."""
     if jnp.iscomplexobj(array):
         return _words(array.real) + 3 * _words(array.imag)
     if array.dtype == bool or jax.dtypes.itemsize_bits(array.dtype) < 8:
@@ -24,9 +24,9 @@ def _words(array: jax.Array) -> jax.Array:
 
 @jax.jit
 def _checksum(array: jax.Array) -> jax.Array:
-    """The wrapping sum of each word, mixed, times an odd number made from its position.
+    """Returns [checksum, whether all values are finite], as docs/checkpoints.md defines it.
 
-    A change to one element always changes it. Nothing is flattened, which would gather.
+    A change to one element always changes it. Nothing is flattened, which would all-gather.
     """
     words = _words(array)
     position = jnp.zeros(array.shape, jnp.uint32)
@@ -48,19 +48,19 @@ def _checksum(array: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _checksums(arrays: list[jax.Array], everywhere: NamedSharding) -> jax.Array:
+def _checksums(arrays: list[jax.Array], replicated: NamedSharding) -> jax.Array:
     sums = [_checksum(trees.fetched(x)) for x in arrays]
-    return jax.lax.with_sharding_constraint(jnp.stack(sums), everywhere)
+    return jax.lax.with_sharding_constraint(jnp.stack(sums), replicated)
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], set[str]]:
-    """Each array's checksum, and the names of those with a non-finite value."""
+    """Returns each array's checksum, and the names of the arrays with a non-finite value."""
     mesh = next(iter(arrays.values())).sharding.mesh  # type: ignore[attr-defined]
-    everywhere, rows = NamedSharding(mesh, PartitionSpec()), dict[str, np.ndarray]()
-    near = [name for name, x in arrays.items() if not trees.is_offloaded(x)]
+    replicated, rows = NamedSharding(mesh, PartitionSpec()), dict[str, np.ndarray]()
+    on_device = [name for name, x in arrays.items() if not trees.is_offloaded(x)]
     # What is offloaded may not fit the devices all at once.
-    for names in (near, *([name] for name, x in arrays.items() if trees.is_offloaded(x))):
-        found = jax.device_get(_checksums([arrays[name] for name in names], everywhere))
+    for names in (on_device, *([name] for name, x in arrays.items() if trees.is_offloaded(x))):
+        found = jax.device_get(_checksums([arrays[name] for name in names], replicated))
         rows.update(zip(names, found, strict=True))
     sums = {name: int(rows[name][0]) for name in arrays}
     return sums, {name for name, (_, finite) in rows.items() if not finite}

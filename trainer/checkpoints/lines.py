@@ -17,7 +17,7 @@ def encode(record: Json) -> bytes:
 
 
 def add_lines(path: epath.Path, records: list[Json]) -> None:
-    """For a file that is seldom added to. It is replaced, since a copy may share it by a link."""
+    """Appends records by replacing the whole file, which a copied run may share by a hard link."""
     old = path.read_bytes() if path.exists() else b""
     gap = b"\n" if old[-1:] not in (b"", b"\n") else b""
     store_of(path).write_whole(path, b"".join([old, gap, *map(encode, records)]))

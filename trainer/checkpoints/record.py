@@ -17,15 +17,13 @@ from meshfit.configs import limits, stored
 from meshfit.errors import UsageError
 from meshfit.model.state import State
 from meshfit.store import store_of
-from meshfit.trees import Json
+from meshfit.trees import Json, PyTree, Shaped
 
 FORMAT_VERSION = 1
 # The two Orbax items of a step.
 STATE, RECORD = "state", "meshfit"
-# Where the best step is noted among the hooks' states.
-BEST_KEY = "Saving"
-# Beside them: the steps that are never pruned, and what is known of the data.
-KEPT_KEY, DATA_KEY = "Kept", "Data"
+# Keys in `Record.hooks`: the best step, the steps that are never pruned, and the data's state.
+BEST_KEY, KEPT_KEY, DATA_KEY = "Saving", "Kept", "Data"
 
 
 class DamageError(Exception):
@@ -34,14 +32,16 @@ class DamageError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """Everything in a checkpoint but the arrays' values."""
+
     step: int
     position: int  # Examples consumed.
-    config: dict[str, Any]
-    hooks: dict[str, Any]  # What each hook needs to carry on.
+    config: Json
+    hooks: Json  # Each hook's state, by its key.
     # The shape, dtype and checksum of each array, by path.
-    arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, Json] = dataclasses.field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         # A deep copy too, which Orbax does not make before it writes in the background.
         fields = {"format_version": FORMAT_VERSION, **vars(self)}
         what, fix = f"The record of step {self.step}", "Keep less in callbacks' states."
@@ -79,14 +79,14 @@ def read_record(folder: epath.Path) -> Record:
 
 
 def stored_arrays(state: State) -> dict[str, Any]:
-    """The arrays of a state, real or abstract, as they are stored, by path."""
+    """A state's arrays, real or abstract, by path and as stored: random keys as raw data."""
     arrays = trees.named(dataclasses.replace(state, halted=None))  # type: ignore[arg-type]
-    return {name: _raw(x) if trees.is_key(x) else x for name, x in arrays.items()}
+    return {name: _key_data(x) if trees.is_key(x) else x for name, x in arrays.items()}
 
 
 def refuse_colliding_names(state: State) -> None:
-    """Orbax joins an array's keys with dots, and two arrays under one name would mix."""
-    owners: dict[str, Any] = {}
+    """Raises if two arrays would share a name in Orbax, which joins an array's keys with dots."""
+    owners: dict[str, tuple[object, ...]] = {}
     for path, _ in jax.tree.flatten_with_path(state)[0]:
         keys = trees.keys_of(path)
         if (other := owners.setdefault(trees.name_of(path).replace("/", "."), keys)) != keys:
@@ -103,21 +103,23 @@ def tensorstore_spec(folder: epath.Path, name: str) -> Json:
     return {"driver": "zarr", "kvstore": kvstore}
 
 
-def _raw(key: Any) -> Any:
+def _key_data(key: jax.Array | jax.ShapeDtypeStruct) -> Shaped:
     if isinstance(key, jax.Array):
         return jax.random.key_data(key)
     raw = jax.eval_shape(jax.random.key_data, key)
     return jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=key.sharding)
 
 
-def nested(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain dicts, so that no class of ours or Optax's is part of the format. Orbax refuses
-    arrays with no elements, and there is nothing in them to store."""
+def nested(arrays: Mapping[str, Shaped]) -> PyTree:
+    """Nests arrays in plain dicts, so that no class of ours or Optax's is part of the format.
+    Arrays with no elements are left out, since Orbax refuses them."""
     return traverse_util.unflatten_dict({n: x for n, x in arrays.items() if x.size}, sep="/")
 
 
 def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
-    def leaf(name: str, like: Any) -> jax.Array:
+    """The inverse of `stored_arrays`. `layout` is the state as shapes with shardings."""
+
+    def leaf(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         if name not in arrays:
             zeros = np.zeros(like.shape, like.dtype)
             return trees.from_host(like.shape, like.sharding, lambda at: zeros[at])
@@ -128,19 +130,19 @@ def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
     return trees.map_named(leaf, layout)
 
 
-def describe(array: Any) -> dict[str, Any]:
+def describe(array: Shaped) -> Json:
     return {"shape": list(array.shape), "dtype": str(array.dtype)}
 
 
-def sources(record: Record, wanted: Mapping[str, Any]) -> dict[str, str]:
-    """For each array that an older run lacks in its present form, the one to make it from."""
+def sources(record: Record, wanted: Mapping[str, Shaped]) -> dict[str, str]:
+    """Maps each wanted array that an older run lacks, or holds narrower, to the one to copy."""
     found = {}
     for name, array in wanted.items():
         if name.startswith("ema_variables/") and name not in record.arrays:
             # The average of the batch statistics starts from where they stand.
             found[name] = name.removeprefix("ema_")
         elif name.split("/")[0] == "opt_state" and (about := record.arrays.get(name)):
-            # An optimizer's state was kept in the dtype that it began in, not that it grows to.
+            # Older runs hold optimizer state in its initial dtype, though an update widens it.
             old, new = jnp.dtype(about["dtype"]), array.dtype
             if old != new and jnp.promote_types(old, new) == new:
                 found[name] = name
@@ -148,7 +150,7 @@ def sources(record: Record, wanted: Mapping[str, Any]) -> dict[str, str]:
 
 
 def refuse_other_shapes(
-    record: Record, wanted: Mapping[str, Any], config: Mapping[str, Any], folder: epath.Path
+    record: Record, wanted: Mapping[str, Shaped], config: Mapping[str, Any], folder: epath.Path
 ) -> None:
     def text(about: Mapping[str, Any] | None) -> str:
         return f"{about['dtype']}{about['shape']}" if about else "absent"

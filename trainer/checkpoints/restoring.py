@@ -1,9 +1,9 @@
-"""Restores the newest sound checkpoint, straight into the layout that is wanted."""
+"""Restores a checkpoint straight into the wanted shardings, passing over damaged ones."""
 
 import contextlib
 import functools
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from meshfit.cluster import hosts
 from meshfit.console import quiet_abandoned_transfers, quiet_libraries
 from meshfit.errors import RunError, UsageError, is_outage, some_of
 from meshfit.model.state import State
+from meshfit.trees import Json, Shaped
 
 # How TensorStore and XLA name the failures that say nothing about a file's content.
 _NOT_DAMAGE = (
@@ -27,12 +28,12 @@ _NOT_DAMAGE = (
 
 
 class Target(NamedTuple):
-    layout: State
-    config: dict[str, Any]  # As it would be saved, to explain a checkpoint that does not fit.
+    layout: State  # Shapes with shardings.
+    config: Json  # As it would be saved, to explain a checkpoint that does not fit.
 
 
 def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State, Record] | None:
-    """None if nothing was ever saved. With `tidy`, newer steps that are damaged are set aside."""
+    """Restores the newest sound step, if any. With `tidy`, damaged newer ones are set aside."""
     listed, aside = hosts.from_lead(lambda: (steps.list_steps(root), steps.list_damaged(root)))
     damaged: dict[int, str] = {}
     for step in reversed(listed):
@@ -41,7 +42,7 @@ def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State,
         except DamageError as error:
             damaged[step] = str(error)
             continue
-        hosts.from_lead(lambda: _report(root, damaged, restored[1].step, tidy))  # noqa: B023
+        hosts.from_lead(functools.partial(_warn_of_damage, root, damaged, step, tidy))
         return restored
     if not tidy and hosts.from_lead(lambda: steps.list_steps(root)) != listed:
         return restore_newest(root, target, tidy)  # A live run pruned them as we read.
@@ -54,7 +55,7 @@ def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State,
     return None
 
 
-def _report(root: epath.Path, damaged: dict[int, str], used: int, tidy: bool) -> None:
+def _warn_of_damage(root: epath.Path, damaged: dict[int, str], used: int, tidy: bool) -> None:
     for step, reason in damaged.items():
         moved = f" It was set aside as {root / steps.set_aside(root, step)}." if tidy else ""
         warnings.warn(
@@ -70,10 +71,10 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
         raise _unreadable(folder, error) from error
     if record.step != step:
         raise UsageError(f"{folder} holds step {record.step}. Rename the folder to match.")
-    made = {
+    derived = {
         name: (source, wanted.pop(name)) for name, source in records.sources(record, wanted).items()
     }
-    for name, (source, like) in made.items():
+    for name, (source, like) in derived.items():
         if name == source:
             wanted[name] = like.update(dtype=jnp.dtype(record.arrays[name]["dtype"]))
     records.refuse_other_shapes(record, wanted, target.config, folder)
@@ -88,13 +89,13 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
     sums, _ = checksums(arrays)
     if wrong := [name for name, total in sums.items() if total != record.arrays[name]["checksum"]]:
         raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
-    for name, (source, like) in made.items():
+    for name, (source, like) in derived.items():
         cast = functools.partial(jnp.array, dtype=like.dtype)  # A copy, since both are donated.
         arrays[name] = jax.jit(cast, out_shardings=like.sharding)(arrays[source])
     return records.to_state(arrays, target.layout), record
 
 
-def _read_arrays(folder: epath.Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+def _read_arrays(folder: epath.Path, wanted: dict[str, Shaped]) -> dict[str, jax.Array]:
     import orbax.checkpoint as ocp
 
     # The handler, not a Checkpointer, whose barrier would hang if only one host failed.
@@ -128,7 +129,7 @@ def _is_damage(error: BaseException | None) -> bool:
 
 
 def _open_every_file(folder: epath.Path) -> None:
-    """Orbax can report a file that it may not read as one that is missing."""
+    """Raises the true error for an unreadable file, which Orbax can report as missing."""
     with contextlib.suppress(FileNotFoundError):
         for entry in folder.iterdir():
             if entry.is_dir():
@@ -151,7 +152,7 @@ def _unreadable(folder: epath.Path, error: BaseException) -> RunError:
     )
 
 
-def restore_chosen(root: epath.Path, which: Any, target: Target) -> tuple[State, Record]:
+def restore_chosen(root: epath.Path, which: int | str, target: Target) -> tuple[State, Record]:
     step = hosts.from_lead(lambda: steps.find_step(root, which))
     try:
         return restore(root, step, target)

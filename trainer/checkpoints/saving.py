@@ -21,7 +21,7 @@ from meshfit.console import quiet_abandoned_transfers
 from meshfit.errors import NonFiniteError, RunError, some_of
 from meshfit.model.state import State
 
-_PATIENCE_SECONDS = 30
+_GRACE_SECONDS = 30
 
 
 class Saver:
@@ -35,8 +35,8 @@ class Saver:
         self._checkpointer: Any = None
 
     def save(self, state: State, record: Record, spare: Collection[int | None] | None) -> None:
-        """Returns once `state` has been copied, and may be donated. `spare` are the steps not to
-        prune afterwards, or None for all."""
+        """Starts a save, and returns once `state` has been copied and may be donated. Old steps
+        are then pruned, except those in `spare`; with None, nothing is."""
         import orbax.checkpoint as ocp
 
         self.wait()
@@ -67,7 +67,7 @@ class Saver:
     def _finish(self, spare: Collection[int | None] | None) -> None:
         try:
             self._checkpointer.wait_until_finished()
-            attempts.tell(attempts.News.SAVED)
+            attempts.report(attempts.Event.SAVED)
             if hosts.is_lead() and spare is not None:
                 steps.prune(self.root, self._keep, spare)
         except Exception as error:
@@ -91,7 +91,7 @@ class Saver:
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         if self._finishing:
             # After a failure on one host, the others may never finish their part of the save.
-            self._finishing.join(_PATIENCE_SECONDS if failure and hosts.count() > 1 else None)
+            self._finishing.join(_GRACE_SECONDS if failure and hosts.count() > 1 else None)
         is_busy = self._finishing and self._finishing.is_alive()
         if self._checkpointer is not None and not (self._failure or is_busy):
             try:

@@ -3,8 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from etils import epath
 
@@ -12,6 +11,7 @@ from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, rea
 from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
 from meshfit.store.bucket import ORBAX_COMMITTED, ORBAX_METADATA
+from meshfit.trees import Json
 
 _OURS = {STATE, RECORD, ORBAX_METADATA, ORBAX_COMMITTED}
 
@@ -21,7 +21,7 @@ def _names(folder: epath.Path) -> set[str]:
 
 
 def _numbered(root: epath.Path) -> list[int]:
-    """Our step folders, sound or not. One with only somebody else's files in it is not ours."""
+    """The steps that have a folder, finished or not. A folder of foreign files is no step."""
     numbers = (int(n) for n in store_of(root).folders(root) if re.fullmatch(r"0|[1-9][0-9]*", n))
     folders = {n: _names(root / str(n)) for n in numbers}
     return sorted(n for n, inside in folders.items() if not inside or inside & _OURS)
@@ -63,21 +63,21 @@ def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> 
             store_of(root).remove_step(folder)
 
 
-def read_best(root: epath.Path) -> dict[str, Any] | None:
-    """The `metric`, `value` and `step` of the best step, as the newest sound checkpoint has it."""
+def read_best(root: epath.Path) -> Json | None:
+    """The best step's `metric`, `value` and `step`, from the newest sound checkpoint."""
     for step in reversed(list_steps(root)):
         with contextlib.suppress(DamageError):
             return read_record(root / str(step)).hooks.get(BEST_KEY)
     return None
 
 
-def describe_best(best: Mapping[str, Any]) -> str:
+def describe_best(best: Json) -> str:
     split, name, _ = best["metric"]
     return f"{split}/{name} {best['value']:.4g} at step {best['step']}"
 
 
 def locate(path: str) -> tuple[epath.Path, str]:
-    """The run and the step that the path of a run, or of one of its steps, stands for."""
+    """Splits the path of a run, or of one of its checkpoints, into (workdir, step or "latest")."""
     given = epath.Path(path)
     if given.parent.name == "checkpoints" and re.fullmatch(r"\d+|best|latest", given.name):
         return absolute(given.parent.parent), given.name
@@ -85,7 +85,7 @@ def locate(path: str) -> tuple[epath.Path, str]:
 
 
 def find_step(root: epath.Path, which: int | str) -> int:
-    """The step that a number or "best" stands for."""
+    """Resolves `which`, a number or "best", to a step that exists."""
     if which == "best":
         if not (best := read_best(root)):
             raise UsageError(

@@ -1,11 +1,11 @@
 """The files of a run directory, other than its checkpoints."""
 
 import contextlib
-import os
 import uuid
 import warnings
 from collections.abc import Iterator
-from typing import Any
+
+from etils import epath
 
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
@@ -13,10 +13,11 @@ from meshfit.cluster import hosts
 from meshfit.configs import stored
 from meshfit.errors import InUseError, UsageError, is_outage, some_of
 from meshfit.store import absolute, store_of
+from meshfit.trees import Json
 
 
 class Workdir:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: epath.PathLike) -> None:
         self.path = absolute(path)
         self.store = store_of(self.path)
         if "[" in str(self.path):
@@ -35,7 +36,7 @@ class Workdir:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Workdir) and other.path == self.path
 
-    def read_config(self) -> dict[str, Any]:
+    def read_config(self) -> Json:
         if not self.config.exists():
             inside = [self.path / name for name in sorted(self.store.folders(self.path))]
             above = [path for path in self.path.parents[:2] if not str(path).endswith("://")]
@@ -44,11 +45,11 @@ class Workdir:
             raise UsageError(f"{self.path} is not a run directory: it has no config.json. {hint}")
         return stored.read_config(self.config)
 
-    def write_config(self, saved: dict[str, Any]) -> None:
+    def write_config(self, saved: Json) -> None:
         self.store.write_whole(self.config, stored.dump(saved))
 
     def refuse_foreign_files(self) -> None:
-        """Another tool's config.json or metrics.jsonl must not be overwritten."""
+        """Raises if a run here would overwrite another tool's config.json or metrics.jsonl."""
         if self.starts.exists():
             return
         for file in (self.config, self.metrics):
@@ -60,12 +61,12 @@ class Workdir:
                     "Choose another workdir, or move that file."
                 )
 
-    def last_start(self) -> dict[str, Any]:
+    def last_start(self) -> Json:
         return hosts.from_lead(lambda: [{}, *read_lines(self.starts)][-1])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out, and clears what a killed one left."""
+        """Locks the workdir for the `with` block, and clears what a killed run left in it."""
         with contextlib.ExitStack() as held:
             hosts.from_lead(lambda: self._lock(held))
             if hosts.count() > 1:
@@ -73,7 +74,7 @@ class Workdir:
             yield
 
     def _require_shared(self) -> None:
-        """By a new file, since a host may have a folder of its own at the same path."""
+        """Raises unless every host sees a new file here. One may have a local folder instead."""
 
         def mark() -> str:
             self.store.write_whole(self.path / (name := f".roll-call-{uuid.uuid4().hex}"), b"")

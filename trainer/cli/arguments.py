@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""Parses the command line."""
 
 import argparse
 from collections.abc import Sequence
@@ -48,9 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=metadata.version("meshfit"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    made = {}
+    parsers = {}
     for name, text in _CONFIG_COMMANDS.items():
-        made[name] = command = commands.add_parser(
+        parsers[name] = command = commands.add_parser(
             name,
             help=text,
             description=text,
@@ -67,18 +67,22 @@ def _parser() -> argparse.ArgumentParser:
             "--cpu-devices", type=_positive, metavar="N", help="run on N virtual CPU devices"
         )
     for name in ("evaluate", "export", "predict"):
-        made[name].add_argument(
+        parsers[name].add_argument(
             "--step", default="latest", help="latest (default), best or a number"
         )
-    made["evaluate"].add_argument("--split", action="append", help="default: every split but train")
-    _add_export_options(made["export"])
-    made["predict"].add_argument("--split", required=True, metavar="NAME")
-    made["predict"].add_argument("--out", required=True, metavar="FILE.parquet")
-    made["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
-    made["plan"].add_argument(
+    parsers["evaluate"].add_argument(
+        "--split", action="append", help="default: every split but train"
+    )
+    _add_export_options(parsers["export"])
+    parsers["predict"].add_argument("--split", required=True, metavar="NAME")
+    parsers["predict"].add_argument("--out", required=True, metavar="FILE.parquet")
+    parsers["plan"].add_argument("--memory", metavar="SIZE", help="per device, as in 16GiB")
+    parsers["plan"].add_argument(
         "--topology", help="plan for devices that are not there, as in h100:2x8 or v5e:4x4"
     )
-    made["plan"].add_argument("--json", action="store_true", help="print every candidate as JSON")
+    parsers["plan"].add_argument(
+        "--json", action="store_true", help="print every candidate as JSON"
+    )
 
     launch = commands.add_parser("launch", help="Run a command as several processes of one job.")
     launch.add_argument("--processes", type=_positive, required=True, metavar="N")
@@ -97,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The arguments, with `overrides` as a list of (key, text)."""
+    """Parses `argv`. The result's `overrides` has each `--config.KEY=TEXT` as (key, text)."""
     rest, overrides = [], []
     words = list(argv)
     while words:

@@ -5,10 +5,11 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from meshfit.cli import arguments, commands
 from meshfit.cluster import attempts
+from meshfit.console import Bar
 from meshfit.errors import RunError, UsageError
 
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(getattr(commands, parsed.command)(parsed))
     except (UsageError, RunError) as error:
         print(f"meshfit: error: {error}{_origin(error)}", file=sys.stderr)
-        attempts.tell_of(error)
+        attempts.report_error(error)
         status = 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         status = 130
@@ -32,16 +33,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _origin(error: Exception) -> str:
-    """Where the user's own code raised, when that is what the error passes on."""
+    """Returns " (file, line)" if `error` wraps one that the user's own code raised, or else ""."""
     cause = error.__cause__ if isinstance(error, UsageError) else None
     frames = traceback.extract_tb(cause.__traceback__)[1:] if cause else []
-    theirs = [
+    user_frames = [
         f for f in frames if not {"site-packages", "meshfit"} & set(Path(f.filename).parts[-3:])
     ]
-    return f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+    return f" ({user_frames[-1].filename}, line {user_frames[-1].lineno})" if user_frames else ""
 
 
-def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
-    from meshfit.console import Bar
-
+def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
     Bar.write(f"meshfit: warning: {message}", file=sys.stderr, nolock=True)

@@ -1,4 +1,4 @@
-"""What a thread is waiting for, so that another can tell a stall, and when to break in."""
+"""Tracks what each thread is waiting for, so that the watchdog can see a stall and interrupt it."""
 
 import enum
 import threading
@@ -15,11 +15,11 @@ class Doing(enum.StrEnum):
 
 
 class CutShort(BaseException):
-    """Ends a wait that has gone on too long. No `except Exception` of a user's swallows it."""
+    """Interrupts a stalled wait. Not an `Exception`, so that the user's code cannot swallow it."""
 
 
 class Activity:
-    """`with activity(kind):` marks a stretch of its thread's work."""
+    """One thread's stack of what it is doing. `with activity(kind):` pushes onto it."""
 
     def __init__(self) -> None:
         self._stack = [(Doing.OWN_CODE, 0.0)]
@@ -36,14 +36,14 @@ class Activity:
         self._stack.pop()
 
     def now(self) -> tuple[Doing, float]:
-        """And for how many seconds."""
+        """What the thread is doing, and for how many seconds. A save outranks what is inside it."""
         stack = list(self._stack)
         kind, since = next((x for x in stack if x[0] is Doing.SAVING), stack[-1])
         return kind, time.monotonic() - since
 
     @property
     def can_be_cut(self) -> bool:
-        """Not while the state is being changed or written."""
+        """Whether it is safe to interrupt the thread: not while state is changed or written."""
         return all(kind in (Doing.OWN_CODE, Doing.DATA, Doing.HOSTS) for kind, _ in self._stack)
 
     def cut_if_wanted(self) -> None:
@@ -56,7 +56,7 @@ _threads = threading.local()
 
 
 def own() -> Activity:
-    """This thread's."""
+    """The current thread's `Activity`."""
     if not hasattr(_threads, "activity"):
         _threads.activity = Activity()
     return _threads.activity

@@ -1,4 +1,7 @@
-"""What the processes of one start tell `meshfit launch`, which their status alone cannot."""
+"""Lets a job's processes report `meshfit launch` whether a restart could help.
+
+An *attempt* is one start of the job. Events are empty files in a folder that the launcher makes.
+"""
 
 import contextlib
 import enum
@@ -6,7 +9,7 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 from meshfit.errors import NonFiniteError, UsageError
 
@@ -14,32 +17,36 @@ NAME, FOLDER = "MESHFIT_ATTEMPT", "MESHFIT_ATTEMPT_FOLDER"
 _MISTAKES = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
-class News(enum.StrEnum):
+class Event(enum.StrEnum):
     SAVED = "saved"
-    LASTING = "lasting"  # The failure would come again.
-    PASSING = "passing"  # It has the status of a mistake, but a connection or a disk caused it.
+    PERMANENT = "permanent"  # The failure would come again.
+    TRANSIENT = (
+        "transient"  # It exits as a user's mistake does, but a connection or a disk caused it.
+    )
 
 
-def tell(news: News) -> None:
+def report(event: Event) -> None:
     if folder := os.environ.get(FOLDER):
         with contextlib.suppress(OSError):
-            Path(folder, news).touch()
+            Path(folder, event).touch()
 
 
-def tell_of(error: BaseException) -> None:
+def report_error(error: BaseException) -> None:
     cause = error.__cause__
     if isinstance(error, UsageError) and isinstance(cause, OSError):
-        tell(News.LASTING if isinstance(cause, _MISTAKES) else News.PASSING)
+        report(Event.PERMANENT if isinstance(cause, _MISTAKES) else Event.TRANSIENT)
     elif isinstance(error, UsageError | NonFiniteError):
-        tell(News.LASTING)
+        report(Event.PERMANENT)
 
 
 @functools.cache
-def tell_of_uncaught_errors() -> None:
+def report_uncaught_errors() -> None:
     show = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        tell_of(error)
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        report_error(error)
         show(kind, error, traceback)
 
     if FOLDER in os.environ:

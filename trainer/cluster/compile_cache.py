@@ -8,8 +8,8 @@ from meshfit.console import notice
 
 
 def turn_off_if_unsafe() -> None:
-    """On CPUs, only process 0 finds its programs in the cache. In jax 0.12.1, the collectives of
-    a program from there never meet those of the same program, newly compiled."""
+    """Turns the cache off for several CPU processes, where only process 0 gets hits. From jax
+    0.12.1, a cached program's collectives never meet those of a newly compiled one."""
     settings = jax.config.values
     if (
         settings["jax_enable_compilation_cache"]

@@ -5,7 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from types import TracebackType
+from typing import NoReturn
 
 import jax
 
@@ -15,14 +16,14 @@ from meshfit.console import alert
 from meshfit.errors import RunError, some_of
 
 _LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
-_LAST_OUT_SECONDS = 1
+_LINGER_SECONDS = 1
 # Process 0 runs the coordinator. Asking JAX for the id would start its backends, which needs
 # every host, so it is noted whenever it is known.
 _process_id: int | None = None
 
 
 def leave(status: int, patience: float = _LEAVING_SECONDS) -> NoReturn:
-    """Exits after a failure. A normal exit would wait for hosts that may never come."""
+    """Exits without JAX's shutdown, which would wait for hosts that may never come."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -32,7 +33,7 @@ def leave(status: int, patience: float = _LEAVING_SECONDS) -> NoReturn:
         # A launcher may kill the rest once one has gone, so let each print the cause first.
         hosts.client().wait_at_barrier("meshfit/leaving", int(patience * 1000))
     if not _process_id:
-        time.sleep(_LAST_OUT_SECONDS)  # JAX aborts any host that outlives the coordinator.
+        time.sleep(_LINGER_SECONDS)  # JAX aborts any host that outlives the coordinator.
     os._exit(status)
 
 
@@ -40,7 +41,9 @@ def leave_on_uncaught_errors(process_id: int | None) -> None:
     global _process_id
     _process_id, show = process_id, sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         show(kind, error, traceback)
         leave(130 if isinstance(error, KeyboardInterrupt) else 1)
 
@@ -49,7 +52,7 @@ def leave_on_uncaught_errors(process_id: int | None) -> None:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[Heartbeat | None]:
-    """If the block fails on one host, the others, which would hang in it, exit with its reason."""
+    """If the `with` block fails on one host, ends the others too, with that host's error."""
     global _process_id
     if hosts.count() == 1:
         yield None
@@ -83,7 +86,7 @@ def _leave_for(failure: str) -> NoReturn:
 
 
 def _cause_elsewhere(heartbeat: Heartbeat, error: BaseException) -> str | None:
-    """None if every host is alive, in which case the error is this one's own."""
+    """The failure or death of another host that explains `error`, or None if there is none."""
     if failure := heartbeat.read("failure"):
         return None if str(error)[:2000] in failure else failure
     silent = [host for host, heard in enumerate(heartbeat.listen()) if heard is None]

@@ -41,7 +41,7 @@ def visible_gpus(env: Mapping[str, str], node: str, installed: Sequence[str]) ->
 
 
 def assign_gpus(visible: Sequence[Sequence[str]]) -> list[list[int]]:
-    """For each process, the indices into its own list of the GPUs that it is to use."""
+    """Given each process's visible GPUs, returns the indices in its list of those that it uses."""
     assigned = []
     for process, gpus in enumerate(visible):
         sharers = [other for other, theirs in enumerate(visible) if set(theirs) == set(gpus)]

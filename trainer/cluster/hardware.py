@@ -1,8 +1,10 @@
-"""Makers' figures for accelerators, by JAX's `device_kind`."""
+"""Peak speed and memory of accelerators, from their makers' figures, by JAX's `device_kind`."""
 
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+
+import jax
 
 # Dense bfloat16 operations per second. The first name that the kind has as whole words applies.
 _PEAK_FLOPS = {
@@ -38,21 +40,20 @@ _TPU_GIB = {
 }
 
 
-def _look_up(table: dict[str, Any], kind: str) -> Any:
+def _look_up(table: Mapping[str, float], kind: str) -> float | None:
     return next((value for name, value in table.items() if re.search(rf"\b{name}\b", kind)), None)
 
 
 def peak_flops(kind: str) -> float | None:
-    """None if it is not known. A MIG slice has only part of its card."""
+    """Dense bfloat16 FLOP/s of a `device_kind`. None if it is unknown, or a MIG slice."""
     return None if "MIG" in kind else _look_up(_PEAK_FLOPS, kind)
 
 
 def tpu_memory(kind: str) -> int | None:
-    gibibytes = _look_up(_TPU_GIB, kind)
-    return gibibytes and gibibytes * 2**30
+    return int(gibibytes * 2**30) if (gibibytes := _look_up(_TPU_GIB, kind)) else None
 
 
-def memory_limit(device: Any, devices_on_host: int) -> int | None:
+def memory_limit(device: jax.Device, devices_on_host: int) -> int | None:
     """The bytes that one device can hold. Virtual CPU devices share the host's memory."""
     if device.platform == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices_on_host
@@ -60,5 +61,5 @@ def memory_limit(device: Any, devices_on_host: int) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA gives the cause in the text alone."""
+    """Whether XLA failed to allocate, which only the error's text shows."""
     return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

@@ -1,4 +1,4 @@
-"""Each host's sign of life, and notes that reach the others whatever their main threads do."""
+"""A thread on each host that publishes what the host is doing, and watches for others' failures."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 class Heartbeat(threading.Thread):
     def __init__(self, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` is given what another host has written as "failure"."""
+        """`on_failure` is called with the message that another host writes under "failure"."""
         super().__init__(name="meshfit-heartbeat", daemon=True)
         self.done = threading.Event()
         self.folder = f"meshfit/watch/{next(_numbers)}"
@@ -32,12 +32,12 @@ class Heartbeat(threading.Thread):
             return json.loads(self._store.key_value_try_get(f"{self.folder}/{key}"))
         return None
 
-    def write(self, key: str, value: Any, again: bool = False) -> None:
+    def write(self, key: str, value: object, again: bool = False) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._store.key_value_set(f"{self.folder}/{key}", json.dumps(value), again)
 
     def listen(self) -> list[tuple[str, float] | None]:
-        """What each host is doing and for how long, or None if it is silent. Takes some seconds."""
+        """Listens for 2.5 s. Returns each host's (activity, seconds), or None if it is silent."""
         before = self._beats()
         time.sleep(2.5)
         after = self._beats()
@@ -62,7 +62,7 @@ class Heartbeat(threading.Thread):
             self.write(f"beat/{self._host}", [beat, *self._activity.now()], again=True)
             last, heard = heard, self.read(f"beat/{neighbour}")
             silence = silence + 1 if heard == last else 0
-            # Only a word of warning: it may just be busy. JAX's heartbeat is the one that decides.
+            # Only a warning, as it may just be busy. JAX's own heartbeat decides that it is dead.
             if silence == _SILENT_SECONDS:
                 alert(
                     f"warning: Host {neighbour} has been silent for {silence} s. If it has died, "

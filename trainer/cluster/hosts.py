@@ -4,6 +4,7 @@ They need no device, so they work before the devices are up, from any thread, an
 waiting for the steps in flight.
 """
 
+import functools
 import itertools
 import json
 import threading
@@ -29,13 +30,14 @@ def is_lead() -> bool:
 
 
 def client() -> Any:
+    """The client of JAX's coordination service: a key-value store with barriers."""
     import orbax.checkpoint as ocp  # JAX itself does not export its client.
 
     return ocp.multihost.get_jax_distributed_client()
 
 
 class Channel:
-    """A series of exchanges. Hosts must make their channels, and use each, in the same order."""
+    """A series of all-gathers of JSON. Hosts must make and use their channels in the same order."""
 
     def __init__(
         self, cancelled: threading.Event | None = None, place: tuple[int, int] | None = None
@@ -47,29 +49,26 @@ class Channel:
         self._cancelled = cancelled
 
     def exchange(self, value: T) -> list[T]:
-        """Every host's `value`, which must survive JSON, in host order."""
+        """Returns every host's `value`, which must be JSON-serialisable, in host order."""
         if self._hosts == 1:
             return [value]
         store, self._round = client(), self._round + 1
         key = f"{self._name}/{self._round}"
         if self._host:
             store.key_value_set(f"{key}/{self._host}", json.dumps(value))
-            return json.loads(self._wait(store, f"{key}/all"))
-        parts = [
-            json.dumps(value),
-            *(self._wait(store, f"{key}/{h}") for h in range(1, self._hosts)),
-        ]
+            return json.loads(self._wait(f"{key}/all"))
+        parts = [json.dumps(value), *(self._wait(f"{key}/{h}") for h in range(1, self._hosts))]
         store.key_value_set(f"{key}/all", everything := f"[{','.join(parts)}]")
         # Everyone has answered in this round, so everyone has read the last.
         store.key_value_delete(f"{self._name}/{self._round - 1}/")
         return json.loads(everything)
 
-    def _wait(self, store: Any, key: str) -> str:
+    def _wait(self, key: str) -> str:
         # Short waits, so that signals and cancellation are seen. A dead host is JAX's to notice.
         with activity.doing(activity.Doing.HOSTS):
             while not (self._cancelled and self._cancelled.is_set()):
                 try:
-                    return store.blocking_key_value_get(key, 1000)
+                    return client().blocking_key_value_get(key, 1000)
                 except jax.errors.JaxRuntimeError as error:
                     if not is_timeout(error):
                         raise
@@ -77,41 +76,35 @@ class Channel:
 
 
 def is_timeout(error: BaseException) -> bool:
-    """The coordination service gives its status in the text alone."""
+    """Whether a wait on the coordination service timed out, which only the error's text shows."""
     return "DEADLINE_EXCEEDED" in str(error)
 
 
 def exchange(value: T) -> list[T]:
-    """One exchange, from the main thread of every host."""
-    return _main_channel().exchange(value)
+    """Returns every host's `value`, in host order. Every host must call it on its main thread."""
+    return (Channel() if count() == 1 else _main_channel()).exchange(value)
 
 
-_main: list[Channel] = []
-
-
+@functools.cache
 def _main_channel() -> Channel:
-    if count() == 1:
-        return Channel()
-    if not _main:
-        _main.append(Channel())
-    return _main[0]
+    return Channel()
 
 
 def meet(name: str, seconds: float) -> bool:
-    """For hosts that were stopped anywhere: whether all come here, by the same name, in time. If
-    so, their exchanges start afresh."""
+    """Whether every host reaches the barrier `name` within `seconds`. If so, it resets the
+    channels, so that hosts which were interrupted at different points can exchange again."""
     global _channel_numbers
     try:
         client().wait_at_barrier(name, int(seconds * 1000))
     except jax.errors.JaxRuntimeError:
         return False
     _channel_numbers = (f"{name}/{number}" for number in itertools.count())
-    _main.clear()
+    _main_channel.cache_clear()
     return True
 
 
 def from_lead(function: Callable[[], T]) -> T:
-    """Calls `function` on the lead host only. Its result, or its failure, is every host's."""
+    """Calls `function` on the lead host only. Every host gets its result, or its error."""
     if not is_lead():
         result, kind, message = exchange((None, "", ""))[0]
         if kind:

@@ -17,7 +17,7 @@ _LOOPBACK = "127.0.0.1"  # A job on one node stays there.
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What is None is left to JAX, which finds it by `detection`."""
+    """A process's place in a job. JAX fills in the fields that are None, by `detection`."""
 
     launcher: str
     processes: int | None = None
@@ -27,7 +27,7 @@ class Job:
 
 
 def detect(env: Mapping[str, str]) -> Job | None:
-    """None on a lone machine. The launcher nearest to this process wins."""
+    """The job in `env`, or None on a lone machine. The launcher nearest to this process wins."""
     job = _explicit(env) or _open_mpi(env) or _slurm(env) or _tpu(env) or _kubernetes(env)
     if job is None and COORDINATOR in env:
         raise UsageError(
@@ -67,7 +67,7 @@ def _explicit(env: Mapping[str, str]) -> Job | None:
 
 
 def _coordinator(env: Mapping[str, str], host: str | None, *job_keys: str) -> str | None:
-    """On a port that other jobs are unlikely to pick."""
+    """The coordinator's address: `host`, at a port derived from the job's `job_keys` in `env`."""
     if COORDINATOR in env or not host:
         return env.get(COORDINATOR)
     job = "/".join(env.get(key, "") for key in job_keys)

@@ -24,12 +24,17 @@ def initialize(
 ) -> None:
     """Joins the Slurm, Open MPI, Kubernetes or TPU job that this process is in, or the one given.
 
-    It does nothing on a lone machine, or when called again. `Trainer` calls it; call it yourself
-    if your script uses JAX before that. `timeout` is how many seconds to wait for the other
-    processes: by default MESHFIT_JOIN_TIMEOUT, or 300.
+    It does nothing on a lone machine, or when called again. `Trainer` calls it; call it yourself if
+    your script uses JAX before that.
+
+    Args:
+        coordinator: "host:port" of process 0, to join by hand. It needs the next two as well.
+        processes: How many processes the job has.
+        process_id: This one's number, from 0.
+        timeout: Seconds to wait for the others: by default MESHFIT_JOIN_TIMEOUT, or 300.
     """
-    console.speak_only_if(hosts.is_lead)
-    attempts.tell_of_uncaught_errors()
+    console.print_only_if(hosts.is_lead)
+    attempts.report_uncaught_errors()
     if jax.distributed.is_initialized():
         return
     given = (coordinator, processes, process_id)
@@ -103,7 +108,7 @@ def lacks_headless_service(error: RuntimeError) -> bool:
 
 
 def _is_too_late(error: RuntimeError) -> bool:
-    """JAX has no public way to ask whether its backends have started."""
+    """Whether joining failed because JAX's backends had started, which only the text shows."""
     return "must be called before" in str(error)
 
 
@@ -114,7 +119,7 @@ def own_gpus() -> list[str]:
 
 
 def _take_gpus(process_id: int, processes: int) -> None:
-    """Runs after connecting but before the backend starts, the last moment to hide a GPU."""
+    """Hides other processes' GPUs from JAX. It must run before the backend starts."""
     visible = own_gpus()
     if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         visible = [visible[i] for i in map(int, chosen.split(",")) if i < len(visible)]

@@ -17,17 +17,17 @@ _BY_HAND = f"set {jobs.COORDINATOR} and {jobs.PROCESSES}"
 
 
 def complete(job: jobs.Job, timeout: float) -> jobs.Job:
-    """JAX's own detection finds a lone Job's coordinator. But it counts one Job's pods, so each
-    Job of a JobSet would train alone."""
-    pod, own = _pod_and_job(timeout)
-    size, index = own.spec.parallelism, int(os.environ["JOB_COMPLETION_INDEX"])
-    if size != own.spec.completions:
+    """Fills in `job` from the API server. JAX's own detection counts only one Job's pods, so
+    each Job of a JobSet would train alone."""
+    pod, batch_job = _pod_and_job(timeout)
+    size, index = batch_job.spec.parallelism, int(os.environ["JOB_COMPLETION_INDEX"])
+    if size != batch_job.spec.completions:
         raise UsageError(
-            f"The Job {own.metadata.name} runs {size} of its {own.spec.completions} pods at a "
-            "time, but all must train together. Set parallelism to completions. If each pod is a "
-            f"run of its own, set {jobs.PROCESSES}=1."
+            f"The Job {batch_job.metadata.name} runs {size} of its {batch_job.spec.completions} "
+            "pods at a time, but all must train together. Set parallelism to completions. If each "
+            f"pod is a run of its own, set {jobs.PROCESSES}=1."
         )
-    labels = own.metadata.labels or {}
+    labels = batch_job.metadata.labels or {}
     if _JOBSET + "jobset-name" not in labels:
         return jobs.Job(job.launcher, size, index, job.coordinator, detection=None)
     name, role = labels[_JOBSET + "jobset-name"], labels[_JOBSET + "replicatedjob-name"]
@@ -68,7 +68,7 @@ def _pod_and_job(timeout: float) -> tuple[Any, Any]:
 
 
 def _own_pod(api: Any, namespace: str, deadline: float) -> Any:
-    """By its address, which the API server may learn a little after the pod starts."""
+    """Finds this pod by its IP address, which the API server may learn a little after it starts."""
     address = socket.gethostbyname(socket.gethostname())
     while time.monotonic() < deadline:
         found = api.list_namespaced_pod(namespace, field_selector=f"status.podIP={address}").items

@@ -1,4 +1,4 @@
-"""Starts the processes of a job on this machine."""
+"""`meshfit launch`: starts a job's processes on this machine, and restarts them after a crash."""
 
 import contextlib
 import ctypes
@@ -16,32 +16,32 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import IO
 
 from meshfit.cluster import attempts, gpus, jobs
-from meshfit.cluster.attempts import News
+from meshfit.cluster.attempts import Event
 from meshfit.console import alert
 from meshfit.errors import UsageError
 
 # After one process fails: how long the others have to end by themselves, then after SIGTERM.
 _GRACE_SECONDS = 5.0
-_MOST_FRUITLESS = 3
+_MOST_UNSAVED_STARTS = 3
 _LONGEST_PAUSE_SECONDS = 60
 _NOISE = re.compile(rb"\[Gloo\] Rank|connected peer ranks")
 
 
 def launch(command: Sequence[str], processes: int, cpu_devices: int | None, restarts: int) -> int:
-    """Returns the status of the last start."""
+    """Runs `command` as a job, restarting it up to `restarts` times. Returns the last status."""
     launcher, name = Launcher(command, processes, cpu_devices), uuid.uuid4().hex
-    fruitless, pause = 0, 0.5
+    unsaved, pause = 0, 0.5
     for attempt in range(restarts + 1):
         with tempfile.TemporaryDirectory(prefix="meshfit-") as folder:
             status = launcher.run({attempts.NAME: f"{name}.{attempt}", attempts.FOLDER: folder})
-            news = os.listdir(folder)
+            events = os.listdir(folder)
         if not (status and restarts) or launcher.signal:
             break
-        fruitless = 0 if News.SAVED in news else fruitless + 1
-        if reason := _reason_to_stop(status, news, fruitless, attempt == restarts):
+        unsaved = 0 if Event.SAVED in events else unsaved + 1
+        if reason := _reason_to_stop(status, events, unsaved, attempt == restarts):
             alert(f"Not starting again: {reason}.")
             break
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if fruitless else 1
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if unsaved else 1
         alert(f"Starting again in {pause:g} s (restart {attempt + 1} of {restarts}).")
         until = time.monotonic() + pause
         while time.monotonic() < until and not launcher.signal:
@@ -51,13 +51,13 @@ def launch(command: Sequence[str], processes: int, cpu_devices: int | None, rest
     return status
 
 
-def _reason_to_stop(status: int, news: Collection[str], fruitless: int, is_last: bool) -> str:
-    if (status == 2 or News.LASTING in news) and News.PASSING not in news:
+def _reason_to_stop(status: int, events: Collection[str], unsaved: int, is_last: bool) -> str:
+    if (status == 2 or Event.PERMANENT in events) and Event.TRANSIENT not in events:
         return "the same command would fail in the same way"
     if status == 130:
         return "it was interrupted"
-    if fruitless == _MOST_FRUITLESS:
-        return f"{fruitless} starts in a row have failed with no new checkpoint"
+    if unsaved == _MOST_UNSAVED_STARTS:
+        return f"{unsaved} starts in a row have failed with no new checkpoint"
     return "the restarts are used up" if is_last else ""
 
 
@@ -68,7 +68,7 @@ def environments(
     installed: Sequence[str],
     port: int,
 ) -> list[dict[str, str]]:
-    """Each process's environment."""
+    """The environment of each process: its place in the job, and its share of the devices."""
     shared = {
         **env,
         jobs.COORDINATOR: f"127.0.0.1:{port}",
@@ -88,7 +88,7 @@ def environments(
 
 
 class Launcher:
-    """From when it is made, it passes this process's signals on to the job."""
+    """Starts and ends a job's processes, and forwards this process's signals to them."""
 
     def __init__(self, command: Sequence[str], processes: int, cpu_devices: int | None) -> None:
         self.signal = 0
@@ -96,18 +96,17 @@ class Launcher:
         self._installed = [] if cpu_devices else gpus.installed_gpus()
         self._children: list[subprocess.Popen[bytes]] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self._pass_on)
+            signal.signal(number, self._forward)
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward(self, number: int, _: object) -> None:
         self.signal = signal.SIGTERM if number == signal.SIGHUP else number
         for child in self._children:
             child.send_signal(self.signal)
 
-    def run(self, more: Mapping[str, str]) -> int:
-        """Runs the command in every process, with `more` in its environment. Returns the status
-        of the first to fail, or 0."""
+    def run(self, extra_env: Mapping[str, str]) -> int:
+        """Runs the job once. Returns the status of the first process to fail, or 0."""
         envs = environments(
-            {**os.environ, **more},
+            {**os.environ, **extra_env},
             self._processes,
             self._cpu_devices,
             self._installed,
@@ -171,7 +170,7 @@ def _relay(pipe: IO[bytes], out: IO[bytes], index: int) -> None:
 
 
 def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
-    status, failed_at, asked = 0, 0.0, False
+    status, failed_at, is_terminating = 0, 0.0, False
     while True:
         codes = [child.poll() for child in children]
         if not status and any(codes):
@@ -182,8 +181,8 @@ def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
         waited = time.monotonic() - failed_at if status else 0.0
         if None not in codes or waited > 2 * _GRACE_SECONDS:
             return status
-        if waited > _GRACE_SECONDS and not asked:
-            asked = True
+        if waited > _GRACE_SECONDS and not is_terminating:
+            is_terminating = True
             for child in children:
                 child.terminate()
         time.sleep(0.02)

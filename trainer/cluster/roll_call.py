@@ -4,7 +4,7 @@ import os
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax
 
@@ -21,7 +21,8 @@ class Answer(TypedDict):
     held_gpus: list[str]
 
 
-def take(devices: Sequence[Any]) -> list[Answer]:
+def take(devices: Sequence[jax.Device]) -> list[Answer]:
+    """Returns each host's node, devices and GPUs, once they have passed `check`."""
     visible = own_gpus()
     ordinals = [d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu"]
     answers = hosts.exchange(
@@ -56,7 +57,7 @@ def check(answers: Sequence[Answer]) -> None:
         warnings.warn(f"Visible but unused: {some_of(unused)}. {fix}", stacklevel=2)
 
 
-def require_agreement(values: Mapping[str, Any], fix: str) -> None:
+def require_agreement(values: Mapping[str, object], fix: str) -> None:
     """Raises on every host unless all give the same `values`."""
     first, *others = hosts.exchange({key: repr(value) for key, value in values.items()})
     for host, other in enumerate(others, start=1):

@@ -2,22 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from meshfit.data.fields import Fields, is_numeric, where
 from meshfit.errors import UsageError
+from meshfit.trees import Example
 
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
+    """The options of `pad_to_buckets`, and the padding itself."""
+
     lengths: tuple[int, ...]
     fields: tuple[str, ...] | None
-    value: Any
+    value: float | Mapping[str, float]
     truncate: bool
 
-    def sequences(self, example: Any, index: int, fields: Fields) -> dict[str, np.ndarray]:
+    def sequences(self, example: Example, index: int, fields: Fields) -> dict[str, np.ndarray]:
         """The fields of one example that are to be padded."""
         place = where(fields.split, None, index)
         if not isinstance(example, Mapping):
@@ -42,20 +44,21 @@ class Buckets:
         return {name: array[: self.lengths[-1]] for name, array in arrays.items()}
 
     def pad(
-        self, examples: Sequence[Any], sequences: Sequence[dict[str, np.ndarray]], longest: int
-    ) -> list[Any]:
+        self, examples: Sequence[Example], sequences: Sequence[dict[str, np.ndarray]], longest: int
+    ) -> list[Example]:
         length = next(n for n in self.lengths if n >= longest)
         # An empty list has no dtype of its own, and would turn its batch into floats.
         like = {name: x for arrays in sequences for name, x in arrays.items() if len(x)}
         padded = [dict(example) for example in examples]
         for example, arrays in zip(padded, sequences, strict=True):
             for name, array in arrays.items():
-                model = array if len(array) else like.get(name, array)
-                example[name] = np.full((length, *model.shape[1:]), self._filler(name), model.dtype)
+                template = array if len(array) else like.get(name, array)
+                shape = (length, *template.shape[1:])
+                example[name] = np.full(shape, self._filler(name), template.dtype)
                 if len(array):
                     example[name][: len(array)] = array
                 example[f"{name}_mask"] = np.arange(length) < len(array)
         return padded
 
-    def _filler(self, name: str) -> Any:
+    def _filler(self, name: str) -> float:
         return self.value.get(name, 0) if isinstance(self.value, Mapping) else self.value

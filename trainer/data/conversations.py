@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from meshfit.data.sources import Source, open_indexable
+from meshfit.data.sources import Dataset, Source, open_indexable
 from meshfit.data.turns import Messages, Template
 from meshfit.errors import UsageError, suggest
+from meshfit.trees import Example
 
 _FORM = "a list such as [{'role': 'user', 'content': ...}, {'role': 'assistant', 'content': ...}]"
 
 
-def chat(source: Any, tokenizer: Any, *, field: str = "messages") -> Source:
-    """Examples of `inputs`, `targets` and `weights`, through the tokenizer's own chat template.
+def chat(source: Dataset, tokenizer: Any, *, field: str = "messages") -> Source:
+    """Tokenises conversations into `inputs`, `targets` and `weights`, by the chat template.
 
-    Each example of `source` has a list of messages under `field`, and may have `tools`. The
-    weights are 1 where the target is the assistant's, its end of turn included, and 0 elsewhere.
+    Each example of `source` has a list of messages under `field`, and may have `tools`. `tokenizer`
+    is a fast one from `transformers`. Weights are 1 on the assistant's words and end of turn.
     """
     if not getattr(tokenizer, "chat_template", None):
         raise UsageError(
@@ -53,23 +54,23 @@ class Conversations:
             encoded = self._tokenizer(
                 text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
-            starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-            weights = np.zeros(len(starts), np.float32)
+            offsets = np.array(encoded["offset_mapping"]).reshape(-1, 2)
+            weights = np.zeros(len(offsets), np.float32)
             for start, end in self._template.spans(text, messages, **options):
-                own = np.flatnonzero((ends > start) & (starts < end))
-                _require_whole_tokens(text, start, end, starts[own], ends[own])
-                weights[own] = 1
+                in_turn = (offsets[:, 1] > start) & (offsets[:, 0] < end)
+                _require_whole_tokens(text, start, end, offsets[in_turn])
+                weights[in_turn] = 1
         tokens = np.array(encoded["input_ids"], np.int32)
         return {"inputs": tokens[:-1], "targets": tokens[1:], "weights": weights[1:]}
 
-    def _read(self, example: Any) -> tuple[Messages, dict[str, Any]]:
+    def _read(self, example: Example) -> tuple[Messages, dict[str, Any]]:
         if not isinstance(example, Mapping):
             raise UsageError(
                 f"the example is a {type(example).__name__}. Give a dict with {self._field!r}."
             )
         if self._field not in example:
             raise UsageError(f"it has no field {self._field!r}. {suggest(self._field, example)}")
-        messages = _plain(example[self._field])
+        messages = _without_nulls(example[self._field])
         if not (isinstance(messages, list) and all(map(_is_message, messages))):
             raise UsageError(f"{self._field!r} is {messages!r:.120}. It must be {_FORM}.")
         roles = [message["role"] for message in messages]
@@ -80,11 +81,11 @@ class Conversations:
             )
         if roles[0] == "assistant":
             raise UsageError("the assistant speaks first. Put a system or user turn before it.")
-        tools = _plain(example.get("tools"))
+        tools = _without_nulls(example.get("tools"))
         return messages, {"tools": tools} if tools else {}
 
     def digest(self) -> str:
-        """Changes with anything that changes the tokens. It is much cheaper than making them."""
+        """A hash of all that decides the tokens, which is much cheaper than making them."""
         tokenizer = self._tokenizer
         settings = json.loads(tokenizer.backend_tokenizer.to_str())
         settings |= {"truncation": None, "padding": None}  # Each call sets these anew.
@@ -97,23 +98,27 @@ class Conversations:
         return total.hexdigest()
 
 
-def _plain(value: Any) -> Any:
-    """A table gives every message every key, with None for those that it never had."""
+def _without_nulls(value: Any) -> Any:
+    """Drops the None entries that a `datasets` table gives a message for keys that it lacks."""
     if isinstance(value, Mapping):
         kept = {key: x for key, x in value.items() if x is not None or key == "content"}
-        return {key: _plain(x) for key, x in kept.items()}
-    return [_plain(x) for x in value] if isinstance(value, list | tuple | np.ndarray) else value
+        return {key: _without_nulls(x) for key, x in kept.items()}
+    return (
+        [_without_nulls(x) for x in value]
+        if isinstance(value, list | tuple | np.ndarray)
+        else value
+    )
 
 
-def _is_message(message: Any) -> bool:
+def _is_message(message: object) -> bool:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         return False
     return isinstance(message.get("content"), str | list) or "tool_calls" in message
 
 
-def _require_whole_tokens(text: str, start: int, end: int, starts: Any, ends: Any) -> None:
-    """A token may take in the space beside a turn, but no word of another."""
-    if not len(starts) or (text[starts[0] : start] + text[end : ends[-1]]).strip():
+def _require_whole_tokens(text: str, start: int, end: int, offsets: np.ndarray) -> None:
+    """Raises if the tokens of the turn `text[start:end]` hold more than whitespace outside it."""
+    if not len(offsets) or (text[offsets[0, 0] : start] + text[end : offsets[-1, 1]]).strip():
         raise UsageError(
             "a token spans two turns, so they cannot be told apart. Set tokenizer.chat_template to "
             "one that puts a special token or a new line between them."

@@ -1,6 +1,6 @@
 """Which part of a mixture, and which of its examples, comes at each position.
 
-The parts are halved again and again. At each cut, the first n positions give the left half its
+The parts are halved again and again. At each halving, the first n positions give the left half its
 share of n, rounded, so a count is known for any position and is never far from the share. Stored
 runs rely on this order: never change it.
 """
@@ -9,12 +9,13 @@ import bisect
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from meshfit.data.order import Order
+from meshfit.trees import Example, Json
 
 _BITS = 31
 
@@ -24,11 +25,11 @@ class Drawn:
     """An example of a part, before that part's own transforms."""
 
     source: Any
-    example: Any
+    example: Example
 
 
 class Mixture:
-    """Its indices run through the parts, in the order of their names."""
+    """Several sources with their shares. Its indices run through them in order of name."""
 
     def __init__(self, sources: Mapping[str, Any], shares: Mapping[str, float]) -> None:
         self.sources = dict(sorted(sources.items()))
@@ -47,9 +48,11 @@ class Mixture:
         return Drawn(self.sources[name], self.sources[name].raw[own])
 
 
-def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -> dict[str, Any]:
-    """The position from which these shares hold, and each part's count there. `last` is the same
-    for the run so far. It stays unless the shares change, so a resume draws as if unbroken."""
+def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -> Json:
+    """A mixture's *origin*: the position from which its shares hold, and each part's count there.
+
+    `last` is the run's origin so far. It stays unless the shares change, so a resume is exact.
+    """
     if last and last["shares"] == mixture.shares:
         return dict(last)
     counts = counts_at(last, position) if last else {}
@@ -57,29 +60,30 @@ def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -
 
 
 def counts_at(origin: Mapping[str, Any], position: int) -> dict[str, int]:
-    """Each part's examples before `position`. A part that was taken out keeps its count."""
+    """How many examples each part gave before `position`. A removed part keeps its count."""
     counts, shares = dict(origin["counts"]), origin["shares"]
 
-    def divide(names: Sequence[str], count: int) -> None:
+    def divide(names: list[str], count: int) -> None:
         if len(names) == 1:
             counts[names[0]] = counts.get(names[0], 0) + count
             return
-        left, right, ratio = _cut(names, shares)
-        divide(left, on_left := _rounded(count, ratio))
+        left, right, ratio = _halve(names, shares)
+        divide(left, on_left := _share_of(count, ratio))
         divide(right, count - on_left)
 
     divide(sorted(shares), position - origin["position"])
     return counts
 
 
-def _cut(names: Sequence[str], shares: Mapping[str, float]) -> tuple[Any, Any, int]:
+def _halve(names: list[str], shares: Mapping[str, float]) -> tuple[list[str], list[str], int]:
+    """Splits the parts in two. Also returns the left half's share, in fixed point."""
     left, right = names[: len(names) // 2], names[len(names) // 2 :]
     a, b = (sum(shares[name] for name in half) for half in (left, right))
     return left, right, round(2**_BITS * a / (a + b)) if a else 0
 
 
-def _rounded(count: Any, ratio: int) -> Any:
-    """`count * ratio / 2**_BITS`, in parts that fit 64 bits."""
+def _share_of(count: Any, ratio: int) -> Any:
+    """Rounds `count * ratio / 2**_BITS` without overflowing 64 bits. `count` may be an array."""
     high, low = count >> _BITS, count & (2**_BITS - 1)
     return high * ratio + ((low * ratio + 2 ** (_BITS - 1)) >> _BITS)
 
@@ -104,12 +108,12 @@ class MixedOrder:
             indices[slots] = self._mixture.starts[name] + own
         return indices.reshape(positions.shape)
 
-    def _deal(self, names: Sequence[str], slots: np.ndarray, counts: np.ndarray) -> Iterator[Any]:
+    def _deal(self, names: list[str], slots: np.ndarray, counts: np.ndarray) -> Iterator[Any]:
         if slots.size and len(names) == 1:
             yield names[0], slots, counts
         elif slots.size:
-            left, right, ratio = _cut(names, self._mixture.shares)
-            before = _rounded(counts, ratio)
-            goes_left = _rounded(counts + 1, ratio) > before
+            left, right, ratio = _halve(names, self._mixture.shares)
+            before = _share_of(counts, ratio)
+            goes_left = _share_of(counts + 1, ratio) > before
             yield from self._deal(left, slots[goes_left], before[goes_left])
             yield from self._deal(right, slots[~goes_left], (counts - before)[~goes_left])

@@ -42,7 +42,7 @@ def _feistel(values: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
 
 
 class Order:
-    """Maps positions to indices, a block at a time since NumPy is slow on short arrays."""
+    """Maps positions to a source's indices. It shuffles in blocks, which is faster in NumPy."""
 
     def __init__(self, length: int, seed: int, shuffle: bool) -> None:
         self.length, self.seed, self.shuffle = length, seed, shuffle

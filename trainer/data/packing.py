@@ -1,21 +1,21 @@
-"""Rows of one length, each made of whole examples."""
+"""Sequence packing: rows of one length, each made of several whole examples."""
 
 import bisect
 import hashlib
 import io
-import os
 import zipfile
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from etils import epath
 
 from meshfit.cluster import hosts
 from meshfit.configs import values
 from meshfit.console import notice
 from meshfit.data.conversations import Conversations
 from meshfit.data.fields import is_numeric
-from meshfit.data.sources import Source, open_indexable
+from meshfit.data.sources import Dataset, Source, open_indexable
 from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
@@ -31,13 +31,13 @@ class _Plan(NamedTuple):
 
 
 def pack(
-    source: Any, length: int, *, truncate: bool = False, cache: str | os.PathLike[str] | None = None
+    source: Dataset, length: int, *, truncate: bool = False, cache: epath.PathLike | None = None
 ) -> Source:
-    """Rows of `length` that hold whole examples, and waste little.
+    """Packs the examples of `source`, dicts of equally long arrays, into rows of `length`.
 
-    Each example is a dict of equally long arrays. A row gains `segments`, which numbers its
-    examples from 1, and `positions` within each. All fields are 0 on the padding. Every example is
-    read once now, for its length, unless the folder `cache` has that from the same conversations.
+    A row gains `segments`, which numbers its examples from 1, and `positions` within each. All
+    fields are 0 on the padding. A longer example is an error, or with `truncate` is cut. Every
+    example is read once now, for its length, unless the folder `cache` has the arrangement.
     """
     length = values.read_argument("pack: length", length, values.whole(1, 2**24))
     examples = _Examples(open_indexable(source, "pack"))
@@ -105,7 +105,7 @@ def _describe(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def _arrange(lengths: np.ndarray, length: int) -> _Plan:
-    """Each row takes the longest example that is left and fits, until none does."""
+    """Fills each row greedily with the longest remaining example that fits, until none does."""
     waiting: dict[int, list[int]] = {}
     for index in reversed(range(len(lengths))):
         waiting.setdefault(min(int(lengths[index]), length), []).append(index)
@@ -122,8 +122,8 @@ def _arrange(lengths: np.ndarray, length: int) -> _Plan:
     return _Plan(lengths, np.array(order), np.array(bounds))
 
 
-def _cached(examples: _Examples, length: int, folder: Any) -> _Plan:
-    """A file is named for all that it follows from. It holds no tokens, so none can be stale."""
+def _cached(examples: _Examples, length: int, folder: epath.PathLike) -> _Plan:
+    """Loads or saves the arrangement in `folder`, under a digest of everything that decides it."""
     source, lengths = examples.source, None
     if isinstance(source.raw, Conversations) and not source.transforms:
         digest = source.raw.digest()

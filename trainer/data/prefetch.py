@@ -4,17 +4,18 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 from meshfit.cluster import activity
 
+T = TypeVar("T")
 _AHEAD = 2
 
 
 @contextlib.contextmanager
-def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Iterator[Any]]:
-    """`items`, read ahead. An error is raised where its item would have come."""
-    ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(_AHEAD)
+def prefetched(items: Iterator[T], cancelled: threading.Event) -> Iterator[Iterator[T]]:
+    """Yields an iterator that reads `items` ahead. An error is raised in its item's place."""
+    ready: queue.Queue[tuple[T | None, BaseException | None]] = queue.Queue(_AHEAD)
 
     def produce() -> None:
         try:
@@ -26,7 +27,7 @@ def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Ite
         except BaseException as error:
             ready.put((None, error))
 
-    def consume() -> Iterator[Any]:
+    def consume() -> Iterator[T]:
         while True:
             item, error = _wait_for(ready)
             if error:
@@ -49,7 +50,7 @@ def prefetched(items: Iterator[Any], cancelled: threading.Event) -> Iterator[Ite
         ready.queue.clear()
 
 
-def _wait_for(ready: queue.Queue[Any]) -> Any:
+def _wait_for(ready: queue.Queue[T]) -> T:
     with activity.doing(activity.Doing.DATA):
         while True:
             try:

@@ -7,28 +7,30 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from meshfit.configs import values
 from meshfit.data.fields import UNNAMED
 from meshfit.data.mixtures import MixedOrder, Mixture
-from meshfit.data.sources import Source, Stream, open_source
+from meshfit.data.sources import Dataset, Source, Stream, open_source
 from meshfit.data.table import Table
 from meshfit.errors import UsageError
+from meshfit.trees import Example
 
 
 class Subset:
-    def __init__(self, raw: Any, indices: np.ndarray | range) -> None:
+    def __init__(self, raw: Dataset, indices: np.ndarray | range) -> None:
         self.raw, self.indices = raw, indices
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         return self.raw[int(self.indices[index])]
 
 
-def take(source: Any, which: Any) -> Source:
-    """The first `which` examples, or those at an array of indices. Nothing is copied."""
+def take(source: Dataset, which: Any) -> Source:
+    """The first `which` examples of `source`, or those at an array of indices or a boolean mask."""
     source = open_source(source, UNNAMED)
     raw, is_count = source.raw, isinstance(which, numbers.Integral) and not isinstance(which, bool)
     if is_count:
@@ -53,14 +55,14 @@ def _first_of(stream: Stream, count: int) -> Stream:
             "hosts. Use one shared stream."
         )
 
-    def make() -> Iterator[Any]:
+    def make() -> Iterator[Example]:
         examples = stream.make(**({"start": 0} if stream.accepts("start") else {}))
         return itertools.islice(examples, count)
 
     return Stream(make)
 
 
-def _indices(which: Any, length: int) -> np.ndarray:
+def _indices(which: ArrayLike, length: int) -> np.ndarray:
     indices = np.array(which)
     if indices.dtype == bool and indices.shape == (length,):
         indices = np.flatnonzero(indices)
@@ -74,8 +76,8 @@ def _indices(which: Any, length: int) -> np.ndarray:
     return indices.astype(np.int64) % length
 
 
-def mix(parts: Mapping[str, tuple[Any, float]]) -> Source:
-    """An endless source, from a (source, share) pair for each name.
+def mix(parts: Mapping[str, tuple[Dataset, float]]) -> Source:
+    """Interleaves sources endlessly. `parts` maps each name to a (source, share) pair.
 
     Shares count examples, and are normalised. Each part has its own epochs and order.
     """

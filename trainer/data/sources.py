@@ -1,9 +1,9 @@
-"""The one form that every kind of source is brought into."""
+"""`Source`, the one form that every kind of dataset is wrapped in, and functions that make one."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -14,13 +14,16 @@ from meshfit.data.fields import UNNAMED, refuse_dataclass, where
 from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
 from meshfit.data.table import Table, is_table
 from meshfit.errors import UsageError
+from meshfit.trees import Example
 
-Transform = Callable[[Any, np.random.Generator], Any]
+# A `Source`, arrays, anything with `__len__` and `__getitem__`, or an iterable that can restart.
+Dataset: TypeAlias = Any
+Transform = Callable[[Example, np.random.Generator], Example]
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    make: Callable[..., Iterable[Any]]
+    make: Callable[..., Iterable[Example]]
 
     def accepts(self, argument: str) -> bool:
         return argument in inspect.signature(self.make).parameters
@@ -30,7 +33,7 @@ class Stream:
 class Source:
     """Raw examples, and what is done to them on the way to a batch."""
 
-    raw: Any
+    raw: Dataset
     transforms: tuple[Transform, ...] = ()
     buckets: Buckets | None = None
 
@@ -43,25 +46,25 @@ class Source:
         return self.raw if isinstance(self.raw, Mixture) else None
 
     def __bool__(self) -> bool:
-        return True  # Or truth would ask a stream for its length.
+        return True  # Python would otherwise ask a stream for its length.
 
     def __len__(self) -> int:
         return len(Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         """An example to look at, transformed but not padded."""
         raw = Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw
         own = int(MixedOrder(self.mixture, 0, False)[np.array(index)]) if self.mixture else index
         return self.transformed(raw[own], 0, abs(index))
 
     def label(self, index: int) -> int | str:
-        """An index, as the user knows it."""
+        """How an error names the example at `index`: in a mixture, by part and index there."""
         if self.mixture is None:
             return index
         name, own = self.mixture.locate(index)
         return f"{own} of {name!r}"
 
-    def transformed(self, example: Any, seed: int, position: int) -> Any:
+    def transformed(self, example: Example, seed: int, position: int) -> Example:
         transforms = self.transforms
         while isinstance(example, Drawn):
             transforms, example = (*example.source.transforms, *transforms), example.example
@@ -74,11 +77,11 @@ class Source:
         return example
 
 
-def _wrap(source: Any) -> Source:
+def _wrap(source: Dataset) -> Source:
     return source if isinstance(source, Source) else Source(source)
 
 
-def open_source(source: Any, split: str) -> Source:
+def open_source(source: Dataset, split: str) -> Source:
     """Checks a source from the user, and makes its raw examples readable."""
     source = _wrap(source)
     raw = source.raw
@@ -108,7 +111,8 @@ def open_source(source: Any, split: str) -> Source:
     return dataclasses.replace(source, raw=raw)
 
 
-def open_indexable(source: Any, caller: str) -> Source:
+def open_indexable(source: Dataset, caller: str) -> Source:
+    """Like `open_source`, for a `caller` that needs every example by its index."""
     if isinstance(source, dict) and any(hasattr(x, "column_names") for x in source.values()):
         raise UsageError(
             f"{caller} got the splits {list(source)}. Give it one, as in dataset['train']."
@@ -126,13 +130,13 @@ def open_indexable(source: Any, caller: str) -> Source:
     return opened
 
 
-def _is_batched(raw: Any) -> bool:
-    """A PyTorch DataLoader, whose batches would otherwise pass for examples."""
+def _is_batched(raw: Dataset) -> bool:
+    """Whether `raw` is a PyTorch DataLoader, whose batches would otherwise pass for examples."""
     return hasattr(raw, "batch_sampler") and hasattr(raw, "dataset")
 
 
-def transform(source: Any, function: Transform) -> Source:
-    """Applies `function(example, rng)` to each example as it is read.
+def transform(source: Dataset, function: Transform) -> Source:
+    """Applies `function(example, rng)` to each example of `source` as it is read.
 
     `rng` is a NumPy generator made from the seed and the example's position in the run. It is
     new each epoch, and the same on any hosts and after a resume.
@@ -148,18 +152,18 @@ def transform(source: Any, function: Transform) -> Source:
 
 
 def pad_to_buckets(
-    source: Any,
+    source: Dataset,
     lengths: Sequence[int],
     *,
     fields: Sequence[str] | None = None,
-    value: Any = 0,
+    value: float | Mapping[str, float] = 0,
     truncate: bool = False,
 ) -> Source:
-    """Pads each batch to the shortest of `lengths` that holds its longest example.
+    """Pads each batch of `source` to the shortest of `lengths` that holds its longest example.
 
     `fields` (by default, all arrays) are padded with `value` along their first axis. Each gains
     a `<field>_mask`, false on the padding. `value` may be a dict by field, with 0 for the rest.
-    The step compiles once for each length that is used.
+    An example over the longest length is an error, or with `truncate` is cut.
     """
     read = values.several(values.whole(1))
     sizes = tuple(sorted(values.read_argument("pad_to_buckets: lengths", lengths, read)))
@@ -169,7 +173,7 @@ def pad_to_buckets(
     return dataclasses.replace(_wrap(source), buckets=Buckets(sizes, names, value, truncate))
 
 
-def from_stream(make: Callable[..., Iterable[Any]]) -> Source:
+def from_stream(make: Callable[..., Iterable[Example]]) -> Source:
     """Examples of unknown number, in the order that `make()` yields them. It is not shuffled.
 
     If `make` has parameters named `host` and `hosts`, each host reads a stream of its own.

@@ -11,20 +11,21 @@ from meshfit import trees
 from meshfit.console import notice
 from meshfit.data.fields import is_numeric, map_fields, narrow, where
 from meshfit.errors import UsageError
+from meshfit.trees import Batch, Example, PyTree
 from meshfit.units import format_bytes
 
 
-def is_table(source: Any) -> bool:
+def is_table(source: object) -> bool:
     return isinstance(source, Mapping | tuple | np.ndarray | jax.Array) or hasattr(source, "iloc")
 
 
-def to_host(source: Any, split: str) -> Any:
+def to_host(source: PyTree, split: str) -> PyTree:
     """`source` with NumPy arrays in place of any JAX arrays."""
     if not isinstance(source, Mapping | tuple | jax.Array):
         return source
     held: list[jax.Array] = []
 
-    def fetch(_: str, column: Any) -> Any:
+    def fetch(_: str, column: object) -> object:
         if isinstance(column, jax.Array):
             held.append(column)
             return np.array(column)
@@ -42,12 +43,12 @@ def to_host(source: Any, split: str) -> Any:
 
 
 class Table:
-    def __init__(self, source: Any, split: str) -> None:
+    def __init__(self, source: PyTree, split: str) -> None:
         if hasattr(source, "iloc") and hasattr(source, "columns"):
             source = {name: source[name] for name in source.columns}
         lengths: dict[str, int] = {}
 
-        def read(name: str, value: Any) -> np.ndarray | None:
+        def read(name: str, value: object) -> np.ndarray | None:
             if value is None and isinstance(source, tuple):  # As a graph's absent features are.
                 return None
             column = _as_column(value)
@@ -83,22 +84,22 @@ class Table:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         row = index if self._rows is None else self._rows[index]
         return self._each(lambda column: column[row])
 
-    def take(self, indices: np.ndarray) -> Any:
+    def take(self, indices: np.ndarray) -> Batch:
         rows = indices if self._rows is None else self._rows[indices]
         return self._each(lambda column: _take(column, rows))
 
-    def select(self, indices: Any) -> "Table":
-        """Those rows, over the same columns."""
+    def select(self, indices: np.ndarray | range) -> "Table":
+        """A table of the rows at `indices`, which shares this one's columns."""
         table = copy.copy(self)
         table._rows = np.asarray(indices) if self._rows is None else self._rows[indices]
         table._length = len(indices)
         return table
 
-    def _each(self, pick: Callable[[np.ndarray], Any]) -> Any:
+    def _each(self, pick: Callable[[np.ndarray], np.ndarray]) -> PyTree:
         return map_fields(lambda _, x: None if x is None else pick(x), self.columns)
 
 

@@ -3,23 +3,27 @@
 import difflib
 import os
 import re
+from types import ModuleType
 from typing import Any
+
+from etils import epath
 
 from meshfit.cluster import hosts
 from meshfit.console import notice, quiet_libraries
+from meshfit.data.sources import Dataset
 from meshfit.data.tfrecord import Records
 from meshfit.errors import UsageError
 
 
-def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None = None) -> Any:
-    """One split of a TFDS dataset, in ArrayRecord or TFRecord files.
+def from_tfds(name: str, split: str, *, data_dir: epath.PathLike | None = None) -> Dataset:
+    """Opens one `split` of the TFDS dataset `name`, from ArrayRecord or TFRecord files.
 
     `split` may be a slice, as in "train[:90%]". A dataset that is not in `data_dir` yet is
     downloaded and prepared there, by one host.
     """
     import tensorflow_datasets as tfds
 
-    folder = data_dir and os.path.expanduser(data_dir)
+    folder = os.path.expanduser(data_dir) if data_dir else None
     with quiet_libraries():
         if not hosts.from_lead(lambda: _find_prepared(tfds, name, folder) is not None):
             hosts.from_lead(lambda: _prepare(tfds, name, folder))
@@ -41,8 +45,8 @@ def from_tfds(name: str, split: str, *, data_dir: str | os.PathLike[str] | None 
         return builder.as_data_source(split)
 
 
-def _find_prepared(tfds: Any, name: str, folder: Any) -> Any:
-    """The dataset as its files describe it. This needs none of its code, and no network."""
+def _find_prepared(tfds: ModuleType, name: str, folder: str | None) -> Any:
+    """A builder from the dataset's files alone, with no network. None if it is not prepared."""
     parsed, options = tfds.core.naming.parse_builder_name_kwargs(name, data_dir=folder)
     try:
         return tfds.core.read_only_builder.builder_from_files(str(parsed), **options)
@@ -50,7 +54,7 @@ def _find_prepared(tfds: Any, name: str, folder: Any) -> Any:
         return None
 
 
-def _prepare(tfds: Any, name: str, folder: Any) -> None:
+def _prepare(tfds: ModuleType, name: str, folder: str | None) -> None:
     try:
         builder = tfds.builder(name, data_dir=folder, file_format="array_record", try_gcs=False)
         notice(f"Preparing {name} in {builder.data_dir}. This happens once.")
@@ -75,5 +79,5 @@ def _prepare(tfds: Any, name: str, folder: Any) -> None:
 
 
 def _is_missing_tensorflow(error: ImportError) -> bool:
-    """TFDS imports it lazily, and raises the failure again with no `name`."""
+    """Whether TFDS lacked TensorFlow, which it reports in the error's text alone."""
     return "tensorflow" in str(error).lower()

@@ -10,13 +10,14 @@ import numpy as np
 from etils import epath
 
 from meshfit.errors import UsageError
+from meshfit.trees import Example
 
 # A record is its length (8 bytes), a checksum (4), the data and another checksum (4).
 _HEAD, _TAIL = 12, 4
 
 
 class Records:
-    """Each file is indexed when first read from, at 8 bytes a record."""
+    """The examples of a TFDS split. Each file is indexed when first read, at 8 bytes a record."""
 
     def __init__(self, instructions: Sequence[Any], features: Any) -> None:
         self._instructions = list(instructions)
@@ -27,7 +28,7 @@ class Records:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
         part = int(self._starts.searchsorted(index, "right")) - 1
         instruction = self._instructions[part]
@@ -48,7 +49,7 @@ class Records:
 
 
 def checksum(data: bytes) -> bytes:
-    """CRC-32C, rotated and offset as the format stores it."""
+    """The masked CRC-32C that TFRecord files store."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
 

@@ -4,14 +4,13 @@ import os
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from etils.epath import PathLike
+from numpy.typing import DTypeLike
 
 from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
-
-File = str | os.PathLike[str]
 
 # llm.c's header is 256 of int32: a magic number, a version, the number of tokens, and zeros.
 _HEADER_BYTES = 1024
@@ -25,11 +24,13 @@ _NOT_TOKENS = {
 }
 
 
-def from_tokens(files: File | Sequence[File], length: int, *, dtype: Any = None) -> "Windows":
+def from_tokens(
+    files: PathLike | Sequence[PathLike], length: int, *, dtype: DTypeLike | None = None
+) -> "Windows":
     """Examples `{"inputs": ..., "targets": ...}` of `length` tokens, the targets one token later.
 
-    A file is a 1-D `.npy`, one with llm.c's header, or raw tokens of `dtype`. Windows do not
-    overlap or cross files, and a file's last few tokens are left out if they do not fill one.
+    Each of `files` is a 1-D `.npy`, has llm.c's header, or is raw tokens of `dtype`. Windows do
+    not overlap or cross files, and a file's last few tokens are left out if they do not fill one.
     """
     length = read_argument("from_tokens: length", length, whole(1))
     names = [files] if isinstance(files, str | os.PathLike) else files
@@ -37,7 +38,7 @@ def from_tokens(files: File | Sequence[File], length: int, *, dtype: Any = None)
 
 
 class Windows:
-    def __init__(self, files: list[Path], length: int, dtype: Any) -> None:
+    def __init__(self, files: list[Path], length: int, dtype: DTypeLike | None) -> None:
         self._arguments = (files, length, dtype)
         self._length = length
         self._tokens = [_map(file, dtype) for file in files]
@@ -49,7 +50,7 @@ class Windows:
                 f"that a window of length={length} needs. Use a shorter length."
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Windows, self._arguments  # Worker processes map the files anew.
 
     def __len__(self) -> int:
@@ -63,7 +64,7 @@ class Windows:
         return {"inputs": window[:-1], "targets": window[1:].copy()}
 
 
-def _map(file: Path, dtype: Any) -> np.ndarray:
+def _map(file: Path, dtype: DTypeLike | None) -> np.ndarray:
     if not file.is_file() or not (size := file.stat().st_size):
         raise UsageError(f"from_tokens: {file} is missing or empty. Check the path.")
     with file.open("rb") as opened:
@@ -96,7 +97,7 @@ def _map_npy(file: Path) -> np.ndarray:
 
 
 def _dtype_in_header(file: Path, start: bytes, size: int) -> np.dtype | None:
-    """None if the file has no header of llm.c's kind."""
+    """The tokens' dtype from an llm.c header, or None if the file has no such header."""
     header = np.frombuffer(start.ljust(_HEADER_BYTES, b"\0"), "<i4")
     magic, count = int(header[0]), int(header[2])
     # Forks of llm.c have magic numbers of their own, but keep the rest.
@@ -113,7 +114,7 @@ def _dtype_in_header(file: Path, start: bytes, size: int) -> np.dtype | None:
     return fitting[0]
 
 
-def _map_raw(file: Path, dtype: Any, size: int) -> np.ndarray:
+def _map_raw(file: Path, dtype: DTypeLike | None, size: int) -> np.ndarray:
     if dtype is None:
         raise UsageError(
             f"from_tokens: {file} has no header, so give its dtype. nanoGPT's is dtype='uint16'."
@@ -136,5 +137,5 @@ def _map_raw(file: Path, dtype: Any, size: int) -> np.ndarray:
 
 
 def _are_high_halves(halves: np.ndarray) -> bool:
-    """Of tokens from a vocabulary of up to 2**18, most of which are low."""
+    """Whether these look like the upper halves of wider tokens, from a vocabulary under 2**18."""
     return bool(halves.max() < 4 and np.mean(halves == 0) > 0.75)

@@ -11,8 +11,8 @@ _FIX = "Set tokenizer.chat_template to one that appends each turn, as ChatML doe
 
 
 class Template:
-    """A turn starts where the template's prompt for it ends, which is what a model is given when it
-    generates. Both ends are checked against the whole conversation's text."""
+    """A tokenizer's chat template. A turn starts where the generation prompt for it ends, and
+    both ends are checked against the whole conversation's text."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -57,9 +57,9 @@ class Template:
             yield len(prompt), end
 
     def _end_of_earlier_turn(
-        self, text: str, start: int, messages: Messages, index: int, options: Any
+        self, text: str, start: int, messages: Messages, index: int, options: dict[str, Any]
     ) -> int:
-        """For a template that treats the last turn differently, as Qwen 3's does."""
+        """Where a turn ends, under a template that renders the last turn differently (Qwen 3)."""
         end = self._end
         if not end or end not in text[start:] or end in str(messages[index]):
             raise _rewritten(index)

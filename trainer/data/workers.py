@@ -12,12 +12,13 @@ from typing import Any
 from meshfit.data.fields import where
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError
+from meshfit.trees import Example
 
 # A position, the index that it maps to, and the raw example if it has been read already.
-Job = tuple[int, int, Any]
+Job = tuple[int, int, Example]
 
 
-def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list[Any]:
+def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list[Example]:
     examples = []
     for position, index, raw in jobs:
         try:
@@ -34,7 +35,9 @@ def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list
 class Workers:
     def __init__(self, source: Source, split: str, seed: int, count: int, processes: bool) -> None:
         self._count = count
-        self._prepare: Callable[..., list[Any]] = functools.partial(_prepare, source, split, seed)
+        self._prepare: Callable[..., list[Example]] = functools.partial(
+            _prepare, source, split, seed
+        )
         self._pool: Any = None
         if count and processes:
             import loky  # Unlike multiprocessing, it takes lambdas and needs no __main__ guard.
@@ -50,7 +53,7 @@ class Workers:
         elif count:
             self._pool = ThreadPool(count)  # An executor's threads would be waited for at the exit.
 
-    def prepare(self, jobs: Sequence[Job]) -> list[Any]:
+    def prepare(self, jobs: Sequence[Job]) -> list[Example]:
         if not (self._pool and jobs):
             return self._prepare(jobs) if jobs else []
         size = -(-len(jobs) // (2 * self._count))
@@ -60,17 +63,17 @@ class Workers:
         return [example for part in parts for example in part]
 
     def close(self) -> None:
-        """Does not wait for a worker whose source hangs."""
+        """Ends the workers, without waiting for one whose source hangs."""
         if isinstance(self._pool, ThreadPool):
             self._pool.terminate()
         elif self._pool:
             self._pool.shutdown(kill_workers=True)
 
 
-_in_this_process: list[Callable[..., list[Any]]] = []
+_in_this_process: list[Callable[..., list[Example]]] = []
 
 
-def _start_process(prepare: Callable[..., list[Any]], parent: int) -> None:
+def _start_process(prepare: Callable[..., list[Example]], parent: int) -> None:
     _in_this_process.append(prepare)
     # Schedulers signal the whole group. The run needs its workers until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -84,5 +87,5 @@ def _start_process(prepare: Callable[..., list[Any]], parent: int) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-def _prepare_in_process(jobs: Sequence[Job]) -> list[Any]:
+def _prepare_in_process(jobs: Sequence[Job]) -> list[Example]:
     return _in_this_process[0](jobs)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from meshfit import trees
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
@@ -14,12 +16,15 @@ from meshfit.model.state import State
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
 from meshfit.step.program import Program
+from meshfit.trees import Example, Json
 
 _FOLDERS = {"hub": folders.write_hub, "adapter": folders.write_adapter}
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """The options of `meshfit export`."""
+
     out: str
     format: str = "safetensors"
     only: Sequence[str] = ()
@@ -32,9 +37,9 @@ def export(
     program: Program,
     state: State,
     trained_with: Mapping[str, Any] | None,
-    example: Callable[[], Any],
+    example: Callable[[], Example],
 ) -> str:
-    """Returns what was written, in words. `trained_with` is the checkpoint's own config."""
+    """Writes the model, and says so in a sentence. `trained_with` is the checkpoint's config."""
     _require_the_same_scale(assembly.config.lora, (trained_with or {}).get("lora"))
     arrays, step = program.evaluation_arrays(state), int(state.step)
     pieces = Pieces(assembly, arrays, program.strategy.replicated, request.dtype)
@@ -57,8 +62,8 @@ def export(
     return f"Wrote {count} arrays of step {step} to {request.out}."
 
 
-def _require_the_same_scale(now: Any, then: Any) -> None:
-    """No shape shows it, so nothing else would notice a forgotten override."""
+def _require_the_same_scale(now: ConfigDict, then: Json | None) -> None:
+    """Raises if `lora.alpha` has changed since training, which no array's shape would show."""
     if now.rank and then and then.get("rank") and scale_of(now) != scale_of(then):
         raise UsageError(
             f"The adapters were trained with lora.alpha={then['alpha']}, but the config has "

@@ -1,8 +1,7 @@
-"""The folders that `transformers` and `peft` load."""
+"""Writes the folders that `transformers` and `peft` load."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -12,10 +11,11 @@ from meshfit.export.pieces import Pieces
 from meshfit.export.writing import drafted
 from meshfit.pretrained import published
 from meshfit.pretrained.decoder import GENERATION_CONFIG
-from meshfit.trees import is_in, path_of
+from meshfit.trees import Json, is_in, path_of
 from meshfit.weights import hub
 from meshfit.weights.names import Name
 
+# The files that are copied from the starting model.
 _COMPANIONS = (
     *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
@@ -34,7 +34,8 @@ class _Model:
     is_decoder: bool
 
 
-def write_hub(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]) -> int:
+def write_hub(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> int:
+    """Writes a model for `transformers`, with adapters merged. Returns the number of arrays."""
     model = _find_model(pieces, paths, out)
     if model.origin is None:
         raise UsageError(
@@ -51,15 +52,15 @@ def write_hub(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]
     config = published.read_config(model.origin)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
     companions = _companions(model.origin)
-    with drafted(out, about) as draft:
+    with drafted(out, manifest) as draft:
         draft.add_json(hub.CONFIG, config)
-        for name, file in sorted(companions.items()):
-            draft.add_copy(name, file)
+        draft.add_copies(companions)
         draft.add_shards(arrays)
     return len(arrays)
 
 
-def write_adapter(pieces: Pieces, paths: list[str], out: Path, about: dict[str, Any]) -> int:
+def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> int:
+    """Writes LoRA adapters for `peft`. Returns the number of arrays."""
     assembly, model = pieces.assembly, _find_model(pieces, paths, out)
     if not (kernels := [path for path in model.paths if path in pieces.adapters]):
         raise UsageError(
@@ -70,11 +71,12 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, about: dict[str, 
     layers = {path: _module_names(path, model.names) for path in [*kernels, *trained]}
     targets = sorted(module for path in kernels for module in layers[path])
     # peft replaces a module whole, unless it has an adapter.
-    whole = {module for path in trained for module in layers[path]} - {*targets}
+    replaced = {module for path in trained for module in layers[path]} - {*targets}
     kept = [
         path
         for path in model.paths
-        if path in trained or (path in model.names and {*_module_names(path, model.names)} & whole)
+        if path in trained
+        or (path in model.names and {*_module_names(path, model.names)} & replaced)
     ]
     arrays = [piece for path in kernels for piece in pieces.factors(path, model.names[path])]
     for piece in pieces.named(kept, model.names, merge=False):
@@ -91,19 +93,18 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, about: dict[str, 
         "lora_alpha": options.alpha or options.rank,
         "target_modules": targets,
         "fan_in_fan_out": not model.names[kernels[0]].is_transposed,
-        "modules_to_save": sorted(whole) or None,
+        "modules_to_save": sorted(replaced) or None,
         "inference_mode": True,
     }
-    if "model.embed_tokens" in whole and not any("lm_head" in path for path in model.paths):
+    if "model.embed_tokens" in replaced and not any("lm_head" in path for path in model.paths):
         config["ensure_weight_tying"] = True
         table = next(piece for piece in arrays if piece.name == "model.embed_tokens.weight")
         arrays.append(dataclasses.replace(table, name="lm_head.weight"))
     arrays = [dataclasses.replace(x, name=f"base_model.model.{x.name}") for x in arrays]
     companions = model.origin.files(_COMPANIONS) if model.origin else {}
-    with drafted(out, about) as draft:
+    with drafted(out, manifest) as draft:
         draft.add_json("adapter_config.json", config)
-        for name, file in sorted(companions.items()):
-            draft.add_copy(name, file)
+        draft.add_copies(companions)
         draft.add_arrays("adapter_model.safetensors", arrays)
     return len(arrays)
 
@@ -124,11 +125,11 @@ def _module_names(path: str, names: dict[str, Name]) -> list[str]:
             f"--format adapter needs the published name of {path}. List it in weight_names, or "
             "leave it out with --only."
         )
-    return [theirs.rpartition(".")[0] for theirs in names[path].theirs]
+    return [name.rpartition(".")[0] for name in names[path].published]
 
 
 def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
-    """The weights that the adapters were trained on top of."""
+    """The published model that the adapters were trained on top of, if there is one."""
     assembly = pieces.assembly
     if base := assembly.origin_of_weights():
         return base

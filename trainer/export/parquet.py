@@ -10,18 +10,19 @@ import numpy as np
 from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.export.writing import replace_file
+from meshfit.trees import Batch
 
 _BYTES_IN_A_GROUP = 16 * 2**20
 
 
-def write_parquet(batches: Iterable[Any], out: str) -> int:
-    """Returns the number of rows. `out` is replaced only once all of them are written."""
+def write_parquet(batches: Iterable[Batch], out: str) -> int:
+    """Writes `batches` to `out`, which is replaced only at the end. Returns the number of rows."""
     import pyarrow.parquet as pq
 
     def write(file: Path) -> int:
         writer, rows = None, 0
         with contextlib.ExitStack() as stack:
-            for table in _groups(batches):
+            for table in _row_groups(batches):
                 writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
                 writer.write_table(table)
                 rows += len(table)
@@ -30,7 +31,7 @@ def write_parquet(batches: Iterable[Any], out: str) -> int:
     return replace_file(out, write)
 
 
-def _groups(batches: Iterable[Any]) -> Iterator[Any]:
+def _row_groups(batches: Iterable[Batch]) -> Iterator[Any]:
     import pyarrow as pa
 
     held, size = [], 0
@@ -45,7 +46,7 @@ def _groups(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _column(name: str, array: np.ndarray) -> Any:
-    """Axes after the first become nested lists, whose lengths may differ from batch to batch."""
+    """Converts an array to an Arrow column. Axes after the first become nested lists."""
     import pyarrow as pa
 
     if array.dtype.kind == "c":

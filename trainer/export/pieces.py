@@ -23,40 +23,42 @@ from meshfit.weights.names import Name
 
 @dataclasses.dataclass
 class Pieces:
+    """Turns a model's arrays into `Piece`s, merging adapters and casting as asked."""
+
     assembly: Assembly
     arrays: Mapping[str, jax.Array]
     replicated: NamedSharding
-    dtype: str | None  # That floats are cast to.
+    dtype: str | None  # What floats are cast to, if anything.
 
     @functools.cached_property
     def adapters(self) -> dict[str, tuple[str, str]]:
-        """The paths of each adapter's two arrays, by that of its kernel."""
+        """Maps each adapted kernel's path to the paths of its two LoRA factors."""
         return {
             path_of(layer, "kernel"): (path_of(layer, DOWN), path_of(layer, UP))
             for layer in self.assembly.adapted
         }
 
     def named(self, paths: Iterable[str], names: Mapping[str, Name], merge: bool) -> list[Piece]:
-        """A path that `names` lacks keeps its name. With `merge`, kernels take in adapters."""
+        """The pieces for `paths`, renamed by `names`. With `merge`, kernels include adapters."""
         pieces: dict[str, Piece] = {}
         for path in paths:
             name = names.get(path, Name((path,)))
-            shape, dtype = self._their_shape(path, name, names), self._dtype(path)
-            for index, theirs in enumerate(name.theirs):
-                if theirs in pieces:
+            shape, dtype = self._published_shape(path, name, names), self._dtype(path)
+            for index, published in enumerate(name.published):
+                if published in pieces:
                     raise UsageError(
-                        f"weight_names gives the name {theirs} to {path} and to another array. "
+                        f"weight_names gives the name {published} to {path} and to another array. "
                         "Choose one of them with --only."
                     )
                 layer = index if name.is_stacked else None
                 fetch = functools.partial(self._fetch, path, layer, shape, name, merge)
-                pieces[theirs] = Piece(theirs, shape, dtype, fetch)
+                pieces[published] = Piece(published, shape, dtype, fetch)
         return list(pieces.values())
 
     def factors(self, kernel: str, name: Name) -> list[Piece]:
         """A kernel's adapter, as `peft` names and shapes it."""
         rank, pieces = self.assembly.config.lora.rank, []
-        for index, theirs in enumerate(name.theirs):
+        for index, published in enumerate(name.published):
             for letter, path, shape in zip(
                 "AB", self.adapters[kernel], ((-1, rank), (rank, -1)), strict=True
             ):
@@ -64,15 +66,17 @@ class Pieces:
                 flipped = tuple(size if n < 0 else n for n in reversed(shape))
                 layer = index if name.is_stacked else None
                 fetch = functools.partial(self._fetch, path, layer, flipped, _TRANSPOSED, False)
-                own = f"{theirs.removesuffix('.weight')}.lora_{letter}.weight"
+                own = f"{published.removesuffix('.weight')}.lora_{letter}.weight"
                 pieces.append(Piece(own, flipped, self._dtype(path), fetch))
         return pieces
 
-    def _dtype(self, path: str) -> Any:
+    def _dtype(self, path: str) -> np.dtype:
         own = self.arrays[path].dtype
         return jnp.dtype(self.dtype) if self.dtype and jnp.issubdtype(own, jnp.floating) else own
 
-    def _fetch(self, path: str, layer: int | None, shape: Any, name: Name, merge: bool) -> Any:
+    def _fetch(
+        self, path: str, layer: int | None, shape: tuple[int, ...], name: Name, merge: bool
+    ) -> np.ndarray:
         array = to_host(self.arrays[path], self.replicated, layer)
         if merge and path in self.adapters:
             array = self._merged(array, path, layer)
@@ -88,8 +92,8 @@ class Pieces:
         change *= scale_of(self.assembly.config.lora)
         return kernel.astype(trees.wide(kernel.dtype)) + change.reshape(kernel.shape)
 
-    def _their_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
-        """Undoes the splitting of axes, which a linear layer's own sizes tell."""
+    def _published_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
+        """An array's shape as published: a linear layer's split axes merged, and transposed."""
         shape = self.arrays[path].shape[name.is_stacked :]
         module, _, leaf = path.rpartition("/")
         matrix, kernel = self.assembly.matrices.get(module), names.get(path_of(module, "kernel"))
@@ -103,7 +107,7 @@ class Pieces:
             return shape
         if len(shape) == 2:
             return shape[::-1]
-        if (original := self._given.get(name.theirs[0])) is None:
+        if (original := self._given.get(name.published[0])) is None:
             raise UsageError(
                 f"weight_names transposes {path} {shape}, and only the starting weights can say "
                 "how its axes merge into two. Set init_from to them."

@@ -1,4 +1,4 @@
-"""Writes what is exported, whole or not at all. Every host calls these, and the lead writes."""
+"""Writes exported files and folders atomically. Every host takes part, and the lead writes."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from meshfit.cluster import hosts
 from meshfit.configs import limits
 from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
+from meshfit.trees import Json
 from meshfit.weights.tensor_files import INDEX, SINGLE
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Piece:
 
     name: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     # Every host must call it, since it may gather.
     fetch: Callable[[], np.ndarray]
 
@@ -50,17 +51,18 @@ class Piece:
 
 
 def to_host(array: jax.Array, replicated: NamedSharding, layer: int | None = None) -> np.ndarray:
-    """The whole of an array, or of one layer. It goes by way of a copy, since JAX would keep what
-    it has sent to the host for as long as the original lives."""
+    """Gathers an array, or one layer of it, to the host. It goes through a temporary copy, since
+    JAX caches an array's host value for as long as the array lives."""
     return np.asarray(_gather(array, layer if layer is None else np.int32(layer), replicated))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _gather(array: jax.Array, layer: Any, replicated: NamedSharding) -> jax.Array:
+def _gather(array: jax.Array, layer: np.int32 | None, replicated: NamedSharding) -> jax.Array:
     return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
 
 
 def on_the_lead(pieces: Sequence[Piece]) -> dict[str, np.ndarray]:
+    """Reads the pieces by name on the lead host. The others help to gather, and get nothing."""
     arrays = ((piece.name, piece.read()) for piece in pieces)
     return {name: array for name, array in arrays if hosts.is_lead()}
 
@@ -115,14 +117,15 @@ class Draft:
         self._partial = out.with_name(f".{out.name}.partial")
         self._previous = out.with_name(f".{out.name}.previous")
 
-    def add_json(self, name: str, content: Any) -> None:
+    def add_json(self, name: str, content: Json) -> None:
         text = json.dumps(content, indent=2) + "\n"
         _on_lead(self.out, lambda: (self._partial / name).write_text(text))
 
-    def add_copy(self, name: str, file: Path) -> None:
+    def add_copies(self, files: Mapping[str, Path]) -> None:
         def copy() -> None:
-            (self._partial / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, self._partial / name)
+            for name, file in files.items():
+                (self._partial / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, self._partial / name)
 
         _on_lead(self.out, copy)
 
@@ -131,7 +134,7 @@ class Draft:
         _on_lead(self.out, lambda: save_arrays(arrays, self._partial / name, format="pt"))
 
     def add_shards(self, pieces: Sequence[Piece]) -> None:
-        """The host holds one shard at a time."""
+        """Writes safetensors of up to `SHARD_BYTES` each. The host holds one at a time."""
         sizes = [math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces]
         shards, room = list[list[Piece]](), 0
         for piece, size in zip(pieces, sizes, strict=True):
@@ -170,7 +173,7 @@ class Draft:
                 self._retire() if self.out.exists() else self._previous.rename(self.out)
 
     def _retire(self) -> None:
-        """Deletes the earlier export, but for what the user has added, such as a model card."""
+        """Deletes the earlier export, but keeps what the user has added, such as a model card."""
         written = _written_in(self._previous)
         for name in set(os.listdir(self._previous)) - written:
             (self._previous / name).replace(self.out / name)
@@ -186,13 +189,14 @@ def _written_in(folder: Path) -> set[str]:
 
 
 @contextlib.contextmanager
-def drafted(out: Path, about: dict[str, Any]) -> Iterator[Draft]:
+def drafted(out: Path, manifest: Json) -> Iterator[Draft]:
+    """Yields a `Draft`, which replaces the folder `out` if the `with` block succeeds."""
     draft = Draft(out)
     _on_lead(out, draft._begin)
     try:
         yield draft
         files = sorted(os.listdir(draft._partial)) if hosts.is_lead() else []
-        draft.add_json(MANIFEST, about | {"files": files})
+        draft.add_json(MANIFEST, manifest | {"files": files})
         _on_lead(out, draft._finish)
     finally:
         if hosts.is_lead():

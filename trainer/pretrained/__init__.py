@@ -1,1 +1,1 @@
-"""Published models, in and out: the decoder, names of weights, adapters and export."""
+"""Published models: the decoder, its config and weights, LoRA adapters and generation."""

@@ -22,7 +22,7 @@ def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
 def adapt(
     model: nnx.Module, layers: Mapping[str, Linear], decoders: Collection[str], config: ConfigDict
 ) -> tuple[list[str], set[str]]:
-    """Returns the paths of the layers that it gave adapters, and of the parameters to freeze."""
+    """Adds LoRA adapters to `model`. Returns the adapted layers' paths, and the paths to freeze."""
     found = nnx.iter_graph(model)
     parameters = {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
     frozen = select(config.freeze, parameters, "freeze")
@@ -62,8 +62,7 @@ def _add_adapters(
 def _select(
     patterns: Sequence[str], paths: Collection[str], frozen: set[str], key: str, noun: str
 ) -> set[str]:
-    """A pattern passes over what `freeze` matches, such as a reference, unless that is all that it
-    names."""
+    """Like `select`, but a pattern skips `frozen` paths unless it matches nothing else."""
     chosen, result = select(patterns, paths, key, noun), set[str]()
     for pattern in patterns:
         found = {path for path in chosen if matches(pattern, path)}

@@ -1,7 +1,6 @@
-"""What a `config.json` from `transformers` says about a decoder, or why it cannot be followed."""
+"""Reads a decoder's sizes from a `transformers` config, and refuses what is not implemented."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +8,20 @@ import numpy as np
 
 from meshfit.configs import limits, stored, values
 from meshfit.errors import UsageError, some_of
+from meshfit.trees import Json
 
 MOST_LAYERS = 4096
 
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 # By family, what `transformers` takes for a field that is left out.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, Json] = {
     "llama": {"eos_token_id": 2},
     "mistral": {"eos_token_id": 2, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
 # Fields that change the result, and the values of each that are implemented, besides null.
-_ONLY: dict[str, tuple[Any, ...]] = {
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
     "is_causal": (True,),
@@ -50,26 +50,26 @@ _ROTARY = {
 class Architecture:
     vocabulary: int
     width: int
-    hidden: int
+    hidden: int  # The MLP's inner width.
     heads: int
     key_heads: int
-    depth: int
-    windows: tuple[int | None, ...]  # One for each layer.
-    frequencies: tuple[float, ...]
+    head_dim: int
+    windows: tuple[int | None, ...]  # Each layer's sliding window, or None for full attention.
+    frequencies: tuple[float, ...]  # Of the rotary position embedding.
     epsilon: float
-    deviation: float  # Of fresh weights.
-    is_tied: bool
+    init_stddev: float
+    is_tied: bool  # Whether the output head is the token embedding.
     has_head_norms: bool
     biased: frozenset[str]  # From "qkv", "out" and "mlp".
-    padding: int | None
-    ends: tuple[int, ...]
+    pad_token: int | None
+    end_tokens: tuple[int, ...]
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> Json:
     try:
         content = limits.read_bytes(file, limits.CONFIG_BYTES, "Check that it is a model's config.")
     except OSError as error:
@@ -81,7 +81,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 class _Fields:
-    def __init__(self, given: Mapping[str, Any], owner: str, prefix: str = "") -> None:
+    def __init__(self, given: Json, owner: str, prefix: str = "") -> None:
         self.given, self.owner, self._prefix = given, owner, prefix
 
     def read(self, name: str, reader: values.Reader, default: Any = ...) -> Any:
@@ -98,20 +98,20 @@ class _Fields:
         )
 
 
-def architecture_of(config: Mapping[str, Any], owner: str) -> Architecture:
+def architecture_of(config: Json, owner: str) -> Architecture:
     family = config.get("model_type")
     if not (isinstance(family, str) and family in _DEFAULTS):
         raise _Fields(config, owner).refusal("model_type", f" (it has {some_of(_DEFAULTS)})")
     fields = _Fields(_DEFAULTS[family] | dict(config), owner)
-    _refuse_the_rest(fields)
+    _refuse_unimplemented(fields)
     count = values.whole(1, 2**24)
     width, heads = fields.read("hidden_size", count), fields.read("num_attention_heads", count)
     key_heads = fields.read("num_key_value_heads", count, heads)
-    depth = fields.read("head_dim", values.whole(2, 2**16), width // heads)
+    head_dim = fields.read("head_dim", values.whole(2, 2**16), width // heads)
     if heads % key_heads:
         raise fields.refusal("num_key_value_heads", f", as it does not divide {heads} heads")
-    if depth % 2 or not depth:
-        raise fields.refusal("head_dim", f", as a head of {depth} cannot be rotated in pairs")
+    if head_dim % 2 or not head_dim:
+        raise fields.refusal("head_dim", f", as a head of {head_dim} cannot be rotated in pairs")
     vocabulary = fields.read("vocab_size", count)
     padding = fields.read("pad_token_id", values.whole(-vocabulary, vocabulary - 1), None)
     return Architecture(
@@ -120,25 +120,25 @@ def architecture_of(config: Mapping[str, Any], owner: str) -> Architecture:
         hidden=fields.read("intermediate_size", count),
         heads=heads,
         key_heads=key_heads,
-        depth=depth,
+        head_dim=head_dim,
         windows=_windows(fields, family),
-        frequencies=_frequencies(fields, depth),
+        frequencies=_frequencies(fields, head_dim),
         epsilon=fields.read("rms_norm_eps", values.number(), 1e-6),
-        deviation=fields.read("initializer_range", values.number(zero=True), 0.02),
+        init_stddev=fields.read("initializer_range", values.number(zero=True), 0.02),
         is_tied=fields.read("tie_word_embeddings", values.flag, False),
         has_head_norms=family == "qwen3",
         biased=_biased(fields, family),
-        padding=None if padding is None else padding % vocabulary,
-        ends=end_tokens(fields.given, owner),
+        pad_token=None if padding is None else padding % vocabulary,
+        end_tokens=end_tokens(fields.given, owner),
     )
 
 
-def end_tokens(config: Mapping[str, Any], owner: str) -> tuple[int, ...]:
+def end_tokens(config: Json, owner: str) -> tuple[int, ...]:
     return _Fields(config, owner).read("eos_token_id", values.several(values.whole(0)), ())
 
 
-def _refuse_the_rest(fields: _Fields) -> None:
-    for name, implemented in _ONLY.items():
+def _refuse_unimplemented(fields: _Fields) -> None:
+    for name, implemented in _IMPLEMENTED.items():
         if fields.given.get(name) not in (None, *implemented):
             raise fields.refusal(name)
     if "AutoModel" in str(fields.given.get("auto_map")):
@@ -179,8 +179,8 @@ def _windows(fields: _Fields, family: str) -> tuple[int | None, ...]:
     return tuple(known[kind] for kind in kinds)
 
 
-def _frequencies(fields: _Fields, depth: int) -> tuple[float, ...]:
-    """In float32 throughout, as the model was trained with."""
+def _frequencies(fields: _Fields, head_dim: int) -> tuple[float, ...]:
+    """The rotary frequencies, rounded to float32 as they were when the model was trained."""
     key = "rope_scaling" if fields.given.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := fields.given.get(key) or {}, dict):
         raise fields.refusal(key)
@@ -191,10 +191,10 @@ def _frequencies(fields: _Fields, depth: int) -> tuple[float, ...]:
         raise rope.refusal(kind_key, f" (it has {some_of(_ROTARY)})")
     for name, value in given.items():
         is_known = name in ("rope_type", "type", "rope_theta", *_ROTARY[kind])
-        if not (is_known or value in (None, *_ONLY.get(name, ()))):
+        if not (is_known or value in (None, *_IMPLEMENTED.get(name, ()))):
             raise rope.refusal(name)
     base = rope.read("rope_theta", values.number(), fields.read("rope_theta", values.number(), 1e4))
-    powers = np.arange(0, depth, 2, dtype=np.float32) / np.float32(depth)
+    powers = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     frequencies = 1 / (base ** powers.astype(np.float64)).astype(np.float32)
     options = [rope.read(name, values.number()) for name in _ROTARY[kind]]
     if kind == "linear":

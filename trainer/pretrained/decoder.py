@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
 
 from meshfit import trees
 from meshfit.errors import UsageError
@@ -13,26 +14,29 @@ from meshfit.layers import Stack, cross_entropy
 from meshfit.pretrained import blocks, generating
 from meshfit.pretrained.architecture import Architecture, end_tokens, read_json
 from meshfit.pretrained.blocks import Cache
+from meshfit.trees import Batch
 from meshfit.weights.hub import Origin
 
 GENERATION_CONFIG = "generation_config.json"
 
 
 class Decoder(nnx.Module):
-    """What `from_hub` returns."""
+    """A decoder-only language model, as `from_hub` returns it."""
 
-    def __init__(self, size: Architecture, origin: Origin, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, size: Architecture, origin: Origin, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
         self.size, self.origin = size, origin
         # A vocabulary of an odd size is kept whole, rather than rule out tensor parallelism.
-        classes = "tensor" if size.vocabulary % 16 == 0 else None
-        fresh = nnx.with_partitioning(nnx.initializers.normal(size.deviation), (classes, None))
+        vocab_axis = "tensor" if size.vocabulary % 16 == 0 else None
+        init = nnx.with_partitioning(nnx.initializers.normal(size.init_stddev), (vocab_axis, None))
         options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         with nnx.use_eager_sharding(False):
             self.embed_tokens = nnx.Embed(
                 size.vocabulary,
                 size.width,
                 dtype=trees.wide(dtype),
-                embedding_init=fresh,
+                embedding_init=init,
                 **options,
             )
             self.layers = Stack(
@@ -43,15 +47,28 @@ class Decoder(nnx.Module):
             self.norm = nnx.RMSNorm(size.width, epsilon=size.epsilon, **options)
             if not size.is_tied:
                 self.lm_head = blocks.linear(
-                    size, size.width, size.vocabulary, ("fsdp", classes), False, **options
+                    size, size.width, size.vocabulary, ("fsdp", vocab_axis), False, **options
                 )
 
-    def __call__(self, tokens: Any, positions: Any = None, segments: Any = None) -> jax.Array:
-        """The logits of the next token, with the axes (batch, length, vocabulary)."""
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segments: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Next-token logits, (batch, length, vocabulary). The arguments are as for `features`."""
         return self.head(self.features(tokens, positions, segments))
 
-    def features(self, tokens: Any, positions: Any = None, segments: Any = None) -> jax.Array:
-        """The last layer's normalised result, for a head of your own."""
+    def features(
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segments: ArrayLike | None = None,
+    ) -> jax.Array:
+        """The last layer's normalised hidden states, for `tokens` of shape (batch, length).
+
+        `positions` count from 0 by default. Only tokens with equal `segments` see each other.
+        """
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
             raise UsageError(
@@ -65,7 +82,7 @@ class Decoder(nnx.Module):
     def head(self, features: jax.Array) -> jax.Array:
         return self.embed_tokens.attend(features) if self.size.is_tied else self.lm_head(features)
 
-    def losses(self, batch: Mapping[str, Any]) -> jax.Array:
+    def losses(self, batch: Batch) -> jax.Array:
         """The loss of each of `batch["targets"]`, from its `inputs` and any `positions` and
         `segments`. It is 0 for a negative target, and in segment 0, which is padding."""
         if not (isinstance(batch, Mapping) and {"inputs", "targets"} <= batch.keys()):
@@ -88,28 +105,35 @@ class Decoder(nnx.Module):
         seed: int = 0,
         stop: int | Sequence[int] | None = None,
     ) -> list[list[int]]:
-        """For each list of tokens, the new ones, up to and including the first that is in `stop`.
+        """Continues each list of tokens in `prompts`, and returns the new tokens of each.
 
-        `stop` is by default the model's end tokens. With `temperature=0` each token is the
-        likeliest. On several hosts, all must make the same call.
+        Each ends after `max_new_tokens`, or with its first token in `stop`: by default, the model's
+        end tokens. `temperature=0` is greedy; above that, `seed` fixes the draws. On several hosts,
+        all must make the same call.
         """
         if stop is None:
             file = self.origin.file(GENERATION_CONFIG)
-            stop = (file and end_tokens(read_json(file), self.origin.name)) or self.size.ends
-            stop = [token for token in stop if token < self.size.vocabulary]
+            listed = file and end_tokens(read_json(file), self.origin.name)
+            stop = [x for x in listed or self.size.end_tokens if x < self.size.vocabulary]
         return generating.generate(self, _advance, prompts, max_new_tokens, temperature, seed, stop)
 
-    def _run(self, tokens: Any, positions: Any, segments: Any, cache: Cache | None) -> Any:
+    def _run(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        segments: jax.Array | None,
+        cache: Cache | None,
+    ) -> tuple[jax.Array, Any]:
         x = self.embed_tokens(tokens)
-        if self.size.padding is not None:  # As in PyTorch, looking it up does not train its row.
-            x = jnp.where((tokens == self.size.padding)[..., None], jax.lax.stop_gradient(x), x)
-        flow = blocks.Flow(x, jnp.zeros(tokens.shape[:1], jnp.int32), cache)
-        flow = self.layers(flow, blocks.rotation(self.size, positions), segments)
-        return self.norm(flow.hidden), flow.cache
+        if self.size.pad_token is not None:  # As in PyTorch, its embedding gets no gradient here.
+            x = jnp.where((tokens == self.size.pad_token)[..., None], jax.lax.stop_gradient(x), x)
+        carry = blocks.Carry(x, jnp.zeros(tokens.shape[:1], jnp.int32), cache)
+        carry = self.layers(carry, blocks.rotation(self.size, positions), segments)
+        return self.norm(carry.hidden), carry.cache
 
 
 def _advance(model: Decoder, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-    """The features of the last of some more tokens."""
+    """Runs new `tokens` through the model. Returns the last one's features, and the new cache."""
     positions = cache.slot + jnp.arange(tokens.shape[1]) - cache.first[:, None]
     features, cache = model._run(tokens, jnp.maximum(positions, 0), None, cache)
     return features[:, -1], cache._replace(slot=cache.slot + tokens.shape[1])

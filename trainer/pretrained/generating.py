@@ -1,8 +1,8 @@
-"""Generation as one compiled call. Lengths are data, so only the cache's size makes a new one."""
+"""Text generation as one compiled call, which recompiles only for another size of cache."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from meshfit.configs import values
 from meshfit.configs.values import read_argument
 from meshfit.errors import UsageError
 from meshfit.pretrained.blocks import Cache
+from meshfit.trees import PyTree
 
 # Prompts are read this many tokens at a time.
 _CHUNK = 32
@@ -22,28 +23,30 @@ _CHUNK = 32
 _FEWEST_SLOTS = 256
 MOST_TOKENS = 2**20
 _ROW_AXES = ("replica", "data", "experts")
+# `advance(model, tokens, cache)` gives the last token's features, and the new cache.
+Advance = Callable[[Any, jax.Array, Cache], tuple[jax.Array, Cache]]
 
 
 class _Request(NamedTuple):
-    tokens: Any  # With the axes (row, slot). Every prompt ends just before `start`.
-    first: Any
-    start: Any
-    end: Any
-    stops: Any  # A bool for each token of the vocabulary.
-    temperature: Any
-    seed: Any
+    tokens: np.ndarray  # With the axes (row, slot). Every prompt ends just before `start`.
+    first: np.ndarray  # Each prompt's first slot.
+    start: np.int32  # The first slot to generate,
+    end: np.int32  # and the one after the last.
+    stops: np.ndarray  # A bool for each token of the vocabulary.
+    temperature: np.float32
+    seed: np.uint32
 
 
 def generate(
     model: Any,
-    advance: Callable[..., Any],
-    prompts: Iterable[Any],
+    advance: Advance,
+    prompts: Iterable[Sequence[int]],
     count: int,
     temperature: float,
     seed: int,
-    stop: Any,
+    stop: int | Sequence[int],
 ) -> list[list[int]]:
-    """`advance(model, tokens, cache)` gives the last token's features, and the new cache."""
+    """Implements `Decoder.generate` for the decoder `model`."""
     vocabulary = model.embed_tokens.embedding.shape[0]
     count = read_argument("generate: max_new_tokens", count, values.whole(0, MOST_TOKENS))
     temperature = read_argument("generate: temperature", temperature, values.number(zero=True))
@@ -75,7 +78,7 @@ def generate(
     return [row[row >= 0].tolist() for row in new[: len(given)]]
 
 
-def _checked(prompt: Any, index: int, vocabulary: int) -> np.ndarray:
+def _checked(prompt: Sequence[int], index: int, vocabulary: int) -> np.ndarray:
     tokens = np.asarray(prompt)
     if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "iu":
         raise UsageError(
@@ -91,45 +94,49 @@ def _checked(prompt: Any, index: int, vocabulary: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _complete(graph: Any, advance: Any, mesh: Mesh | None, state: Any, request: _Request) -> Any:
-    """`request.tokens` with the new ones, which are -1 after a row has stopped."""
+def _complete(
+    graph: nnx.GraphDef, advance: Advance, mesh: Mesh | None, state: nnx.State, request: _Request
+) -> jax.Array:
+    """Returns the new tokens, in the slots from `request.start`. After a row stops they are -1."""
     size, (rows, slots) = nnx.merge(graph, state).size, request.tokens.shape
 
     def model() -> Any:
         return nnx.merge(graph, state, copy=True)  # Flax ties each copy to the loop it is made in.
 
-    def read(index: jax.Array, before: Any) -> Any:
+    def prefill(index: jax.Array, carry: PyTree) -> PyTree:
         chunk = jax.lax.dynamic_slice_in_dim(request.tokens, index * _CHUNK, _CHUNK, 1)
-        return advance(model(), chunk, before[1])
+        return advance(model(), chunk, carry[1])
 
-    def write(before: Any) -> Any:
-        tokens, is_done, features, cache = before
-        token = _choose(model().head(features), cache.slot - request.start, request)
+    def decode(carry: PyTree) -> PyTree:
+        tokens, is_done, features, cache = carry
+        token = _sample(model().head(features), cache.slot - request.start, request)
         tokens = tokens.at[:, cache.slot].set(jnp.where(is_done, -1, token))
         return tokens, is_done | request.stops[token], *advance(model(), token[:, None], cache)
 
+    def is_unfinished(carry: PyTree) -> jax.Array:
+        _, is_done, _, cache = carry
+        return (cache.slot < request.end) & ~is_done.all()
+
     dtype = model().embed_tokens.dtype
-    empty = jnp.zeros((size.layers, rows, size.key_heads, slots, size.depth), dtype)
+    empty = jnp.zeros((size.layers, rows, size.key_heads, slots, size.head_dim), dtype)
     if mesh:
         is_split = "tensor" in mesh.shape and size.key_heads % mesh.shape["tensor"] == 0
         row_axes = tuple(axis for axis in _ROW_AXES if axis in mesh.shape)
-        empty = _laid_out(empty, mesh, None, row_axes, "tensor" if is_split else None)
-    start = jnp.zeros((rows, size.width), dtype), Cache(empty, empty, request.first, jnp.int32(0))
-    features, cache = jax.lax.fori_loop(0, request.start // _CHUNK, read, start)
-    tokens, *_ = jax.lax.while_loop(
-        lambda now: (now[3].slot < request.end) & ~now[1].all(),
-        write,
-        (jnp.full((rows, slots), -1), request.first == request.start, features, cache),
-    )
-    return _laid_out(tokens, mesh) if mesh else tokens
+        empty = _constrain(empty, mesh, None, row_axes, "tensor" if is_split else None)
+    cache = Cache(empty, empty, jnp.asarray(request.first), jnp.int32(0))
+    start = jnp.zeros((rows, size.width), dtype), cache
+    features, cache = jax.lax.fori_loop(0, request.start // _CHUNK, prefill, start)
+    carry = jnp.full((rows, slots), -1), request.first == request.start, features, cache
+    tokens, *_ = jax.lax.while_loop(is_unfinished, decode, carry)
+    return _constrain(tokens, mesh) if mesh else tokens
 
 
-def _laid_out(array: jax.Array, mesh: Mesh, *axes: Any) -> jax.Array:
+def _constrain(array: jax.Array, mesh: Mesh, *axes: str | tuple[str, ...] | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*axes)))
 
 
-def _choose(logits: jax.Array, step: jax.Array, request: _Request) -> jax.Array:
-    """A draw follows from the seed, the row and the step, so no layout or padding changes it."""
+def _sample(logits: jax.Array, step: jax.Array, request: _Request) -> jax.Array:
+    """Picks each row's next token. A draw depends only on the seed, the row and the step."""
 
     def draw(row: jax.Array, logits: jax.Array) -> jax.Array:
         key = functools.reduce(jax.random.fold_in, (row, step), jax.random.key(request.seed))

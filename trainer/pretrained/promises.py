@@ -1,13 +1,12 @@
-"""Stands in for published weights while `make_model` is traced.
+"""Placeholders for published weights while `make_model` is traced.
 
-The traced program then shows where each one ends up, however the decoder is held, copied or cut.
+The trace then shows which path each one ends up at, however the decoder is held, copied or cut.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from meshfit.errors import UsageError
 from meshfit.pretrained.architecture import Architecture
+from meshfit.trees import Shaped
 from meshfit.weights.hub import Origin
 from meshfit.weights.names import Name
 
@@ -24,6 +24,8 @@ _MARK = "published weight "
 
 @dataclasses.dataclass(frozen=True)
 class Promise:
+    """A published weight that is read later, when the state is created."""
+
     origin: Origin
     size: Architecture
     name: Name
@@ -34,6 +36,7 @@ _made: contextvars.ContextVar[list[Promise] | None] = contextvars.ContextVar("ma
 
 @contextlib.contextmanager
 def taken() -> Iterator[list[Promise]]:
+    """Makes `from_hub` give placeholders in the `with` block, and yields their promises."""
     made: list[Promise] = []
     token = _made.set(made)
     try:
@@ -46,7 +49,7 @@ def is_recording() -> bool:
     return _made.get() is not None
 
 
-def placeholder(promise: Promise, like: Any) -> jax.Array:
+def placeholder(promise: Promise, like: Shaped) -> jax.Array:
     made = _made.get()
     assert made is not None
     made.append(promise)
@@ -63,8 +66,8 @@ def is_cast_or_copy(equation: JaxprEqn) -> bool:
     return equation.primitive.name in ("convert_element_type", "copy")
 
 
-def by_path(made: Sequence[Promise], traced: Any) -> dict[str, Promise]:
-    """`traced` is the function that made them, and returned arrays by path."""
+def by_path(made: Sequence[Promise], traced: jax.stages.Traced) -> dict[str, Promise]:
+    """Maps each path that holds a placeholder, in the result of `traced`, to its promise."""
     jaxpr, held, unseen = traced.jaxpr.jaxpr, dict[int, Promise](), set(range(len(made)))
     for equation in jaxpr.eqns:
         used = [held[id(v)] for v in equation.invars if id(v) in held]
@@ -75,7 +78,7 @@ def by_path(made: Sequence[Promise], traced: Any) -> dict[str, Promise]:
             held[id(equation.outvars[0])] = used[0]
         elif used:
             raise UsageError(
-                f"make_model computes with {used[0].name.theirs[0]}, but published weights are "
+                f"make_model computes with {used[0].name.published[0]}, but published weights are "
                 "read only later, each device's slice alone. In make_model, put a fresh array or "
                 "layer in its place, and give its values in make_weights, from "
                 "meshfit.read_weights."

@@ -1,13 +1,13 @@
 """`from_hub`: a decoder with the weights that were published for it."""
 
-import os
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 from flax import nnx
+from jax.typing import DTypeLike
 
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
@@ -15,24 +15,26 @@ from meshfit.pretrained import promises
 from meshfit.pretrained.architecture import Architecture, architecture_of, read_json
 from meshfit.pretrained.decoder import Decoder
 from meshfit.pretrained.promises import Promise
+from meshfit.trees import Json, path_of
 from meshfit.weights import hub, names
 from meshfit.weights.lazy import Lazy
 from meshfit.weights.names import Name
 
-_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def from_hub(
-    name_or_folder: str | os.PathLike[str],
+    name_or_folder: epath.PathLike,
     *,
     rngs: nnx.Rngs,
     pretrained: bool = True,
-    param_dtype: Any = jnp.float32,
+    param_dtype: DTypeLike = jnp.float32,
 ) -> Decoder:
     """A Llama, Mistral, Qwen 2 or Qwen 3 decoder, for `make_model` to return or hold.
 
     Args:
         name_or_folder: "org/name" or "org/name@revision" on the Hugging Face Hub, or a folder.
+        rngs: The random streams for fresh weights.
         pretrained: With False its weights are drawn afresh, and only `config.json` is read.
         param_dtype: What its weights are kept in. "bfloat16" suits those that stay frozen.
     """
@@ -55,7 +57,7 @@ def from_hub(
     return model
 
 
-def read_config(origin: hub.Origin) -> dict[str, Any]:
+def read_config(origin: hub.Origin) -> Json:
     if file := origin.file(hub.CONFIG):
         return read_json(file)
     fix = "Give a model in the format that save_pretrained writes."
@@ -66,13 +68,13 @@ def read_config(origin: hub.Origin) -> dict[str, Any]:
     raise UsageError(f"{origin.name} has no {hub.CONFIG}. {fix}")
 
 
-def _abstract(size: Architecture, origin: hub.Origin, dtype: Any = jnp.float32) -> Decoder:
+def _abstract(size: Architecture, origin: hub.Origin, dtype: DTypeLike = jnp.float32) -> Decoder:
     return jax.eval_shape(lambda: Decoder(size, origin, jnp.dtype(dtype), nnx.Rngs(0)))
 
 
 def _variables(model: Decoder) -> dict[str, nnx.Variable]:
     found = nnx.iter_graph(model)
-    return {"/".join(map(str, keys)): x for keys, x in found if isinstance(x, nnx.Param)}
+    return {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
 
 
 def decoder_shapes(size: Architecture, origin: hub.Origin) -> dict[str, tuple[int, ...]]:
@@ -83,21 +85,21 @@ def decoder_names(size: Architecture, origin: hub.Origin) -> dict[str, Name]:
     shapes, table = decoder_shapes(size, origin), {}
     for path in shapes:
         module, _, leaf = path.replace("layers/", "layers/{i}/").rpartition("/")
-        theirs = module if module == "lm_head" else f"model/{module}"
+        prefix = module if module == "lm_head" else f"model/{module}"
         ending = {"kernel": "weight.T", "bias": "bias"}.get(leaf, "weight")
-        table[f"{module}/{leaf}"] = f"{theirs.replace('/', '.')}.{ending}"
+        table[f"{module}/{leaf}"] = f"{prefix.replace('/', '.')}.{ending}"
     return names.resolve(table, shapes)
 
 
 def published_weights(origin: hub.Origin, size: Architecture) -> dict[str, Lazy]:
-    """Checked to be all that the config calls for."""
+    """Opens a decoder's published weights, and checks that none is missing."""
     weights = origin.weights()
     if "embed_tokens.weight" in weights:  # Saved without its head.
         weights = {n if n == _HEAD else f"model.{n}": array for n, array in weights.items()}
     if size.is_tied and _HEAD in weights:
         head = weights.pop(_HEAD)
-        _require_the_same(head, weights.setdefault(_TABLE, head), origin)
-    wanted = [one for name in decoder_names(size, origin).values() for one in name.theirs]
+        _require_tied(head, weights.setdefault(_EMBEDDING, head), origin)
+    wanted = [one for name in decoder_names(size, origin).values() for one in name.published]
     if absent := [name for name in wanted if name not in weights]:
         raise UsageError(
             f"The weights of {origin.name} have no {some_of(absent, 3)}, which its config calls "
@@ -108,7 +110,7 @@ def published_weights(origin: hub.Origin, size: Architecture) -> dict[str, Lazy]
     return weights
 
 
-def _require_the_same(head: Lazy, table: Lazy, origin: hub.Origin) -> None:
+def _require_tied(head: Lazy, table: Lazy, origin: hub.Origin) -> None:
     rows = slice(0, min(head.shape[0], 256))
     if head.shape != table.shape or not np.array_equal(head[rows], table[rows]):
         raise UsageError(
@@ -118,6 +120,7 @@ def _require_the_same(head: Lazy, table: Lazy, origin: hub.Origin) -> None:
 
 
 def keep_promises(due: Mapping[str, Promise], shapes: names.Shapes) -> dict[str, Lazy]:
+    """The lazy array for each path in `due`, read from the model that was promised."""
     models = dict.fromkeys((promise.origin, promise.size) for promise in due.values())
     weights = {model: published_weights(*model) for model in models}
     return {

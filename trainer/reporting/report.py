@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -54,6 +55,7 @@ class _Curve(NamedTuple):
 
 
 def _draw_svg(curves: Sequence[_Curve], is_share: bool, from_zero: bool) -> str:
+    """Draws a chart as SVG. No text of the user's goes into it: names are added in HTML."""
     with matplotlib.rc_context({"svg.fonttype": "none", "font.size": 9}):
         figure = Figure(figsize=(4.2, 2.3))
         figure.subplots_adjust(left=0.15, right=0.97, bottom=0.18, top=0.93)
@@ -115,8 +117,8 @@ def write_report(workdirs: Sequence[str], out: Path) -> None:
         raise UsageError(f"--out {out} cannot be written: {error.strerror}.") from None
 
 
-def _table(head: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
-    def row(cells: Iterable[Any], tag: str) -> str:
+def _table(head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    def row(cells: Iterable[object], tag: str) -> str:
         texts = (cell if isinstance(cell, _Markup) else escape(str(cell)) for cell in cells)
         return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
@@ -139,7 +141,7 @@ def _overview(runs: Sequence[_Run]) -> str:
     return _table(("run", "step", "strategy", "devices", "global batch", "state per device"), rows)
 
 
-def _logged(runs: Sequence[_Run], kinds: Any) -> list[tuple[str, str]]:
+def _logged(runs: Sequence[_Run], kinds: type | UnionType) -> list[tuple[str, str]]:
     """Each (split, name) that has values of these types, in the order first logged."""
     found = (
         (line.get("split", ""), name)
@@ -245,7 +247,7 @@ def _memory(runs: Sequence[_Run]) -> str:
     return html
 
 
-def _layout(spec: Sequence[Any]) -> str:
+def _layout(spec: Sequence[str | list[str] | None]) -> str:
     splits = (
         f"axis {i} over {axes if isinstance(axes, str) else ' × '.join(axes)}"
         for i, axes in enumerate(spec)

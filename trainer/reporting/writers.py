@@ -1,4 +1,4 @@
-"""Where logged values go."""
+"""Writers for logged values: `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
 import itertools
 import json
@@ -18,20 +18,21 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.data.tfrecord import checksum
 from meshfit.errors import UsageError
 from meshfit.store import store_of
+from meshfit.trees import Json
 
 
 class Writer(Protocol):
-    """Return your own from `Trainer.make_writers`. Writers exist on the lead host only."""
+    """A destination for logs. Return yours from `Trainer.make_writers`, on the lead host."""
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
-        """A value is a number, a (nested) list of numbers, text, or an image: a uint8 NumPy
-        array with the axes (height, width, 3)."""
+        """Logs `values` for `split` at `step`. Each is a number, a (nested) list of numbers,
+        text, or an image: a uint8 NumPy array with the axes (height, width, 3)."""
 
     def close(self) -> None:
         """Called when `fit` ends, however it ends."""
 
 
-def plain(value: Any, what: str) -> Any:
+def plain(value: object, what: str) -> Any:
     """A copy of `value` in JSON's types, with NumPy and JAX numbers as Python's."""
     try:
         return json.loads(json.dumps(value, default=lambda array: array.tolist()))
@@ -39,8 +40,8 @@ def plain(value: Any, what: str) -> Any:
         raise UsageError(f"{what} must be numbers and text, in lists and dicts.") from None
 
 
-def loggable(name: str, value: Any) -> Any:
-    """`value` as one of the kinds that writers take."""
+def loggable(name: str, value: object) -> Any:
+    """Converts `value` to one of the kinds that `Writer.write` takes."""
     if isinstance(value, str | int | float | list):
         return plain(value, f"The logged value {name!r}")
     array = np.asarray(value)
@@ -61,7 +62,7 @@ class JsonLines:
     """`metrics.jsonl`. Lines that a resumed run will write again are moved out of it first."""
 
     def __init__(self, path: epath.Path, step: int, redone: Collection[str] = ()) -> None:
-        """`redone` are the splits whose lines at `step` itself are among those."""
+        """Moves out the lines after `step`, and those at `step` of the splits in `redone`."""
         records, foreign = parse_lines(path)
         store = store_of(path)
         if foreign:
@@ -74,11 +75,11 @@ class JsonLines:
                 stacklevel=1,
             )
 
-        def stands(line: dict[str, Any]) -> bool:
+        def is_kept(line: Json) -> bool:
             is_redone = line["step"] == step and line.get("split") in redone
             return bool(step) and line["step"] <= step and not is_redone
 
-        if dropped := [line for line in records if not stands(line)]:
+        if dropped := [line for line in records if not is_kept(line)]:
             add_lines(aside := path.with_name("metrics-dropped.jsonl"), dropped)
             if not step and (last := max(line["step"] for line in dropped)):
                 warnings.warn(
@@ -87,7 +88,7 @@ class JsonLines:
                     stacklevel=1,
                 )
         if path.exists():
-            store.write_whole(path, b"".join(encode(line) for line in records if stands(line)))
+            store.write_whole(path, b"".join(encode(line) for line in records if is_kept(line)))
         self._log = store.open_log(path, is_text=True)
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
@@ -102,9 +103,9 @@ class JsonLines:
 
 
 class Lines:
-    """The log of a run that has no workdir."""
+    """Appends log lines to a list, for a run that has no workdir."""
 
-    def __init__(self, lines: list[dict[str, Any]]) -> None:
+    def __init__(self, lines: list[Json]) -> None:
         self._lines = lines
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
@@ -115,13 +116,13 @@ class Lines:
         pass
 
 
-def _line(step: int, split: str, values: Mapping[str, Any]) -> dict[str, Any] | None:
+def _line(step: int, split: str, values: Mapping[str, Any]) -> Json | None:
     plain = {k: strict(v) for k, v in values.items() if not isinstance(v, np.ndarray)}
     return {"step": step, "split": split, **plain} if plain else None
 
 
-def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def strict(value: object) -> object:
+    """Replaces NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, list):
         return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

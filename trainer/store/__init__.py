@@ -1,7 +1,4 @@
-"""What differs between a local disk and an object store. Paths are `epath`'s, as Orbax's are."""
-
-import os
-from typing import Any
+"""File operations that differ between a disk and a bucket. Paths are `epath`'s, as in Orbax."""
 
 from etils import epath
 
@@ -10,7 +7,7 @@ from meshfit.store.bucket import Bucket
 from meshfit.store.disk import Disk
 
 
-def store_of(path: Any) -> Disk | Bucket:
+def store_of(path: epath.PathLike) -> Disk | Bucket:
     scheme, is_remote, _ = str(path).partition("://")
     if not is_remote:
         return Disk()
@@ -22,6 +19,6 @@ def store_of(path: Any) -> Disk | Bucket:
     return Bucket()
 
 
-def absolute(path: str | os.PathLike[str]) -> epath.Path:
-    """Orbax refuses a relative path."""
+def absolute(path: epath.PathLike) -> epath.Path:
+    """Makes `path` absolute, as Orbax requires."""
     return store_of(path).absolute(path)

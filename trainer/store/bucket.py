@@ -1,4 +1,4 @@
-"""A bucket has no folders, no renaming and no appending, but replaces an object in one go."""
+"""The file operations of a run in a bucket, which writes atomically but cannot rename or append."""
 
 import atexit
 import functools
@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
@@ -26,9 +25,9 @@ _leases: dict[epath.Path, Lease] = {}
 
 
 class Bucket:
-    """It has the methods of `Disk`, which says what each is for."""
+    """Has the same methods as `Disk`, where they are documented."""
 
-    def absolute(self, path: Any) -> epath.Path:
+    def absolute(self, path: epath.PathLike) -> epath.Path:
         objects.connect(path)
         return epath.Path(path)
 
@@ -83,7 +82,7 @@ class Bucket:
         self.remove_step(step)
 
     def remove_step(self, step: epath.Path) -> None:
-        """First makes it an unfinished one, so that a kill cannot leave half of a step."""
+        """Deletes the commit markers first, so that a kill cannot leave half of a checkpoint."""
         self.require_lock(step)
         for marker in (ORBAX_METADATA, ORBAX_COMMITTED):
             objects.remove(step / marker)
@@ -94,7 +93,7 @@ class Bucket:
         if _files(folder):
             objects.request("rm", folder, recursive=True)
 
-    def kvstore(self, folder: epath.Path) -> Any:
+    def kvstore(self, folder: epath.Path) -> str:
         return f"{folder}/"
 
     def lock(self, folder: epath.Path, held: ExitStack) -> bool:
@@ -110,7 +109,7 @@ class Bucket:
                 lease.require()
 
     def require_saving(self, root: epath.Path) -> None:
-        """Writing the lease has shown that it can."""
+        """Nothing to check: writing the lease has shown that the bucket is writable."""
 
 
 def orbax_has_committed(metadata: bytes) -> bool:
@@ -131,50 +130,52 @@ def _downloads() -> str:
 
 
 class Log:
-    """An object that is only added to. A thread uploads what is new, and the service joins it on,
-    so the cost does not grow with the object."""
+    """An append-only object. A thread uploads what is new and has the service join it on, so
+    the cost of a line does not grow with the object."""
 
     def __init__(self, path: epath.Path, require_lease: Callable[[], None]) -> None:
         self._path, self._require_lease = path, require_lease
         self._size = objects.listing(path.parent).get(path.name, {}).get("size", 0)
-        self._waiting: list[bytes] = []
+        self._pending: list[bytes] = []
         self._uploading, self._closed = threading.Lock(), threading.Event()
         self._failure: Exception | None = None
         self._has_raised = False
-        threading.Thread(target=self._keep_up, name="meshfit-upload", daemon=True).start()
+        threading.Thread(
+            target=self._upload_periodically, name="meshfit-upload", daemon=True
+        ).start()
 
     def write(self, content: bytes) -> None:
-        self._check()
-        self._waiting.append(content)
+        self._raise_any_failure()
+        self._pending.append(content)
 
     def flush(self) -> None:
         self._upload()
-        self._check()
+        self._raise_any_failure()
 
     def close(self) -> None:
         self._closed.set()
         if not self._has_raised:
             self.flush()
 
-    def _check(self) -> None:
+    def _raise_any_failure(self) -> None:
         if self._failure:
             self._has_raised = True
             raise self._failure
 
-    def _keep_up(self) -> None:
+    def _upload_periodically(self) -> None:
         while not (self._closed.wait(_SECONDS_BETWEEN_UPLOADS) or self._failure):
             self._upload()
 
     def _upload(self) -> None:
         with self._uploading:
-            if self._failure or not (count := len(self._waiting)):
+            if self._failure or not (count := len(self._pending)):
                 return
             try:
                 self._require_lease()
-                self._append(b"".join(self._waiting[:count]))
+                self._append(b"".join(self._pending[:count]))
             except Exception as error:
                 self._failure = error
-            del self._waiting[:count]
+            del self._pending[:count]
 
     def _append(self, content: bytes) -> None:
         path, size = self._path, self._size + len(content)

@@ -1,4 +1,4 @@
-"""A file system, local or shared."""
+"""The file operations of a run, on a local or shared file system."""
 
 import errno
 import fcntl
@@ -8,7 +8,6 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
@@ -18,15 +17,15 @@ _VISIBLE_WITHIN_SECONDS = 10
 
 
 class Disk:
-    def absolute(self, path: Any) -> epath.Path:
+    def absolute(self, path: epath.PathLike) -> epath.Path:
         return epath.Path(Path(path).expanduser().resolve())
 
     def local_path(self, path: epath.Path) -> str | None:
-        """For a library that can only write to a disk."""
+        """`path` as a library that writes only to a disk can use it. A bucket gives None."""
         return str(path)
 
     def fetch(self, file: epath.Path) -> str:
-        """For a library that can only read from a disk."""
+        """A local path with the file's content. A bucket downloads it."""
         return str(file)
 
     def upload(self, source: Path, file: epath.Path) -> None:
@@ -34,7 +33,7 @@ class Disk:
         shutil.move(source, file)
 
     def names(self, folder: epath.Path) -> set[str]:
-        """Empty if it is not a folder."""
+        """The names in a folder. Empty if it is missing, or is a file."""
         try:
             return set(os.listdir(folder))
         except (FileNotFoundError, NotADirectoryError):
@@ -51,7 +50,7 @@ class Disk:
         return {entry.name for entry in entries if entry.is_dir()}
 
     def sees(self, file: epath.Path) -> bool:
-        """Whether a file that another host has just made shows here."""
+        """Whether a file that another host has just made becomes visible here, within a wait."""
         deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
         while not file.exists() and time.monotonic() < deadline:
             # NFS remembers that a name was missing, until it looks at that name's folder again.
@@ -68,8 +67,7 @@ class Disk:
         path.mkdir(parents=True, exist_ok=True)
 
     def write_whole(self, path: epath.Path, content: bytes) -> None:
-        """Replaces a file so that a kill leaves the old content or the new. If it was a link, what
-        it led to is left alone."""
+        """Replaces a file atomically. If it is a link, the link's target is left alone."""
         partial = path.parent / f".{path.name}.partial"
         partial.write_bytes(content)
         partial.replace(path)
@@ -84,9 +82,9 @@ class Disk:
         os.rename(step, target)
 
     def remove_step(self, step: epath.Path) -> None:
-        """First makes it no step at all, so that a kill cannot leave half of one."""
-        self.move_step(step, doomed := step.parent / f"pruning-{step.name}")
-        self.remove_folder(doomed)
+        """Deletes a checkpoint, renaming it first so that a kill cannot leave half of one."""
+        self.move_step(step, renamed := step.parent / f"pruning-{step.name}")
+        self.remove_folder(renamed)
 
     def remove_folder(self, folder: epath.Path) -> None:
         if os.path.islink(folder):
@@ -94,12 +92,12 @@ class Disk:
         else:
             shutil.rmtree(folder)
 
-    def kvstore(self, folder: epath.Path) -> Any:
-        """The folder as TensorStore names it."""
+    def kvstore(self, folder: epath.Path) -> dict[str, str]:
+        """The folder as a TensorStore key-value store."""
         return {"driver": "file", "path": f"{folder}/"}
 
     def lock(self, folder: epath.Path, held: ExitStack) -> bool:
-        """Keeps other runs out until `held` closes or the process ends. False if it cannot."""
+        """Locks a workdir until `held` closes or the process ends. False if locks do not work."""
         file = held.enter_context(open(folder / ".lock", "a+"))  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -116,10 +114,11 @@ class Disk:
         return True
 
     def require_lock(self, path: epath.Path) -> None:
-        """The system never takes one away."""
+        """Raises if the lock over `path` has been lost, which cannot happen on a disk."""
 
     def require_saving(self, root: epath.Path) -> None:
-        """Tries what a save ends with. It is named as the leftover of one, in case of a kill."""
+        """Checks that a folder in `root` can be renamed, which is how a save is committed."""
+        # Named as an unfinished save, so that the next start clears them after a kill.
         before, after = (root / f"0.orbax-checkpoint-tmp-{name}" for name in ("probe", "probed"))
         self.make_folder(before)
         (before / "file").write_bytes(b"")
@@ -135,7 +134,7 @@ class Disk:
 
 
 class Log:
-    """A file that is only added to."""
+    """An append-only file."""
 
     def __init__(self, path: epath.Path, is_text: bool) -> None:
         self._path, self._is_text = path, is_text

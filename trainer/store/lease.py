@@ -1,4 +1,4 @@
-"""Keeps a second run out of a folder in a bucket, for as long as the first keeps renewing it.
+"""A lock on a workdir in a bucket, which expires unless its run keeps renewing it.
 
 A run writes an object of its own, then lists the others. Listings are consistent, so of two that
 try at once at least one sees the other and steps back. Ages are read off the service's clock.
@@ -32,50 +32,51 @@ class Lease:
         self._renewing, self._released = threading.Lock(), threading.Event()
         self._is_lost = False
         self._acquire()
-        threading.Thread(target=self._keep, name="meshfit-lease", daemon=True).start()
+        threading.Thread(target=self._keep_renewing, name="meshfit-lease", daemon=True).start()
 
     def _acquire(self) -> None:
-        """Waits until another's lease either expires or shows, by a renewal, that its run lives."""
+        """Takes the lease once any other has expired. Raises `InUseError` if another is renewed."""
         first_seen: dict[str, float] = {}
         while True:
             self._name = f"{self._launcher}-{self._attempt}-{uuid.uuid4().hex}"
             began = time.time()
             holder = f"process {os.getpid()} on {socket.gethostname()}"
             objects.write(self._folder / self._name, holder.encode())
-            stamps = self._stamps()
-            live = self._live_others(stamps)
+            times = self._write_times()
+            live = self._live_others(times)
             if not live:
                 break
             objects.remove(self._folder / self._name)
             if not first_seen:
                 notice(f"Waiting up to {self._seconds:g} s for a lease on {self._workdir} to end.")
-            for name, stamp in live.items():
-                if first_seen.setdefault(name, stamp) != stamp:
+            for name, written in live.items():
+                if first_seen.setdefault(name, written) != written:
                     other = objects.request("cat_file", self._folder / name)
                     raise InUseError(other.decode(errors="replace"))
             time.sleep(random.SystemRandom().uniform(0.5, 1.5))
-        for name in stamps.keys() - {self._name}:
+        for name in times.keys() - {self._name}:
             objects.remove(self._folder / name)
         self._renewed_at = began
 
-    def _stamps(self) -> dict[str, float]:
+    def _write_times(self) -> dict[str, float]:
         return {name: objects.written_at(x) for name, x in objects.listing(self._folder).items()}
 
-    def _live_others(self, stamps: dict[str, float]) -> dict[str, float]:
-        """When each other lease that still holds was last renewed."""
+    def _live_others(self, times: dict[str, float]) -> dict[str, float]:
+        """The time of the last renewal of each other lease that has not expired."""
         leases = {
-            name: stamps.get(name + _RENEWAL, stamp)
-            for name, stamp in stamps.items()
+            name: times.get(name + _RENEWAL, written)
+            for name, written in times.items()
             if not name.endswith(_RENEWAL)
         }
         now = leases.pop(self._name, 0)  # Without its own, every other counts as live.
         return {n: t for n, t in leases.items() if now - t < self._seconds and not self._is_over(n)}
 
     def _is_over(self, name: str) -> bool:
+        """Whether a lease is from an earlier attempt of this run's own launcher."""
         launcher, _, rest = name.partition("-")
         return bool(launcher) and launcher == self._launcher and rest.split("-")[0] != self._attempt
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(self._seconds / 6):
             with contextlib.suppress(RunError, OSError):  # The next write will try, and say why.
                 self._renew()
@@ -89,14 +90,14 @@ class Lease:
                 return
             began = time.time()
             objects.write(self._folder / (self._name + _RENEWAL), b"renewed")
-            stamps = self._stamps()
+            times = self._write_times()
             # Whoever takes over removes the old lease, or is about to.
-            is_contested = self._age() > self._seconds and bool(self._live_others(stamps))
-            self._is_lost = self._name not in stamps or is_contested
+            is_contested = self._age() > self._seconds and bool(self._live_others(times))
+            self._is_lost = self._name not in times or is_contested
             self._renewed_at = began
 
     def require(self) -> None:
-        """Raises unless it is held, with time in hand for a write."""
+        """Raises unless the lease is held. Renews it first if it could expire during a write."""
         if self._age() > self._seconds / 2:
             self._renew()
         if self._is_lost:

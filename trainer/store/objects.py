@@ -1,5 +1,6 @@
-"""Requests to Google Cloud Storage. Each is answered by the service itself, or raises."""
+"""Uncached requests to Google Cloud Storage, through gcsfs."""
 
+import contextlib
 import datetime
 import os
 import threading
@@ -18,15 +19,14 @@ _written_at: dict[str, float] = {}
 _pacing = threading.Lock()
 
 
-def connect(path: Any) -> Any:
-    """The client that `epath`, and so Orbax, uses too. Its cache of listings is turned off: it
-    would hide what another host has written."""
+def connect(path: epath.PathLike) -> Any:
+    """The gcsfs client that `epath` and Orbax share, with its cache of listings turned off."""
     os.environ["EPATH_USE_TF"] = "0"  # TensorFlow's client has caches that cannot be reached.
     try:
         client = backend.fsspec_backend.fs(path)
     except ImportError:
         raise UsageError(f"{path} needs gcsfs. Install meshfit's gcs extra.") from None
-    if client.dircache.use_listings_cache:
+    if client.dircache.use_listings_cache:  # It would hide what another host has written.
         client.dircache.use_listings_cache = False
         client.dircache.clear()
     return client
@@ -38,7 +38,7 @@ def request(method: str, path: epath.Path, *args: Any, **options: Any) -> Any:
 
 
 def listing(folder: epath.Path) -> dict[str, dict[str, Any]]:
-    """What is directly inside, by name. `epath` would take a failed request for an empty answer."""
+    """A folder's entries by name. Unlike `epath`, it raises if the request fails."""
     try:
         entries = request("ls", folder, detail=True)
     except FileNotFoundError:
@@ -49,11 +49,12 @@ def listing(folder: epath.Path) -> dict[str, dict[str, Any]]:
 
 
 def written_at(entry: dict[str, Any]) -> float:
-    """By the service's clock."""
+    """When an entry of a listing was last written, in seconds on the service's clock."""
     return datetime.datetime.fromisoformat(entry["updated"]).timestamp()
 
 
-def paced(path: epath.Path, write: Callable[[], Any]) -> None:
+def paced(path: epath.Path, write: Callable[[], object]) -> None:
+    """Calls `write()`, first waiting out the service's limit on writes to `path`."""
     time.sleep(max(_written_at.get(str(path), 0) + _SECONDS_BETWEEN_WRITES - time.monotonic(), 0))
     write()
     with _pacing:
@@ -67,7 +68,5 @@ def write(path: epath.Path, content: bytes) -> None:
 
 
 def remove(path: epath.Path) -> None:
-    try:
+    with contextlib.suppress(FileNotFoundError):
         request("rm_file", path)
-    except FileNotFoundError:
-        return

@@ -1,4 +1,4 @@
-"""Where a published model is: a folder, or a repository on the Hugging Face Hub at one commit."""
+"""Finds a published model's files, in a local folder or at a commit on the Hugging Face Hub."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from urllib.parse import unquote
 
 from etils import epath
@@ -26,10 +26,10 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Revisions:
-    """The commit that each name stands for in one run, which a later push must not change."""
+    """Pins each repository to the commit that a run first used, whatever is pushed later."""
 
     def __init__(self, starts: Sequence[epath.Path]) -> None:
-        """`starts` are the files of this run's starts, and then of the run that it goes on from."""
+        """`starts` are the `starts.jsonl` files of this run, then of any that it resumes from."""
         self._starts = starts
         self.used: dict[str, str] = {}
 
@@ -85,7 +85,7 @@ class Repository:
         return Folder(folder).files(patterns)
 
     def weights(self, file: str | None = None) -> dict[str, Lazy]:
-        """Downloads that file, or else the model's safetensors, and nothing more."""
+        """Downloads `file`, or else the model's safetensors, and nothing more."""
         if file and file.endswith(tensor_files.PICKLES):
             raise UsageError(f"{file} is a pickle. {tensor_files.PICKLE_ADVICE}")
         for name in [file] if file else (tensor_files.SINGLE, tensor_files.INDEX):
@@ -108,8 +108,8 @@ class Repository:
 Origin = Folder | Repository
 
 
-def find(name_or_folder: str | os.PathLike[str]) -> Origin:
-    """A folder that exists wins over a repository of the same name, as in `transformers`."""
+def find(name_or_folder: epath.PathLike) -> Origin:
+    """Resolves a model's name. A folder of that name wins, as in `transformers`."""
     text = os.fspath(name_or_folder)
     if text.startswith(SCHEME):
         return _open(text)[0]
@@ -126,7 +126,7 @@ def find(name_or_folder: str | os.PathLike[str]) -> Origin:
 
 
 def around(weights: str) -> Origin | None:
-    """The model that some weights are part of, if they have a config beside them."""
+    """The model that the weights at this path belong to, if they have a config beside them."""
     if weights.startswith(SCHEME):
         return _open(weights)[0]
     path = Path(weights).expanduser()
@@ -157,11 +157,12 @@ def _open(address: str) -> tuple[Repository, str | None]:
 
 
 def _commit(name: str, revision: str | None, file: str | None) -> str:
-    """The cache keeps each file under its commit, so this works offline too."""
+    """Resolves a revision to a commit, from the cached path of a file, so that it works offline."""
     is_weights = file and not file.endswith(tensor_files.PICKLES)
-    for one in [file] if file and is_weights else (CONFIG, tensor_files.INDEX, tensor_files.SINGLE):
-        if found := _download(name, revision, one):
-            return found.parents[one.count("/")].name
+    usual = (CONFIG, tensor_files.INDEX, tensor_files.SINGLE)
+    for candidate in [file] if file and is_weights else usual:
+        if found := _download(name, revision, candidate):
+            return found.parents[candidate.count("/")].name
     raise _no_file(name, file or f"{CONFIG} and no safetensors")
 
 
@@ -173,7 +174,7 @@ def _no_file(name: str, file: str) -> UsageError:
 
 
 def _download(name: str, revision: str | None, file: str) -> Path | None:
-    """None if the repository has no such file."""
+    """The cached path of a repository's file, fetched if need be. None if it has no such file."""
     with _explained(name, revision) as library:
         if revision and re.fullmatch("[0-9a-f]{40}", revision):
             known = library.try_to_load_from_cache(name, file, revision=revision)
@@ -189,8 +190,8 @@ def _download(name: str, revision: str | None, file: str) -> Path | None:
 
 
 @contextlib.contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[Any]:
-    """Gives `huggingface_hub`, and turns its errors into ones with the fix."""
+def _explained(name: str, revision: str | None) -> Iterator[ModuleType]:
+    """Yields the `huggingface_hub` module, and turns its errors into ones that give the fix."""
     try:
         import huggingface_hub
         from huggingface_hub import errors

@@ -1,41 +1,44 @@
-"""An array in a file, of which only the slices that are asked for are read."""
+"""Lazy arrays: weights in a file, of which only the slices that are asked for are read."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from jax.typing import DTypeLike
+
+Index: TypeAlias = Any  # What NumPy takes between brackets.
 
 
 @dataclasses.dataclass(frozen=True)
 class Lazy:
     shape: tuple[int, ...]
-    read: Callable[[Any], np.ndarray]
+    read: Callable[[Index], np.ndarray]
     # Set for an array from a checkpoint, with the dtype that it was computed in.
     checksum: tuple[int, str] | None = None
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: Index) -> np.ndarray:
         return self.read(index)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(tuple(slice(0, n) for n in self.shape)), dtype)
 
     @property
     def T(self) -> "Lazy":
-        """With the axes reversed, and still unread."""
+        """The transpose, still unread."""
         shape = self.shape[::-1]
         return Lazy(shape, lambda index: self.read(_per_axis(index, shape)[::-1]).T)
 
 
 def lazy(array: Any) -> Lazy:
-    """For anything that has a shape and can be sliced."""
+    """Wraps anything that has a shape and can be sliced."""
     sliceable = np.asarray(array) if isinstance(array, list) else array
     return Lazy(tuple(np.shape(array)), lambda index: np.asarray(sliceable[index]))
 
 
 def stacked(layers: Sequence[Lazy]) -> Lazy:
-    """With a new first axis. It takes one slice for each axis."""
+    """Stacks arrays along a new first axis. Index the result with one slice for each axis."""
     return Lazy(
         (len(layers), *layers[0].shape),
         lambda index: np.stack([layer[index[1:]] for layer in layers[index[0]]]),
@@ -43,13 +46,13 @@ def stacked(layers: Sequence[Lazy]) -> Lazy:
 
 
 def split_to(array: Lazy, shape: tuple[int, ...]) -> Lazy:
-    """With its axes split into those of `shape`, or as it is if they cannot be. The result takes
-    one slice for each axis."""
+    """Reshapes `array` to `shape` by splitting axes, or returns it as it is if that cannot be
+    done. Index the result with one slice for each axis."""
     groups = _groups(array.shape, shape)
     if groups is None or shape == array.shape:
         return array
 
-    def read(index: Any) -> np.ndarray:
+    def read(index: Index) -> np.ndarray:
         # The first axis of each group says which stretch to read. The others are cut afterwards.
         stretches, sizes, cuts = [], list(shape), list(index)
         for first, *rest in groups:
@@ -78,7 +81,7 @@ def _groups(merged: tuple[int, ...], shape: tuple[int, ...]) -> list[list[int]] 
     return groups
 
 
-def _per_axis(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+def _per_axis(index: Index, shape: tuple[int, ...]) -> tuple[Index, ...]:
     parts = list(index) if isinstance(index, tuple) else [index]
     if not all(part is ... or isinstance(part, slice | int | np.integer) for part in parts):
         raise IndexError("A transposed array takes whole numbers and slices. Use np.asarray first.")

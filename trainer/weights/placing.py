@@ -16,8 +16,8 @@ from meshfit.model.lora import DOWN, UP
 from meshfit.weights.lazy import Lazy
 
 
-def flattened(weights: Any) -> dict[str, Any]:
-    """What `make_weights` returned, by name."""
+def flattened(weights: object) -> dict[str, Any]:
+    """Flattens the nested dict that `make_weights` returned to a dict by path."""
     if not isinstance(weights, Mapping):
         raise UsageError(
             f"make_weights returned a {type(weights).__name__}. Return a dict from path to array."
@@ -27,12 +27,12 @@ def flattened(weights: Any) -> dict[str, Any]:
 
 
 def by_path(given: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
-    """A name may have dots for slashes."""
+    """Replaces the dots in each name with slashes, unless the name is already one of `paths`."""
     return {n if n in paths else n.replace(".", "/"): array for n, array in given.items()}
 
 
 def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-    """Reads `given` into the layouts of `wanted`, and reports what does not correspond."""
+    """Reads `given` into the shardings of `wanted`, and reports missing and unused arrays."""
     found = {name: array for name, array in given.items() if name in wanted}
     missing, unused = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
     if not found:
@@ -73,9 +73,9 @@ def _is_adapter(name: str, paths: Collection[str]) -> bool:
 def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(array, jax.Array) or not hasattr(array, "__getitem__") or isinstance(array, list):
         array = np.asarray(array)
-    slices: dict[tuple[slice, ...] | str, np.ndarray] = {}
+    slices: dict[str, np.ndarray] = {}
 
-    def read(index: Any) -> np.ndarray:
+    def read(index: tuple[slice, ...]) -> np.ndarray:
         index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True))
         if (key := repr(index)) not in slices:  # Replicas share one read.
             slices[key] = np.array(array[index], like.dtype)

@@ -15,11 +15,11 @@ from meshfit.checkpoints import steps
 from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 from meshfit.weights import hub, tensor_files
-from meshfit.weights.lazy import Lazy
+from meshfit.weights.lazy import Index, Lazy
 
 
-def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The arrays in a run directory, a checkpoint, an `.npz`, or safetensors, by name.
+def read_weights(path: epath.PathLike) -> dict[str, Any]:
+    """Returns the arrays at `path` by name: a run, a checkpoint, an `.npz`, or safetensors.
 
     safetensors may be a file, an index of shards, a folder of them, or `hf://org/name`. Each value
     has a `shape` and a `T`, and can be sliced; nothing is read until then.
@@ -59,7 +59,7 @@ def _read_folder(folder: epath.Path) -> dict[str, Lazy]:
 
 
 def _read_npz(file: Path) -> dict[str, Lazy]:
-    """An archive cannot be sliced, so this holds one whole array at a time."""
+    """Opens an `.npz`, which cannot be sliced, so one whole array is in memory at a time."""
     archive = np.load(file)
     if any(name.endswith(".pkl") for name in archive.files):
         raise UsageError(f"{file} is a pickle from PyTorch. {tensor_files.PICKLE_ADVICE}")
@@ -78,7 +78,7 @@ def _read_npz(file: Path) -> dict[str, Lazy]:
             "numpy.savez(file, **arrays), or as safetensors."
         ) from None
 
-    def read(name: str, index: Any) -> np.ndarray:
+    def read(name: str, index: Index) -> np.ndarray:
         return whole(name)[index]
 
     return {name: Lazy(shape, functools.partial(read, name)) for name, shape in shapes.items()}
@@ -94,7 +94,7 @@ def _read_checkpoint(folder: epath.Path) -> dict[str, Lazy]:
             f"{folder} is damaged: {error}. Start from another step's folder."
         ) from None
 
-    def read(name: str, index: Any) -> np.ndarray:
+    def read(name: str, index: Index) -> np.ndarray:
         spec = records.tensorstore_spec(folder, name)
         try:
             # A step never changes, so there is no need to ask the store twice.

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -11,7 +10,7 @@ from etils import epath
 from meshfit.configs import limits, stored
 from meshfit.errors import UsageError, some_of
 from meshfit.store import store_of
-from meshfit.weights.lazy import Lazy
+from meshfit.weights.lazy import Index, Lazy
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -24,7 +23,7 @@ _DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|B?F16|F32|F64|C64")
 
 
 def read_folder(folder: epath.Path) -> dict[str, Lazy]:
-    """What the index lists, or else every file."""
+    """Opens the shards that the folder's index lists, or with no index, all its safetensors."""
     names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("."))
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     if indexes:
@@ -67,8 +66,8 @@ def _require_every_shard(folder: epath.Path, files: list[str]) -> None:
 
 
 def read_index(index: epath.Path) -> dict[str, str]:
-    """The file of each array."""
-    _require(index)
+    """Reads an index of shards: the name of the file that holds each array."""
+    _require_file(index)
     content = limits.read_bytes(index, limits.INDEX_BYTES, "Check that it is an index of shards.")
     files = stored.parse_json(content, index).get("weight_map")
     if not (files and isinstance(files, dict)):
@@ -96,7 +95,7 @@ def read_shards(index: epath.Path) -> dict[str, Lazy]:
     return {name: shards[file][name] for name, file in files.items()}
 
 
-def _require(file: epath.Path) -> None:
+def _require_file(file: epath.Path) -> None:
     if file.exists():
         return
     if os.path.islink(file):
@@ -110,7 +109,7 @@ def _require(file: epath.Path) -> None:
 def read_file(file: epath.Path) -> dict[str, Lazy]:
     import safetensors
 
-    _require(file)
+    _require_file(file)
     try:
         opened = safetensors.safe_open(store_of(file).fetch(file), "numpy")
     except (safetensors.SafetensorError, OSError) as error:
@@ -119,7 +118,7 @@ def read_file(file: epath.Path) -> dict[str, Lazy]:
             "pointer or a download that was cut short. Use a safetensors or .npz file."
         ) from None
 
-    def read(name: str, index: Any) -> np.ndarray:
+    def read(name: str, index: Index) -> np.ndarray:
         part = opened.get_slice(name)
         if not _DTYPES.fullmatch(part.get_dtype()):
             raise UsageError(

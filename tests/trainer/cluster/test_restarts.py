@@ -10,7 +10,7 @@ PRELUDE = """
 import os, sys
 from meshfit.cluster import attempts
 from meshfit.errors import NonFiniteError, UsageError
-attempts.tell_of_uncaught_errors()
+attempts.report_uncaught_errors()
 attempt = int(os.environ[attempts.NAME].split(".")[1])
 print("attempt", attempt)
 """
@@ -28,7 +28,7 @@ def launching(script, restarts=9):
     [
         ("attempt or os.kill(os.getpid(), 9)", 9, 0, 2, "again in 1 s (restart 1 of 9)"),
         ("sys.exit(1)", 9, 1, 3, "again in 2 s"),
-        ("attempts.tell(attempts.News.SAVED); sys.exit(75)", 3, 75, 4, "restarts are used up"),
+        ("attempts.report(attempts.Event.SAVED); sys.exit(75)", 3, 75, 4, "restarts are used up"),
         ("sys.exit(2)", 9, 2, 1, "would fail in the same way"),
         ("raise UsageError('a mistake')", 9, 1, 1, "would fail in the same way"),
         ("raise NonFiniteError('NaN')", 9, 1, 1, "would fail in the same way"),

@@ -1,5 +1,6 @@
 """The default config: a `ConfigDict` that refuses a mistyped key as it is set."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -25,7 +26,6 @@ class UnknownKeyError(UsageError, AttributeError):
 class Section(ConfigDict):
     """A section of the config that records which of its keys are read (see `reads.py`)."""
 
-    # A class for each section, since ConfigDict copies itself by calling its class.
     _prefix: ClassVar[str] = ""
 
     def __init__(self, fields: Mapping[str, Any] | None = None, **_: object) -> None:
@@ -54,17 +54,8 @@ class Section(ConfigDict):
         reads.note(self, None)
         return super().__iter__()
 
-
-class _Model(Section):
-    _prefix = "model."
-
-
-class _Data(Section):
-    _prefix = "data."
-
-
-class _Options(Section):
-    _prefix = "optimizer.options."
+    def __reduce__(self) -> tuple[object, ...]:
+        return _defaults, (dotted(self, None),), vars(self)  # Pickle cannot import the class.
 
 
 class _Closed(Section):
@@ -93,37 +84,15 @@ class _Closed(Section):
             super().__setitem__(key, section)
 
 
-class _Root(_Closed):
-    pass
-
-
-class _Strategy(_Closed):
-    _prefix = "strategy."
-
-
-class _Optimizer(_Closed):
-    _prefix = "optimizer."
-
-
-class _Lora(_Closed):
-    _prefix = "lora."
-
-
-class _Checkpoint(_Closed):
-    _prefix = "checkpoint."
-
-
-class _Loader(_Closed):
-    _prefix = "loader."
-
-
-class _Profile(_Closed):
-    _prefix = "profile."
+@functools.cache
+def _section_class(name: str) -> type[Section]:
+    """ConfigDict copies itself by calling its class, so the class must know the section's name."""
+    base = Section if name in OPEN_SECTIONS else _Closed
+    return type("Section", (base,), {"_prefix": name and f"{name}."})
 
 
 def _defaults(section: str) -> ConfigDict:
-    classes = (_Model, _Data, _Options, *_Closed.__subclasses__())
-    config = next(c for c in classes if c._prefix.rstrip(".") == section)()
+    config = _section_class(section)()
     for name in [*KEYS, *SECTIONS, *OPEN_SECTIONS]:
         parent, _, key = name.rpartition(".")
         if parent == section:
@@ -138,7 +107,7 @@ def default_config() -> ConfigDict:
 
 def is_complete(config: object) -> bool:
     """Whether `config` began as `default_config()`."""
-    return isinstance(config, _Root)
+    return isinstance(config, _section_class(""))
 
 
 def dotted(section: Section, key: str | None) -> str:

@@ -2,10 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from meshfit.configs.defaults import default_config
+from meshfit.configs.validation import complete
 
 
 def get_config() -> ConfigDict:
-    config = default_config()
-    config.strategy.name = "fsdp"
-    return config
+    return complete({"strategy": {"name": "fsdp"}})

@@ -11,6 +11,10 @@ class Key(NamedTuple):
     meaning: str
 
 
+# Readers that several keys share.
+_COUNT, _NUMBER = v.optional(v.whole(1)), v.optional(v.number())
+_PATH, _PATTERNS = v.optional(v.path), v.several(v.text)
+
 # Sections whose keys belong to the user.
 OPEN_SECTIONS = {
     "model": "Yours: any keys, read by `make_model`.",
@@ -24,12 +28,10 @@ KEYS = {
         v.optional(v.class_or_name),
         'The `Trainer` subclass, or `"module:Class"`. Only the command line needs it.',
     ),
-    "workdir": Key(None, v.optional(v.path), "The run directory. `None` writes nothing."),
+    "workdir": Key(None, _PATH, "The run directory. `None` writes nothing."),
     "seed": Key(0, v.whole(0, 2**32 - 1), "Fixes the weights, the data order and every draw."),
     "steps": Key(1000, v.whole(0, 2**31 - 1), "Batches to train on in total, across resumes."),
-    "epochs": Key(
-        None, v.optional(v.number()), "Passes over the training split. If set, replaces `steps`."
-    ),
+    "epochs": Key(None, _NUMBER, "Passes over the training split. If set, replaces `steps`."),
     "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
     "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
     "microbatches": Key(
@@ -71,9 +73,7 @@ KEYS = {
         '`"constant"`, or `"cosine"` or `"linear"` decay that ends with the run.',
     ),
     "optimizer.warmup_steps": Key(0, v.whole(0), "Steps of linear warm-up from 0."),
-    "optimizer.decay_steps": Key(
-        None, v.optional(v.whole(1)), "Decay only over the last so many steps."
-    ),
+    "optimizer.decay_steps": Key(None, _COUNT, "Decay only over the last so many steps."),
     "optimizer.final_scale": Key(
         0.0, v.number(zero=True), "The share of the peak rate that a decay ends at."
     ),
@@ -86,9 +86,7 @@ KEYS = {
     "optimizer.weight_decay": Key(
         0.0, v.number(zero=True), "Decoupled weight decay. It skips biases and norms."
     ),
-    "optimizer.clip_norm": Key(
-        None, v.optional(v.number()), "The largest global norm of the gradient."
-    ),
+    "optimizer.clip_norm": Key(None, _NUMBER, "The largest global norm of the gradient."),
     "precision": Key(
         "float32",
         v.one_of("float32", "bfloat16"),
@@ -116,44 +114,38 @@ KEYS = {
     ),
     "freeze": Key(
         (),
-        v.several(v.text),
+        _PATTERNS,
         'Path patterns of parameters not to train. A later `"!pattern"` takes some back.',
     ),
     "eval_mode": Key(
         (),
-        v.several(v.text),
+        _PATTERNS,
         "Path patterns of modules that stay in eval mode while their parameters train.",
     ),
-    "lora.rank": Key(
-        None, v.optional(v.whole(1)), "The rank of adapters that train in the weights' place."
-    ),
-    "lora.alpha": Key(
-        None, v.optional(v.number()), "Adapters are scaled by `alpha / rank`. `None` makes that 1."
-    ),
+    "lora.rank": Key(None, _COUNT, "The rank of adapters that train in the weights' place."),
+    "lora.alpha": Key(None, _NUMBER, "Adapters are scaled by `alpha / rank`. `None` makes that 1."),
     "lora.targets": Key(
         (),
-        v.several(v.text),
+        _PATTERNS,
         "Path patterns of the linear layers to adapt. Empty means all but a decoder's output head "
         "and what `freeze` matches.",
     ),
-    "lora.train": Key(
-        (), v.several(v.text), "Path patterns of parameters that train beside the adapters."
-    ),
+    "lora.train": Key((), _PATTERNS, "Path patterns of parameters that train beside the adapters."),
     "init_from": Key(
         None,
-        v.optional(v.path),
+        _PATH,
         "Starting weights: a run directory, one of its checkpoints, safetensors, `.npz` or "
         "`hf://org/name`.",
     ),
     "resume_from": Key(
         None,
-        v.optional(v.path),
+        _PATH,
         "A run, or one of its checkpoints, that a new workdir goes on from. Ignored once the "
         "workdir has a checkpoint.",
     ),
     "stall_seconds": Key(
         None,
-        v.optional(v.number()),
+        _NUMBER,
         "End the run if one step's data or devices take this long. `None` warns after a minute.",
     ),
     "skip_nonfinite": Key(
@@ -174,11 +166,9 @@ KEYS = {
         1000, v.optional(v.whole(0)), "Steps between saves. A finished run saves its last."
     ),
     "checkpoint.every_seconds": Key(
-        None, v.optional(v.number()), "Also save when this long has passed since the last save."
+        None, _NUMBER, "Also save when this long has passed since the last save."
     ),
-    "checkpoint.keep": Key(
-        3, v.optional(v.whole(1)), "How many of the newest steps to keep. `None` keeps all."
-    ),
+    "checkpoint.keep": Key(3, _COUNT, "How many of the newest steps to keep. `None` keeps all."),
     "checkpoint.best": Key(
         None,
         v.optional(v.text),

@@ -16,6 +16,7 @@ from meshfit.configs import stored
 from meshfit.configs.names import resolve
 from meshfit.configs.overrides import apply_override
 from meshfit.configs.validation import validate
+from meshfit.configs.values import read_argument, whole
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,22 @@ def test_each_strategy_has_a_preset(strategy):
         importlib.import_module(f"meshfit.configs.{strategy}").get_config().strategy.name
         == strategy
     )
+
+
+def test_an_argument_is_read_or_refused_by_name():
+    assert repr(read_argument("pack: length", 8.0, whole(1))) == "8"
+    with pytest.raises(meshfit.UsageError, match="^pack: length=0 must be a whole number of at"):
+        read_argument("pack: length", 0, whole(1))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_config_keeps_its_own_keys_and_refuses_others(clone):
+    config = meshfit.default_config()
+    config.update(steps=7, model={"block": {"width": 3}}, optimizer={"options": {"b2": 0.9}})
+    copied = clone(config)
+    assert copied == config and copied.model.block is not config.model.block
+    with pytest.raises(meshfit.UsageError, match="no key 'strategy.tenser'"):
+        copied.strategy.tenser = 2
 
 
 def test_whole_numbers_written_as_floats_are_whole():

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import meshfit
+from meshfit.cluster.launch import run_job
+from meshfit.configs.overrides import apply_override, parse_value
 from meshfit.console import say
 from meshfit.errors import UsageError
 
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
 
 
 def _make_trainer(arguments: Namespace) -> "Trainer":
-    from meshfit.configs.overrides import apply_override
-
     if arguments.cpu_devices:
         os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(arguments.cpu_devices))
     # As `python -m` would, so that a config can import the user's own modules.
@@ -76,8 +76,6 @@ def verify(arguments: Namespace) -> int:
 
 
 def plan(arguments: Namespace) -> int:
-    from meshfit.configs.overrides import parse_value
-
     if arguments.topology:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
         # Device ids mean nothing on a slice that is not there.
@@ -113,9 +111,9 @@ def export(arguments: Namespace) -> int:
 
 
 def launch(arguments: Namespace) -> int:
-    from meshfit.cluster.launch import launch
-
-    return launch(arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts)
+    return run_job(
+        arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts
+    )
 
 
 def report(arguments: Namespace) -> int:

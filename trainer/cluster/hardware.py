@@ -6,15 +6,21 @@ from collections.abc import Mapping
 
 import jax
 
-# Dense bfloat16 operations per second. The first name that the kind has as whole words applies.
+# Patterns of whole words in a `device_kind`. The first that matches applies.
+_TPU_GIB = {
+    "TPU v4 lite": 8,
+    "TPU v4": 32,
+    "TPU v5( lite|e)": 16,
+    "TPU v5p?": 95,
+    "TPU v6( lite|e)": 32,
+    "TPU7x?": 96,
+}
 _PEAK_FLOPS = {
     "TPU v4 lite": 137e12,
     "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5e": 197e12,
+    "TPU v5( lite|e)": 197e12,
     "TPU v5p?": 459e12,
-    "TPU v6 lite": 918e12,
-    "TPU v6e": 918e12,
+    "TPU v6( lite|e)": 918e12,
     "TPU7x?": 2307e12 / 2,  # JAX makes a device of each half of the chip.
     "A10": 125e12,
     "A100": 312e12,
@@ -27,16 +33,6 @@ _PEAK_FLOPS = {
     "B200": 2250e12,
     "GB200": 2500e12,
     "MI300X": 1307e12,
-}
-_TPU_GIB = {
-    "TPU v4 lite": 8,
-    "TPU v4": 32,
-    "TPU v5 lite": 16,
-    "TPU v5e": 16,
-    "TPU v5p?": 95,
-    "TPU v6 lite": 32,
-    "TPU v6e": 32,
-    "TPU7x?": 96,
 }
 
 

@@ -27,7 +27,7 @@ _LONGEST_PAUSE_SECONDS = 60
 _NOISE = re.compile(rb"\[Gloo\] Rank|connected peer ranks")
 
 
-def launch(command: Sequence[str], processes: int, cpu_devices: int | None, restarts: int) -> int:
+def run_job(command: Sequence[str], processes: int, cpu_devices: int | None, restarts: int) -> int:
     """Runs `command` as a job, restarting it up to `restarts` times. Returns the last status."""
     launcher, name = Launcher(command, processes, cpu_devices), uuid.uuid4().hex
     unsaved, pause = 0, 0.5

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshfit import trees
 from meshfit.console import notice
 from meshfit.data.fields import is_numeric, map_fields, narrow, where
 from meshfit.errors import UsageError
-from meshfit.trees import Batch, Example, PyTree
+from meshfit.trees import Batch, Example, PyTree, total_bytes
 from meshfit.units import format_bytes
 
 
@@ -35,7 +34,7 @@ def to_host(source: PyTree, split: str) -> PyTree:
     if not held:
         return source
     notice(
-        f"{where(split)} is made of JAX arrays ({format_bytes(trees.total_bytes(held))} on "
+        f"{where(split)} is made of JAX arrays ({format_bytes(total_bytes(held))} on "
         f"{min(held[0].devices(), key=lambda d: d.id)}), so it is read from a copy on the host. "
         "To free the device, delete your references to them, or build the data with NumPy."
     )

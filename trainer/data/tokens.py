@@ -74,7 +74,11 @@ def _map(file: Path, dtype: DTypeLike | None) -> np.ndarray:
             f"from_tokens: {file} is {what}. Give the tokens themselves, as numpy.save writes them."
         )
     if start.startswith(b"\x93NUMPY"):
-        tokens = _map_npy(file)
+        try:
+            tokens = np.load(file, mmap_mode="r")
+        except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+            cause = f"cannot be mapped ({error!s:.200})"
+            raise UsageError(f"from_tokens: {file} {cause}. Save it again.") from None
     elif (stated := _dtype_in_header(file, start, size)) is not None:
         tokens = np.memmap(file, stated, "r", _HEADER_BYTES)
     else:
@@ -85,15 +89,6 @@ def _map(file: Path, dtype: DTypeLike | None) -> np.ndarray:
             "Save one flat run of integers."
         )
     return np.asarray(tokens)
-
-
-def _map_npy(file: Path) -> np.ndarray:
-    try:
-        return np.load(file, mmap_mode="r")
-    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise UsageError(
-            f"from_tokens: {file} cannot be mapped ({error!s:.200}). Save it again."
-        ) from None
 
 
 def _dtype_in_header(file: Path, start: bytes, size: int) -> np.dtype | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from meshfit import trees
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
 from meshfit.export import folders, stablehlo, writing
@@ -16,7 +15,7 @@ from meshfit.model.state import State
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
 from meshfit.step.program import Program
-from meshfit.trees import Example, Json
+from meshfit.trees import Example, Json, is_key
 
 _FOLDERS = {"hub": folders.write_hub, "adapter": folders.write_adapter}
 
@@ -46,7 +45,7 @@ def export(
     if request.format == "stablehlo":
         inputs = stablehlo.write_stablehlo(pieces, program, example(), step, request.out)
         return f"Wrote outputs() at step {step} to {request.out}. It takes {inputs}."
-    paths = [path for path, array in arrays.items() if not trees.is_key(array)]
+    paths = [path for path, array in arrays.items() if not is_key(array)]
     if request.only:
         patterns = ["*", *request.only] if request.only[0].startswith("!") else request.only
         chosen = select(patterns, paths, "--only", "array")

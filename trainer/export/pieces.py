@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.export.writing import Piece, to_host
 from meshfit.model.lora import DOWN, UP
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
-from meshfit.trees import path_of
+from meshfit.trees import path_of, wide
 from meshfit.weights.names import Name
 
 
@@ -90,7 +89,7 @@ class Pieces:
         rank = down.shape[-1]
         change = down.reshape(*layers, -1, rank) @ up.reshape(*layers, rank, -1)
         change *= scale_of(self.assembly.config.lora)
-        return kernel.astype(trees.wide(kernel.dtype)) + change.reshape(kernel.shape)
+        return kernel.astype(wide(kernel.dtype)) + change.reshape(kernel.shape)
 
     def _published_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
         """An array's shape as published: a linear layer's split axes merged, and transposed."""

@@ -7,31 +7,33 @@ import jax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from meshfit import trees
 from meshfit.configs.patterns import matches, select
 from meshfit.errors import UsageError
 from meshfit.model import lora
 from meshfit.model.linear_layers import Linear
-from meshfit.trees import is_in, path_of
+from meshfit.trees import is_in, path_of, wide
 
 
 def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
     return (options["alpha"] or options["rank"]) / options["rank"]
 
 
+def parameters_of(model: nnx.Module) -> dict[str, nnx.Param]:
+    return {path_of(*keys): x for keys, x in nnx.iter_graph(model) if isinstance(x, nnx.Param)}
+
+
 def adapt(
     model: nnx.Module, layers: Mapping[str, Linear], decoders: Collection[str], config: ConfigDict
 ) -> tuple[list[str], set[str]]:
     """Adds LoRA adapters to `model`. Returns the adapted layers' paths, and the paths to freeze."""
-    found = nnx.iter_graph(model)
-    parameters = {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
+    parameters = parameters_of(model)
     frozen = select(config.freeze, parameters, "freeze")
     trained = _select(config.lora.train, parameters, frozen, "lora.train", "parameter")
     for path in trained:
         if any(is_in(decoder, path) for decoder in decoders):
             # A decoder has one dtype for all its weights, and 16 bits would swallow small updates.
             value = parameters[path].get_value()
-            parameters[path].set_value(value.astype(trees.wide(value.dtype)))
+            parameters[path].set_value(value.astype(wide(value.dtype)))
     heads = [path_of(decoder, "lm_head") for decoder in decoders]
     return _add_adapters(layers, heads, config, frozen), parameters.keys() - trained
 

@@ -11,10 +11,9 @@ from flax.nnx.nn import dtypes
 from jax import Array
 from jax.typing import DTypeLike
 
-from meshfit import trees
 from meshfit.layers import attention
 from meshfit.pretrained.architecture import Architecture
-from meshfit.trees import PyTree
+from meshfit.trees import PyTree, wide
 
 # Sharding annotations of column- and row-parallel kernels. A pair needs one all-reduce.
 COLUMNS, ROWS = ("fsdp", "tensor"), ("tensor", None)
@@ -89,7 +88,7 @@ def rotation(size: Architecture, positions: Array) -> Rotation:
 
 
 def _rotated(x: Array, cos: Array, sin: Array) -> Array:
-    a, b = jnp.split(x.astype(trees.wide(x.dtype)), 2, -1)
+    a, b = jnp.split(x.astype(wide(x.dtype)), 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 

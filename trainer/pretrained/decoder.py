@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.layers import Stack, cross_entropy
 from meshfit.pretrained import blocks, generating
 from meshfit.pretrained.architecture import Architecture, end_tokens, read_json
 from meshfit.pretrained.blocks import Cache
-from meshfit.trees import Batch
+from meshfit.trees import Batch, wide
 from meshfit.weights.hub import Origin
 
 GENERATION_CONFIG = "generation_config.json"
@@ -33,11 +33,7 @@ class Decoder(nnx.Module):
         options: dict[str, Any] = {"param_dtype": dtype, "rngs": rngs}
         with nnx.use_eager_sharding(False):
             self.embed_tokens = nnx.Embed(
-                size.vocabulary,
-                size.width,
-                dtype=trees.wide(dtype),
-                embedding_init=init,
-                **options,
+                size.vocabulary, size.width, dtype=wide(dtype), embedding_init=init, **options
             )
             self.layers = Stack(
                 lambda rngs: blocks.DecoderBlock(size, param_dtype=dtype, rngs=rngs),
@@ -55,7 +51,7 @@ class Decoder(nnx.Module):
         tokens: ArrayLike,
         positions: ArrayLike | None = None,
         segments: ArrayLike | None = None,
-    ) -> jax.Array:
+    ) -> Array:
         """Next-token logits, (batch, length, vocabulary). The arguments are as for `features`."""
         return self.head(self.features(tokens, positions, segments))
 
@@ -64,7 +60,7 @@ class Decoder(nnx.Module):
         tokens: ArrayLike,
         positions: ArrayLike | None = None,
         segments: ArrayLike | None = None,
-    ) -> jax.Array:
+    ) -> Array:
         """The last layer's normalised hidden states, for `tokens` of shape (batch, length).
 
         `positions` count from 0 by default. Only tokens with equal `segments` see each other.
@@ -79,10 +75,10 @@ class Decoder(nnx.Module):
         segments = None if segments is None else jnp.asarray(segments)
         return self._run(tokens, jnp.broadcast_to(positions, tokens.shape), segments, None)[0]
 
-    def head(self, features: jax.Array) -> jax.Array:
+    def head(self, features: Array) -> Array:
         return self.embed_tokens.attend(features) if self.size.is_tied else self.lm_head(features)
 
-    def losses(self, batch: Batch) -> jax.Array:
+    def losses(self, batch: Batch) -> Array:
         """The loss of each of `batch["targets"]`, from its `inputs` and any `positions` and
         `segments`. It is 0 for a negative target, and in segment 0, which is padding."""
         if not (isinstance(batch, Mapping) and {"inputs", "targets"} <= batch.keys()):
@@ -118,12 +114,8 @@ class Decoder(nnx.Module):
         return generating.generate(self, _advance, prompts, max_new_tokens, temperature, seed, stop)
 
     def _run(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array,
-        segments: jax.Array | None,
-        cache: Cache | None,
-    ) -> tuple[jax.Array, Any]:
+        self, tokens: Array, positions: Array, segments: Array | None, cache: Cache | None
+    ) -> tuple[Array, Any]:
         x = self.embed_tokens(tokens)
         if self.size.pad_token is not None:  # As in PyTorch, its embedding gets no gradient here.
             x = jnp.where((tokens == self.size.pad_token)[..., None], jax.lax.stop_gradient(x), x)
@@ -132,7 +124,7 @@ class Decoder(nnx.Module):
         return self.norm(carry.hidden), carry.cache
 
 
-def _advance(model: Decoder, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+def _advance(model: Decoder, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
     """Runs new `tokens` through the model. Returns the last one's features, and the new cache."""
     positions = cache.slot + jnp.arange(tokens.shape[1]) - cache.first[:, None]
     features, cache = model._run(tokens, jnp.maximum(positions, 0), None, cache)

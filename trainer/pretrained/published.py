@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.pretrained import promises
+from meshfit.pretrained.adapting import parameters_of
 from meshfit.pretrained.architecture import Architecture, architecture_of, read_json
 from meshfit.pretrained.decoder import Decoder
 from meshfit.pretrained.promises import Promise
-from meshfit.trees import Json, path_of
+from meshfit.trees import Json
 from meshfit.weights import hub, names
 from meshfit.weights.lazy import Lazy
 from meshfit.weights.names import Name
@@ -45,7 +46,7 @@ def from_hub(
     if not pretrained:
         return Decoder(size, origin, jnp.dtype(param_dtype), rngs)
     model = _abstract(size, origin, param_dtype)
-    variables, table = _variables(model), decoder_names(size, origin)
+    variables, table = parameters_of(model), decoder_names(size, origin)
     weights = None if promises.is_recording() else published_weights(origin, size)
     for path, variable in variables.items():
         like = variable.get_value()
@@ -72,13 +73,8 @@ def _abstract(size: Architecture, origin: hub.Origin, dtype: DTypeLike = jnp.flo
     return jax.eval_shape(lambda: Decoder(size, origin, jnp.dtype(dtype), nnx.Rngs(0)))
 
 
-def _variables(model: Decoder) -> dict[str, nnx.Variable]:
-    found = nnx.iter_graph(model)
-    return {path_of(*keys): x for keys, x in found if isinstance(x, nnx.Param)}
-
-
 def decoder_shapes(size: Architecture, origin: hub.Origin) -> dict[str, tuple[int, ...]]:
-    return {path: x.get_value().shape for path, x in _variables(_abstract(size, origin)).items()}
+    return {path: x.shape for path, x in parameters_of(_abstract(size, origin)).items()}
 
 
 def decoder_names(size: Architecture, origin: hub.Origin) -> dict[str, Name]:

@@ -19,6 +19,7 @@ from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import stored
 from meshfit.errors import UsageError
+from meshfit.trees import Json
 from meshfit.units import format_bytes
 
 _SPEED = ("examples_per_second", "data_wait", "mfu")
@@ -89,6 +90,7 @@ class _Run:
         self.lines = read_lines(folder.metrics)
         self.starts = read_lines(folder.starts)
         self.last = self.starts[-1] if self.starts else {}
+        self.bytes = self.last.get("bytes_per_device", {})
         self.best = steps.read_best(folder.checkpoints)
         self.colour = _COLOURS[index % len(_COLOURS)]
         self.label = _Markup(f'<i style="background:{self.colour}"></i>{escape(name)}')
@@ -127,17 +129,13 @@ def _table(head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _overview(runs: Sequence[_Run]) -> str:
-    rows = [
-        (
-            run.label,
-            max((line["step"] for line in run.lines), default=0),
-            run.last.get("strategy", ""),
-            run.last.get("devices", ""),
-            run.config.get("batch_size", ""),
-            format_bytes(sum(run.last.get("bytes_per_device", {}).values())),
-        )
-        for run in runs
-    ]
+    def row(run: _Run) -> tuple[object, ...]:
+        step = max((line["step"] for line in run.lines), default=0)
+        strategy, devices = run.last.get("strategy", ""), run.last.get("devices", "")
+        state = format_bytes(sum(run.bytes.values()))
+        return run.label, step, strategy, devices, run.config.get("batch_size", ""), state
+
+    rows = map(row, runs)
     return _table(("run", "step", "strategy", "devices", "global batch", "state per device"), rows)
 
 
@@ -191,18 +189,13 @@ def _latest(runs: Sequence[_Run]) -> str:
 
 
 def _resumes(runs: Sequence[_Run]) -> str:
-    rows = [
-        (
-            run.label,
-            start["step"],
-            start.get("time", "")[:19].replace("T", " "),
-            start.get("strategy", ""),
-            start.get("devices", ""),
-            "\n".join(start.get("changes", ())),
-        )
-        for run in runs
-        for start in run.starts
-    ]
+    def row(run: _Run, start: Json) -> tuple[object, ...]:
+        time = start.get("time", "")[:19].replace("T", " ")
+        strategy, devices = start.get("strategy", ""), start.get("devices", "")
+        changes = "\n".join(start.get("changes", ()))
+        return run.label, start["step"], time, strategy, devices, changes
+
+    rows = [row(run, start) for run in runs for start in run.starts]
     head = ("run", "from step", "time (UTC)", "strategy", "devices", "config changes")
     return "<h2>Starts and resumes</h2>" + _table(head, rows)
 
@@ -226,31 +219,24 @@ def _memory(runs: Sequence[_Run]) -> str:
     rows = [
         (
             run.label,
-            *(format_bytes(run.last.get("bytes_per_device", {}).get(part, 0)) for part in parts),
+            *(format_bytes(run.bytes.get(part, 0)) for part in parts),
             ", ".join(f"{axis}={size}" for axis, size in run.last.get("mesh", {}).items()),
         )
         for run in runs
     ]
     html = "<h2>Bytes per device</h2>" + _table(("run", *parts, "mesh"), rows)
     for run in runs:
-        arrays = [
-            (
-                name,
-                f"{x['dtype']}{x['shape']}",
-                _layout(x["layout"]),
-                format_bytes(x["bytes_per_device"]),
-            )
-            for name, x in run.last.get("arrays", {}).items()
-        ]
+        arrays = [_array_row(name, about) for name, about in run.last.get("arrays", {}).items()]
         table = _table(("array", "shape", "layout", "per device"), arrays)
         html += f"<details><summary>{run.label}: layout of each array</summary>{table}</details>"
     return html
 
 
-def _layout(spec: Sequence[str | list[str] | None]) -> str:
-    splits = (
+def _array_row(name: str, about: Json) -> tuple[str, ...]:
+    layout = ", ".join(
         f"axis {i} over {axes if isinstance(axes, str) else ' × '.join(axes)}"
-        for i, axes in enumerate(spec)
+        for i, axes in enumerate(about["layout"])
         if axes
     )
-    return ", ".join(splits) or "whole"
+    size = format_bytes(about["bytes_per_device"])
+    return name, f"{about['dtype']}{about['shape']}", layout or "whole", size

@@ -32,7 +32,7 @@ class Lease:
         self._renewing, self._released = threading.Lock(), threading.Event()
         self._is_lost = False
         self._acquire()
-        threading.Thread(target=self._keep_renewing, name="meshfit-lease", daemon=True).start()
+        threading.Thread(target=self._keep, name="meshfit-lease", daemon=True).start()
 
     def _acquire(self) -> None:
         """Takes the lease once any other has expired. Raises `InUseError` if another is renewed."""
@@ -76,7 +76,8 @@ class Lease:
         launcher, _, rest = name.partition("-")
         return bool(launcher) and launcher == self._launcher and rest.split("-")[0] != self._attempt
 
-    def _keep_renewing(self) -> None:
+    def _keep(self) -> None:
+        """Renews the lease in the background until it is released."""
         while not self._released.wait(self._seconds / 6):
             with contextlib.suppress(RunError, OSError):  # The next write will try, and say why.
                 self._renew()

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import meshfit
+from meshfit.cluster.launch import run_job
+from meshfit.configs.overrides import apply_override, parse_value
+from meshfit.console import say
 from meshfit.errors import UsageError
 
 if TYPE_CHECKING:
@@ -15,8 +18,6 @@ if TYPE_CHECKING:
 
 
 def _make_trainer(arguments: Namespace) -> "Trainer":
-    from meshfit.configs.overrides import apply_override
-
     if arguments.cpu_devices:
         os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(arguments.cpu_devices))
     # As `python -m` would, so that a config can import the user's own modules.
@@ -45,7 +46,6 @@ def train(arguments: Namespace) -> int:
 
 def evaluate(arguments: Namespace) -> int:
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.reporting.writers import strict
 
     for split in arguments.split or [name for name in trainer.data if name != "train"] or ["train"]:
@@ -58,7 +58,6 @@ def predict(arguments: Namespace) -> int:
     if not arguments.out.endswith(".parquet"):
         raise UsageError(f"--out {arguments.out} must end in .parquet, the format that it writes.")
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.trainer import write_predictions
 
     count = write_predictions(trainer, arguments.split, arguments.out)
@@ -72,13 +71,11 @@ def verify(arguments: Namespace) -> int:
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
     trainer = _make_trainer(arguments)
     result = meshfit.verify(trainer)
-    print(result)
+    say(str(result))
     return 0 if result.ok else 1
 
 
 def plan(arguments: Namespace) -> int:
-    from meshfit.configs.overrides import parse_value
-
     if arguments.topology:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
         # Device ids mean nothing on a slice that is not there.
@@ -86,7 +83,7 @@ def plan(arguments: Namespace) -> int:
     trainer = _make_trainer(arguments)
     memory = arguments.memory and parse_value(arguments.memory)
     result = meshfit.plan(trainer, memory, arguments.topology)
-    print(json.dumps(result.to_json(), indent=2) if arguments.json else result)
+    say(json.dumps(result.to_json(), indent=2) if arguments.json else str(result))
     return 0
 
 
@@ -106,7 +103,6 @@ def export(arguments: Namespace) -> int:
     if arguments.only and kind == "stablehlo":
         raise UsageError("--only does not apply to stablehlo, which has what outputs() uses.")
     trainer = _load_trainer(arguments)
-    from meshfit.console import say
     from meshfit.export.exporting import Request
     from meshfit.trainer import export_model
 
@@ -115,9 +111,9 @@ def export(arguments: Namespace) -> int:
 
 
 def launch(arguments: Namespace) -> int:
-    from meshfit.cluster.restarts import launch
-
-    return launch(arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts)
+    return run_job(
+        arguments.program, arguments.processes, arguments.cpu_devices, arguments.restarts
+    )
 
 
 def report(arguments: Namespace) -> int:
@@ -125,5 +121,5 @@ def report(arguments: Namespace) -> int:
 
     out = Path(arguments.out).expanduser()
     write_report(arguments.workdirs, out)
-    print(f"Wrote {out}.")
+    say(f"Wrote {out}.")
     return 0

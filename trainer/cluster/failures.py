@@ -5,23 +5,25 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from types import TracebackType
+from typing import NoReturn
 
 import jax
 
 from meshfit.cluster import hosts
 from meshfit.cluster.heartbeat import Heartbeat
+from meshfit.console import alert
 from meshfit.errors import RunError, some_of
 
 _LEAVING_SECONDS = 8  # The longest wait for the others to hear of a failure and print it.
-_LAST_OUT_SECONDS = 1
+_LINGER_SECONDS = 1
 # Process 0 runs the coordinator. Asking JAX for the id would start its backends, which needs
 # every host, so it is noted whenever it is known.
 _process_id: int | None = None
 
 
 def leave(status: int, patience: float = _LEAVING_SECONDS) -> NoReturn:
-    """Exits after a failure. A normal exit would wait for hosts that may never come."""
+    """Exits without JAX's shutdown, which would wait for hosts that may never come."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -31,7 +33,7 @@ def leave(status: int, patience: float = _LEAVING_SECONDS) -> NoReturn:
         # A launcher may kill the rest once one has gone, so let each print the cause first.
         hosts.client().wait_at_barrier("meshfit/leaving", int(patience * 1000))
     if not _process_id:
-        time.sleep(_LAST_OUT_SECONDS)  # JAX aborts any host that outlives the coordinator.
+        time.sleep(_LINGER_SECONDS)  # JAX aborts any host that outlives the coordinator.
     os._exit(status)
 
 
@@ -39,7 +41,9 @@ def leave_on_uncaught_errors(process_id: int | None) -> None:
     global _process_id
     _process_id, show = process_id, sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         show(kind, error, traceback)
         leave(130 if isinstance(error, KeyboardInterrupt) else 1)
 
@@ -48,7 +52,7 @@ def leave_on_uncaught_errors(process_id: int | None) -> None:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[Heartbeat | None]:
-    """If the block fails on one host, the others, which would hang in it, exit with its reason."""
+    """If the `with` block fails on one host, ends the others too, with that host's error."""
     global _process_id
     if hosts.count() == 1:
         yield None
@@ -62,9 +66,7 @@ def failing_together() -> Iterator[Heartbeat | None]:
     except BaseException as error:
         if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
             raise  # The hosts have agreed to stop.
-        # JAX raises a failed collective as one of these, but much else too.
-        is_jaxs = type(error) in (jax.errors.JaxRuntimeError, ValueError)
-        if is_jaxs and (cause := _cause_elsewhere(heartbeat, error)):
+        if _may_be_a_failed_collective(error) and (cause := _cause_elsewhere(heartbeat, error)):
             raise RunError(f"{cause} Run the same command again to resume.") from error
         heartbeat.write("failure", f"Host {jax.process_index()} failed: {error!s:.2000}")
         raise
@@ -73,13 +75,18 @@ def failing_together() -> Iterator[Heartbeat | None]:
         heartbeat.join()
 
 
+def _may_be_a_failed_collective(error: BaseException) -> bool:
+    """JAX raises a failed collective as one of these types, but much else too."""
+    return type(error) in (jax.errors.JaxRuntimeError, ValueError)
+
+
 def _leave_for(failure: str) -> NoReturn:
-    print(f"meshfit: error: {failure}", file=sys.stderr, flush=True)
+    alert(f"error: {failure}")
     leave(1)
 
 
 def _cause_elsewhere(heartbeat: Heartbeat, error: BaseException) -> str | None:
-    """None if every host is alive, in which case the error is this one's own."""
+    """The failure or death of another host that explains `error`, or None if there is none."""
     if failure := heartbeat.read("failure"):
         return None if str(error)[:2000] in failure else failure
     silent = [host for host, heard in enumerate(heartbeat.listen()) if heard is None]

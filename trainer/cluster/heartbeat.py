@@ -1,9 +1,8 @@
-"""Each host's sign of life, and notes that reach the others whatever their main threads do."""
+"""A thread on each host that publishes what the host is doing, and watches for others' failures."""
 
 import contextlib
 import itertools
 import json
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 
 from meshfit.cluster import activity, hosts
+from meshfit.console import alert
 
 _OWN_ERROR_SECONDS = 2  # A host about to meet the same error has this long to raise it itself.
 _SILENT_SECONDS = 12
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 class Heartbeat(threading.Thread):
     def __init__(self, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` is given what another host has written as "failure"."""
+        """`on_failure` is called with the message that another host writes under "failure"."""
         super().__init__(name="meshfit-heartbeat", daemon=True)
         self.done = threading.Event()
         self.folder = f"meshfit/watch/{next(_numbers)}"
@@ -32,12 +32,12 @@ class Heartbeat(threading.Thread):
             return json.loads(self._store.key_value_try_get(f"{self.folder}/{key}"))
         return None
 
-    def write(self, key: str, value: Any, again: bool = False) -> None:
+    def write(self, key: str, value: object, again: bool = False) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._store.key_value_set(f"{self.folder}/{key}", json.dumps(value), again)
 
     def listen(self) -> list[tuple[str, float] | None]:
-        """What each host is doing and for how long, or None if it is silent. Takes some seconds."""
+        """Listens for 2.5 s. Returns each host's (activity, seconds), or None if it is silent."""
         before = self._beats()
         time.sleep(2.5)
         after = self._beats()
@@ -62,11 +62,9 @@ class Heartbeat(threading.Thread):
             self.write(f"beat/{self._host}", [beat, *self._activity.now()], again=True)
             last, heard = heard, self.read(f"beat/{neighbour}")
             silence = silence + 1 if heard == last else 0
-            # Only a word of warning: it may just be busy. JAX's heartbeat is the one that decides.
+            # Only a warning, as it may just be busy. JAX's own heartbeat decides that it is dead.
             if silence == _SILENT_SECONDS:
-                print(
-                    f"meshfit: warning: Host {neighbour} has been silent for {silence} s. If it "
-                    "has died, JAX will now end this host; the same command then resumes.",
-                    file=sys.stderr,
-                    flush=True,
+                alert(
+                    f"warning: Host {neighbour} has been silent for {silence} s. If it has died, "
+                    "JAX will now end this host; the same command then resumes."
                 )

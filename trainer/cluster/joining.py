@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import threading
 import warnings
 
@@ -25,12 +24,17 @@ def initialize(
 ) -> None:
     """Joins the Slurm, Open MPI, Kubernetes or TPU job that this process is in, or the one given.
 
-    It does nothing on a lone machine, or when called again. `Trainer` calls it; call it yourself
-    if your script uses JAX before that. `timeout` is how many seconds to wait for the other
-    processes: by default MESHFIT_JOIN_TIMEOUT, or 300.
+    It does nothing on a lone machine, or when called again. `Trainer` calls it; call it yourself if
+    your script uses JAX before that.
+
+    Args:
+        coordinator: "host:port" of process 0, to join by hand. It needs the next two as well.
+        processes: How many processes the job has.
+        process_id: This one's number, from 0.
+        timeout: Seconds to wait for the others: by default MESHFIT_JOIN_TIMEOUT, or 300.
     """
-    console.speak_only_if(hosts.is_lead)
-    attempts.tell_of_uncaught_errors()
+    console.print_only_if(hosts.is_lead)
+    attempts.report_uncaught_errors()
     if jax.distributed.is_initialized():
         return
     given = (coordinator, processes, process_id)
@@ -54,12 +58,10 @@ def initialize(
 
 def _connect(job: jobs.Job, timeout: float) -> bool:
     def give_up() -> None:
-        print(
-            f"meshfit: error: Expected {job.processes or 'more'} processes from {job.launcher}, "
+        console.alert(
+            f"error: Expected {job.processes or 'more'} processes from {job.launcher}, "
             f"but fewer arrived at {job.coordinator or 'the coordinator'} in {timeout:g} s. Check "
-            "that all were started, with ids of their own, and can reach it.",
-            file=sys.stderr,
-            flush=True,
+            "that all were started, with ids of their own, and can reach it."
         )
         os._exit(2)
 
@@ -74,15 +76,14 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
             job.coordinator,
             job.processes,
             job.process_id,
-            # Left to itself, JAX gives each process of a Slurm or MPI job a single GPU.
-            local_device_ids=None if "JAX_LOCAL_DEVICE_IDS" in os.environ else [],
+            local_device_ids=local_device_ids(),
             cluster_detection_method=job.detection,
             initialization_timeout=int(timeout) + 30,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             coordinator_bind_address=job.coordinator if on_loopback else None,
         )
     except RuntimeError as error:
-        if job.launcher == "Kubernetes" and "headless service" in str(error):
+        if job.launcher == "Kubernetes" and lacks_headless_service(error):
             raise UsageError(str(error)) from None  # JAX's message has the lines to add.
         if not _is_too_late(error):
             raise
@@ -97,8 +98,17 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
     return True
 
 
+def local_device_ids() -> list[int] | None:
+    """An empty list stops JAX from giving each process of a Slurm or MPI job a single GPU."""
+    return None if "JAX_LOCAL_DEVICE_IDS" in os.environ else []
+
+
+def lacks_headless_service(error: RuntimeError) -> bool:
+    return "headless service" in str(error)
+
+
 def _is_too_late(error: RuntimeError) -> bool:
-    """JAX has no public way to ask whether its backends have started."""
+    """Whether joining failed because JAX's backends had started, which only the text shows."""
     return "must be called before" in str(error)
 
 
@@ -109,7 +119,7 @@ def own_gpus() -> list[str]:
 
 
 def _take_gpus(process_id: int, processes: int) -> None:
-    """Runs after connecting but before the backend starts, the last moment to hide a GPU."""
+    """Hides other processes' GPUs from JAX. It must run before the backend starts."""
     visible = own_gpus()
     if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         visible = [visible[i] for i in map(int, chosen.split(",")) if i < len(visible)]

@@ -5,22 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshfit import trees
+from ml_collections import ConfigDict
+
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
-from meshfit.export import folders, stablehlo
-from meshfit.export import writing as writing
+from meshfit.export import folders, stablehlo, writing
 from meshfit.export.pieces import Pieces
 from meshfit.model.state import State
 from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.assembly import Assembly
 from meshfit.step.program import Program
+from meshfit.trees import Example, Json, is_key
 
 _FOLDERS = {"hub": folders.write_hub, "adapter": folders.write_adapter}
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """The options of `meshfit export`."""
+
     out: str
     format: str = "safetensors"
     only: Sequence[str] = ()
@@ -33,16 +36,16 @@ def export(
     program: Program,
     state: State,
     trained_with: Mapping[str, Any] | None,
-    example: Callable[[], Any],
+    example: Callable[[], Example],
 ) -> str:
-    """Returns what was written, in words. `trained_with` is the checkpoint's own config."""
+    """Writes the model, and says so in a sentence. `trained_with` is the checkpoint's config."""
     _require_the_same_scale(assembly.config.lora, (trained_with or {}).get("lora"))
     arrays, step = program.evaluation_arrays(state), int(state.step)
     pieces = Pieces(assembly, arrays, program.strategy.replicated, request.dtype)
     if request.format == "stablehlo":
         inputs = stablehlo.write_stablehlo(pieces, program, example(), step, request.out)
         return f"Wrote outputs() at step {step} to {request.out}. It takes {inputs}."
-    paths = [path for path, array in arrays.items() if not trees.is_key(array)]
+    paths = [path for path, array in arrays.items() if not is_key(array)]
     if request.only:
         patterns = ["*", *request.only] if request.only[0].startswith("!") else request.only
         chosen = select(patterns, paths, "--only", "array")
@@ -58,8 +61,8 @@ def export(
     return f"Wrote {count} arrays of step {step} to {request.out}."
 
 
-def _require_the_same_scale(now: Any, then: Any) -> None:
-    """No shape shows it, so nothing else would notice a forgotten override."""
+def _require_the_same_scale(now: ConfigDict, then: Json | None) -> None:
+    """Raises if `lora.alpha` has changed since training, which no array's shape would show."""
     if now.rank and then and then.get("rank") and scale_of(now) != scale_of(then):
         raise UsageError(
             f"The adapters were trained with lora.alpha={then['alpha']}, but the config has "

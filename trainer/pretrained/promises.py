@@ -1,20 +1,21 @@
-"""Stands in for published weights while `make_model` is traced.
+"""Placeholders for published weights while `make_model` is traced.
 
-The traced program then shows where each one ends up, however the decoder is held, copied or cut.
+The trace then shows which path each one ends up at, however the decoder is held, copied or cut.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import JaxprEqn
 
 from meshfit.errors import UsageError
 from meshfit.pretrained.architecture import Architecture
+from meshfit.trees import Shaped
 from meshfit.weights.hub import Origin
 from meshfit.weights.names import Name
 
@@ -23,6 +24,8 @@ _MARK = "published weight "
 
 @dataclasses.dataclass(frozen=True)
 class Promise:
+    """A published weight that is read later, when the state is created."""
+
     origin: Origin
     size: Architecture
     name: Name
@@ -33,6 +36,7 @@ _made: contextvars.ContextVar[list[Promise] | None] = contextvars.ContextVar("ma
 
 @contextlib.contextmanager
 def taken() -> Iterator[list[Promise]]:
+    """Makes `from_hub` give placeholders in the `with` block, and yields their promises."""
     made: list[Promise] = []
     token = _made.set(made)
     try:
@@ -41,32 +45,40 @@ def taken() -> Iterator[list[Promise]]:
         _made.reset(token)
 
 
-def are_taken() -> bool:
+def is_recording() -> bool:
     return _made.get() is not None
 
 
-def make(promise: Promise, like: Any) -> jax.Array:
+def placeholder(promise: Promise, like: Shaped) -> jax.Array:
     made = _made.get()
     assert made is not None
     made.append(promise)
     return checkpoint_name(jnp.zeros(like.shape, like.dtype), f"{_MARK}{len(made) - 1}")
 
 
-def by_path(made: Sequence[Promise], traced: Any) -> dict[str, Promise]:
-    """`traced` is the function that made them, and returned arrays by path."""
+def placeholder_index(equation: JaxprEqn) -> int | None:
+    """Which placeholder an equation makes, if any. JAX does not document how a name is traced."""
+    name = equation.params["name"] if equation.primitive.name == "name" else ""
+    return int(name.removeprefix(_MARK)) if name.startswith(_MARK) else None
+
+
+def is_cast_or_copy(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("convert_element_type", "copy")
+
+
+def by_path(made: Sequence[Promise], traced: jax.stages.Traced) -> dict[str, Promise]:
+    """Maps each path that holds a placeholder, in the result of `traced`, to its promise."""
     jaxpr, held, unseen = traced.jaxpr.jaxpr, dict[int, Promise](), set(range(len(made)))
     for equation in jaxpr.eqns:
-        kind = equation.primitive.name
         used = [held[id(v)] for v in equation.invars if id(v) in held]
-        if kind == "name" and equation.params["name"].startswith(_MARK):
-            index = int(equation.params["name"].removeprefix(_MARK))
+        if (index := placeholder_index(equation)) is not None:
             unseen.discard(index)
             held[id(equation.outvars[0])] = made[index]
-        elif used and kind in ("convert_element_type", "copy"):
+        elif used and is_cast_or_copy(equation):
             held[id(equation.outvars[0])] = used[0]
         elif used:
             raise UsageError(
-                f"make_model computes with {used[0].name.theirs[0]}, but published weights are "
+                f"make_model computes with {used[0].name.published[0]}, but published weights are "
                 "read only later, each device's slice alone. In make_model, put a fresh array or "
                 "layer in its place, and give its values in make_weights, from "
                 "meshfit.read_weights."

@@ -35,6 +35,29 @@ def test_it_learns(name, tmp_path):
     assert logged(tmp_path, "test")[-1]["loss"] < 0.7 * before
 
 
+def test_the_unet_learns_as_one_run_goes_from_layout_to_layout(tmp_path):
+    ways = [("pmap", 1), ("jit", 2), ("fsdp", 1), ("pmap", 2), ("jit", 1), ("fsdp", 2)]
+    for turn, (name, count) in enumerate(ways, 1):
+        changes = {"steps": 20 * turn, "microbatches": count, "eval_every": 0, "steps_per_call": 1}
+        trainer = example("unet", tmp_path, optimizer={"schedule": "constant"}, **changes)
+        trainer.config.strategy.name = name
+        trainer.fit()
+    guess, truth = trainer.predict("test"), trainer.data["test"]["mask"]
+    assert 2 * (guess & truth).sum() / (guess.sum() + truth.sum()) > 0.8
+
+
+@pytest.mark.parametrize(
+    "name", ["digits", "language_model", "resnet", "diffusion", "llama", "gan"]
+)
+@pytest.mark.parametrize("one_row", [False, True])
+def test_an_example_that_treats_rows_alone_is_proven_to(name, one_row):
+    trainer = example(name, None, strategy={"name": "pmap", "devices": (0, 1)})
+    trainer.config.microbatches = trainer.config.batch_size // 2 if one_row else 2
+    trainer = type(trainer)(trainer.config)
+    route = trainer._engine.program.training_route(trainer._engine.example())
+    assert (route.is_mapped, route.note) == (True, "")
+
+
 def test_the_mixture_of_experts_learns_under_all_three_widths():
     widths = {"sequence": 2, "experts": 2, "stages": 2}
     changes = {"steps": 40, "log_every": 10, "eval_every": 0, "optimizer": {"warmup_steps": 5}}
@@ -46,7 +69,7 @@ def test_the_mixture_of_experts_learns_under_all_three_widths():
     assert 1 <= trainer.history[-1]["expert_imbalance"] < 2
 
 
-@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion"])
+@pytest.mark.parametrize("name", ["digits", "language_model", "resnet", "diffusion", "unet"])
 def test_it_verifies(name):
     result = meshfit.verify(example(name, None))
     assert result.ok, result

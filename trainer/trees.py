@@ -19,8 +19,6 @@ Batch: TypeAlias = PyTree  # Examples stacked along a new first axis.
 Json: TypeAlias = dict[str, Any]
 Shaped: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
-PyTree = Batch = Example = Any
-
 
 def keys_of(path: KeyPath) -> tuple[Any, ...]:
     """Converts a JAX key path to plain strings and integers."""

@@ -141,5 +141,28 @@ def schemes():
     trainer(Schemes, strategy=LAYOUTS["fsdp"], workdir=FOLDER / "schemes", **options).fit()
 
 
+def mixing():
+    """A loss that mixes rows, and metrics that collect them, with a short last batch."""
+
+    class Mixing(Small):
+        def make_data(self):
+            return {"train": np.sin(np.arange(29.0 * 16) ** 2).reshape(29, 16)}
+
+        def loss(self, model, x, ctx):
+            return {
+                "loss": model(x).std(0).mean(),
+                "first": meshfit.metrics.Collect(x[:, 0], list),
+                "auroc": meshfit.metrics.auroc(x[:, 0], x[:, 0] + x[:, 1] > 0),
+            }
+
+    options = {"steps": 2, "batch_size": 12, "microbatches": 3, "workdir": None, "shuffle": False}
+    results = []
+    for name in ("pmap", "fsdp"):
+        run = trainer(Mixing, strategy=LAYOUTS[name], **options)
+        run.fit()
+        results.append(run.evaluate("train"))
+    return results
+
+
 found = {name: globals()[name]() for name in sys.argv[2:]}
 (FOLDER / f"host-{HOST}.json").write_text(json.dumps(found))

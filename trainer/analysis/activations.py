@@ -137,7 +137,7 @@ def _with_extents(
                 powers[id(x)] = max(round(math.log(_size(x) / _size(y), rows / others[0])), 0)
 
     def extent(variable: Any) -> Extent:
-        shape = getattr(variable.aval, "shape", ())
+        shape: Any = getattr(variable.aval, "shape", ())
         power = powers.get(id(variable), int(bool(shape) and shape[0] % rows == 0))
         size = _size(variable)
         return Extent(size / rows**power, power, size and variable.aval.dtype.itemsize)

@@ -165,7 +165,7 @@ class Analysis:
         if isinstance(proof, Cause):
             return proof
         facts = whole.like_results(proof.facts)
-        written = [x for each in facts.written if call.training for x in each.items()]
+        written: list[Any] = [x for each in facts.written if call.training for x in each.items()]
         if cause := next(_faults(facts, written), None):
             return cause
         return _Independence(

@@ -188,6 +188,7 @@ class _Call:
         given |= dict(zip(self._arrays, inputs[count:], strict=True))
         arguments = jax.tree.unflatten(self._structure, given.values())
         result = self._function(*arguments)
+        structure: Any
         leaves, structure = jax.tree.flatten(arguments, _is_flax_object)
         self._edits_arguments = structure != self._structure or any(
             map(operator.is_not, leaves, given.values())

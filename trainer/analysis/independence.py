@@ -156,10 +156,9 @@ class Proof:
         kinds = {fact.kind for fact in operands}
         if Kind.MIXED in kinds:
             # A mean has both a sum and a count. The sum is the one that a user will know.
-            blamed = (fact for fact in operands if fact.cause)
-            return [
-                self._blamed(min(blamed, key=lambda x: x.cause and x.cause.what == _COUNTED))
-            ] * count
+            blamed = [fact for fact in operands if fact.cause]
+            known = [fact for fact in blamed if fact.cause and fact.cause.what != _COUNTED]
+            return [self._blamed((known or blamed)[0])] * count
         if whole.effects:
             return [self._mixed(f"{name} has a side effect")] * count
         if Kind.ROWS in kinds:
@@ -183,7 +182,7 @@ class Proof:
         is_draw = name in ("random_bits", "random_split")
         if not (is_draw or name in ("broadcast_in_dim", "iota")):
             return self._mixed(_COUNTED)
-        shape, other = whole.outvars[0].aval.shape, part.outvars[0].aval.shape  # type: ignore[attr-defined]
+        shape, other = jaxprs.aval(whole.outvars[0]).shape, jaxprs.aval(part.outvars[0]).shape
         axis = self._row_axis_of(shape, other)
         if axis is None or not _same_params(whole.params, part.params, but="shape"):
             return self._mixed("an array pairs rows with each other")
@@ -207,7 +206,9 @@ class Proof:
         first = next((i for i in by_rows if operands[i].inner), by_rows[0])
         where = operands[first].row_axis
         if operands[first].inner is None and name == "reshape":  # Any reading of it is right.
-            where = RowAxis(where.axis, whole.invars[0].aval.shape[where.axis] // self._rows)  # type: ignore[attr-defined]
+            where = RowAxis(
+                where.axis, jaxprs.aval(whole.invars[0]).shape[where.axis] // self._rows
+            )
         passage = primitives.follow(whole, first, where, self._rows)
         if passage is None:
             is_known = name in primitives.RULES or name == "reshape"
@@ -240,9 +241,9 @@ class Proof:
         name = equation.primitive.name
         pooled = [fact for fact in operands if fact.kind is not Kind.SHARED]
         first = next((fact for fact in pooled if not fact.is_count), pooled[0])
-        dtype = equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
+        dtype = jaxprs.aval(equation.outvars[0]).dtype
         if name in ("div", "convert_element_type") and not jnp.issubdtype(dtype, jnp.inexact):
-            is_widened = name != "div" and np.can_cast(equation.invars[0].aval.dtype, dtype)  # type: ignore[attr-defined]
+            is_widened = name != "div" and np.can_cast(jaxprs.aval(equation.invars[0]).dtype, dtype)
             return first if is_widened else self._blamed(first)
         if name == "div" and [fact.kind for fact in operands] == [Kind.SUM, Kind.SUM]:
             if self._is_in_batch_norm():
@@ -434,7 +435,7 @@ def _does_the_same_on_one_row(two_rows: ClosedJaxpr, one_row: ClosedJaxpr) -> bo
             if equation.primitive.name not in _ONLY_SHAPES and not jaxprs.bodies(equation):
                 literals = [v.val for v in equation.invars if isinstance(v, core.Literal)]
                 numbers = [np.nan_to_num(x).item() for x in literals if not np.ndim(x)]
-                sizes = [math.prod(v.aval.shape) for v in equation.outvars]  # type: ignore[attr-defined]
+                sizes = [math.prod(jaxprs.aval(v).shape) for v in equation.outvars]
                 along = [equation.params.get(key) for key in ("axes", "axis", "dimension")]
                 yield (equation.primitive, along, len(numbers)), [*sizes, *numbers]
 

@@ -7,19 +7,24 @@ the tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if th
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import flax
 import jax
 import jax.numpy as jnp
 import optax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval
 
 from meshfit import trees
 
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
+
+
+def aval(atom: Var | Literal) -> jax.core.ShapedArray:
+    """The shape and dtype of a variable or a literal."""
+    return cast(jax.core.ShapedArray, atom.aval)
 
 
 def bodies(equation: JaxprEqn) -> list[Any]:
@@ -54,7 +59,7 @@ def scanned(scan: JaxprEqn) -> tuple[slice, int]:
     """Which operands of a scan are its carry, and where those that it steps through begin."""
     body = opened(scan.params["jaxpr"])[0]
     whole, carried = (
-        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))  # type: ignore[attr-defined]
+        sum(aval(a).ndim == aval(b).ndim for a, b in zip(outer, inner, strict=True))
         for outer, inner in ((scan.invars, body.invars), (scan.outvars, body.outvars))
     )
     return slice(whole - carried, whole), whole
@@ -65,7 +70,7 @@ def pullback(call: JaxprEqn) -> tuple[ClosedJaxpr, list[int], list[int]]:
     the operands that have cotangents. It takes all operands, and then the results' cotangents."""
 
     def floats(variables: Sequence[Any], start: int) -> list[int]:
-        dtypes = enumerate(v.aval.dtype for v in variables)
+        dtypes = enumerate(aval(v).dtype for v in variables)
         return [i for i, dtype in dtypes if i >= start and jnp.issubdtype(dtype, jnp.inexact)]
 
     results, operands = floats(call.outvars, 0), floats(call.invars, call.params["num_consts"])
@@ -85,7 +90,7 @@ def pullback(call: JaxprEqn) -> tuple[ClosedJaxpr, list[int], list[int]]:
 def users_line(calls: Sequence[JaxprEqn]) -> str | None:
     """The "file:line" of the user's code that made the last of some nested equations."""
     for equation in reversed(calls):
-        traceback = equation.source_info.traceback
+        traceback: Any = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
             is_python = os.path.dirname(frame.file_name) == os.path.dirname(os.__file__)
             if not (is_python or frame.file_name.startswith(_LIBRARIES)):
@@ -117,14 +122,14 @@ def matmul_flops(jaxpr: Jaxpr, narrow_only: bool = False) -> int:
     for equation in jaxpr.eqns:
         kind, params = equation.primitive.name, equation.params
         if kind in ("dot_general", "conv_general_dilated"):
-            if narrow_only and any(v.aval.dtype.itemsize > 2 for v in equation.invars):
+            if narrow_only and any(aval(v).dtype.itemsize > 2 for v in equation.invars):
                 continue
-            right = equation.invars[1].aval.shape
+            right = aval(equation.invars[1]).shape
             if kind == "dot_general":
                 summed = params["dimension_numbers"][0][1]
             else:
                 summed = params["dimension_numbers"].rhs_spec[1:]
-            total += 2 * equation.outvars[0].aval.size * math.prod(right[i] for i in summed)
+            total += 2 * aval(equation.outvars[0]).size * math.prod(right[i] for i in summed)
         elif inner := [matmul_flops(j, narrow_only) for j in bodies(equation)]:
             total += max(inner) * _repeats(kind, params)
     return total

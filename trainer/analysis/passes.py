@@ -85,12 +85,14 @@ class Passes:
     def __init__(self, rows: int, count: int, site: Site) -> None:
         self._rows, self._count, self._site = rows, count, site
         self._operations: list[_Operation] = []
+        self._batch: list[_Value] = []
         self._last_effect = 0
         self.held_bytes = self.loops = 0
 
     def run_trace(self, trace: core.ClosedJaxpr, batch: Sequence[jax.Array]) -> list[jax.Array]:
         """The results of a trace whose inputs are the arrays of a batch."""
-        return self._run(self._read(trace, [_Value(jax.typeof(x), x, RowAxis()) for x in batch]))
+        self._batch = [_Value(jax.typeof(x), x, RowAxis()) for x in batch]
+        return self._run(self._read(trace, self._batch))
 
     def run_call(self, call: RowWiseCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """The results of one call, in a loop of its own."""
@@ -244,12 +246,13 @@ class Passes:
             return after, [self._pinned(arrays[x, x.rows], x.rows) for x in by_rows]
 
         carry, results = scan_parts(
-            jax.checkpoint(body, static_argnums=0, prevent_cse=False),
+            body,
             list(state.values()),
             [(jnp.asarray(value.array), cut) for value, cut in fed],
             [value.rows for value in by_rows if value.rows],
             self._rows,
             self._count,
+            [value in self._batch for value, _ in fed],
         )
         for value, array in zip((*state, *by_rows), (*carry, *results), strict=True):
             value.array = self._pinned(array, value.rows)

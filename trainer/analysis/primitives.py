@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from meshfit.analysis import jaxprs
 from meshfit.step.microbatches import RowAxis
 
 
@@ -82,11 +83,11 @@ def resized(equation: JaxprEqn, dimension: Dimension, rows: int, to: int) -> dic
 
 
 def _shape(equation: JaxprEqn, operand: int = 0) -> tuple[int, ...]:
-    return equation.invars[operand].aval.shape  # type: ignore[attr-defined]
+    return jaxprs.aval(equation.invars[operand]).shape
 
 
 def _result_shape(equation: JaxprEqn) -> tuple[int, ...]:
-    return equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+    return jaxprs.aval(equation.outvars[0]).shape
 
 
 def _through_reshape(equation: JaxprEqn, where: RowAxis, rows: int) -> Passage | None:

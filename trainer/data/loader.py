@@ -166,9 +166,9 @@ class Loader:
         mask = (np.arange(self._rows.size) < len(raw)).reshape(self._rows.shape)
         # Counted by shard, since tensor parallelism lets two hosts hold the same one.
         counts = dict(zip(map(str, self.shards.local()), mask.sum((1, 2)).tolist(), strict=True))
-        counts = {int(k): n for part in self._hosts.exchange(counts) for k, n in part.items()}
+        shards = {int(k): n for part in self._hosts.exchange(counts) for k, n in part.items()}
         each = self.shards.rows
-        found = tuple(shard * each + i for shard in sorted(counts) for i in range(counts[shard]))
+        found = tuple(shard * each + i for shard in sorted(shards) for i in range(shards[shard]))
         if len(found) < (self.shards.batch_size if need_all else 1):
             return None, found
         positions = start + self._own_rows[: len(raw)] if raw else np.array([start])

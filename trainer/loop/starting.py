@@ -116,10 +116,8 @@ def announce(
 ) -> None:
     """Says what will happen and what has changed, and notes this start in the workdir."""
     saved, step, workdir = engine.snapshot.saved, engine.step, engine.workdir
-    per_call, route = (
-        stepper.per_call,
-        stepper.facts and engine.program.training_route(stepper.facts.example),
-    )
+    per_call, facts = stepper.per_call, stepper.facts
+    route = engine.program.training_route(facts.example) if facts else None
     say(summary.describe_start(engine.program, shards, answers, per_call, route))
     parent = f" of {other.path}" if (other := engine.progress.parent) else ""
     changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")

@@ -90,7 +90,7 @@ def total_up(metrics: Mapping[str, Any], rows: int, rename: Callable[[str], str]
 def _as_metric(name: str, value: Any) -> Metric | Collect:
     if not isinstance(name, str) or name in RESERVED:
         raise UsageError("has a name that the logs cannot use. Call it something else.")
-    if isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+    if isinstance(value, jax.Array | np.ndarray | np.number | np.bool | int | float):
         return Mean(value)
     if not isinstance(value, Mean if name == "loss" else Metric | Collect):
         raise UsageError(

@@ -4,9 +4,10 @@ Row i goes to microbatch i mod k. That is the same on every topology, and no row
 device. If k does not divide the rows, the first microbatches have one row more than the others.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -39,29 +40,43 @@ def scan_parts(
     result_axes: Sequence[RowAxis],
     rows: int,
     count: int,
+    is_data: Sequence[bool],
 ) -> tuple[Carry, list[jax.Array]]:
-    """Calls `body(size, number, carry, parts)` for each microbatch of `arrays`, in order.
+    """Calls `body(size, number, carry, parts)` for each microbatch of `arrays`, in order, under
+    activation checkpointing.
 
-    Returns the last carry, and the body's results with all `rows` rows. No part is padded.
+    Returns the last carry, and the body's results with all `rows` rows. No part is padded. An
+    array that `is_data`, and so has no gradient to put together, is read where it lies.
     """
     count = min(count, rows)
-    stacks, longest, results = (
-        [_stacked(x, at, rows, count) for x, at in arrays],
-        -(-rows // count),
-        [],
-    )
+    longest, results = -(-rows // count), []
+
+    def stacked(array: jax.Array, at: RowAxis) -> jax.Array:
+        return jnp.moveaxis(_with_microbatch_axis(array, at, rows, count), at.axis + 2, 0)
+
+    def turn(size: int, carry: Carry, given: tuple[jax.Array, list[Any]]) -> Any:
+        number, parts = given[0], []
+        for (array, at), part in zip(arrays, given[1], strict=True):
+            if part is None:
+                opened = _with_microbatch_axis(array, at, rows, count)
+                part = jax.lax.dynamic_index_in_dim(opened, number, at.axis + 2, keepdims=False)
+            part = jax.lax.collapse(part, at.axis, at.axis + 3)
+            parts.append(_with_rows(part, at.axis, at.inner, longest, size))
+        return body(size, number, carry, parts)
+
     for size, numbers in part_sizes(rows, count).items():
-        parts = [
-            _resized(stack[numbers.start : numbers.stop], at, longest, size)
-            for stack, (_, at) in zip(stacks, arrays, strict=True)
+        stacks = [
+            None if flag else stacked(*pair)[numbers.start : numbers.stop]
+            for pair, flag in zip(arrays, is_data, strict=True)
         ]
-        carry, found = jax.lax.scan(
-            lambda carry, given, size=size: body(size, given[0], carry, given[1]),  # type: ignore[misc]
-            carry,
-            (jnp.arange(numbers.start, numbers.stop), parts),
-        )
+        given = jnp.arange(numbers.start, numbers.stop), stacks
+        turn_once = jax.checkpoint(functools.partial(turn, size), prevent_cse=False)
+        carry, found = jax.lax.scan(turn_once, carry, given)
         results.append(
-            [_resized(x, at, size, longest) for x, at in zip(found, result_axes, strict=True)]
+            [
+                _with_rows(x, at.axis + 1, at.inner, size, longest)
+                for x, at in zip(found, result_axes, strict=True)
+            ]
         )
     joined = zip(result_axes, *results, strict=True)
     return carry, [_joined(jnp.concatenate(each), at, rows) for at, *each in joined]
@@ -91,20 +106,15 @@ def _with_rows(array: jax.Array, axis: int, inner: int, rows: int, to: int) -> j
     return jax.lax.collapse(opened, axis, axis + 3)
 
 
-def _resized(stack: jax.Array, at: RowAxis, rows: int, to: int) -> jax.Array:
-    return _with_rows(stack, at.axis + 1, at.inner, rows, to)
-
-
-def _stacked(array: jax.Array, at: RowAxis, rows: int, count: int) -> jax.Array:
-    """With a new first axis of microbatches, each as long as the longest."""
+def _with_microbatch_axis(array: jax.Array, at: RowAxis, rows: int, count: int) -> jax.Array:
+    """With the rows' axis split into (batch, row, microbatch, inner)."""
     longest = -(-rows // count)
     padded = _with_rows(array, at.axis, at.inner, rows, longest * count)
-    stack = jnp.moveaxis(_opened(padded, at.axis, longest, count, at.inner), at.axis + 2, 0)
-    return jax.lax.collapse(stack, at.axis + 1, at.axis + 4)
+    return _opened(padded, at.axis, longest, count, at.inner)
 
 
 def _joined(stack: jax.Array, at: RowAxis, rows: int) -> jax.Array:
-    """The inverse of `_stacked`."""
+    """All rows in the batch's order, from a first axis of equally long microbatches."""
     count, longest = len(stack), -(-rows // len(stack))
     padded = jnp.moveaxis(_opened(stack, at.axis + 1, longest, at.inner), 0, at.axis + 2)
     padded = jax.lax.collapse(padded, at.axis, at.axis + 4)

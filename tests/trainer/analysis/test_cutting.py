@@ -301,3 +301,9 @@ def test_the_loss_is_traced_a_few_times_and_never_with_more_rows_than_the_batch(
     trainer = fit(config, MLP, DATA, counted)
     assert len(sizes) <= most
     assert meshfit.plan(trainer, "1GiB").best and max(sizes) == 16
+
+
+def test_a_plug_in_that_maps_the_step_takes_the_exact_path_too():
+    expected = plain_loop(MLP(nnx.Rngs(0)), DATA, spread, 8, 1, optax.sgd(1.0))
+    trainer = fit(configure("plugins:Named", 4, batch_size=8), MLP, DATA, spread)
+    assert_close(trainer.state.params, expected)

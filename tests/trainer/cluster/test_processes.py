@@ -15,12 +15,15 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import small
+from flax import nnx
 from support import (
+    MLP,
     ROOT,
     assert_close,
     assert_same,
     command,
     logged,
+    plain_loop,
     plain_mlp,
     regression,
     run,
@@ -94,6 +97,19 @@ def test_data_callbacks_schemes_and_the_roll_call_on_two_hosts(tmp_path):
         and "[1]" not in result.stdout
         and "Gloo" not in result.stdout
     )
+
+
+def test_a_loss_that_mixes_rows_and_metrics_that_collect_them_on_two_hosts(tmp_path):
+    from sklearn.metrics import roc_auc_score
+
+    hosts, _ = on_hosts(tmp_path, 2, 2, "mixing")
+    x = np.sin(np.arange(29.0 * 16) ** 2).reshape(29, 16).astype("f")
+    model = MLP(nnx.Rngs(0))
+    nnx.update(model, plain_loop(model, {"x": x}, lambda m, b: m(b["x"]).std(0).mean(), 12, 2))
+    loss = sum(len(part) * model(part).std(0).mean() for part in np.split(x, [12, 24])) / 29
+    for result in (result for host in hosts for result in host["mixing"]):
+        assert_close([result["loss"], np.array(result["first"])], [loss, x[:, 0]])
+        assert result["auroc"] == pytest.approx(roc_auc_score(x[:, 0] + x[:, 1] > 0, x[:, 0]))
 
 
 ENDLESS = {"steps": 10**8, "model__dropout": 0.2, "strategy__name": "fsdp", "log_every": 10**8}

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,21 +35,30 @@ def test_independent_draws_are_told_from_a_disagreement():
     )
 
 
-def test_a_coupled_loss_is_found_even_behind_dropout():
+def test_a_loss_that_mixes_rows_and_writes_a_maximum_agrees():
+    class Peak(MLP):
+        def __init__(self, rngs):
+            super().__init__(rngs)
+            self.peak = nnx.Variable(0.0)
+
     def loss(model, batch, ctx):
-        return -jnp.diagonal(jax.nn.log_softmax(model(batch["x"]) @ batch["y"].T))
+        model.peak[...] = jnp.maximum(model.peak[...], batch["x"].max())
+        logits = jax.nn.log_softmax(model(batch["x"]) @ batch["y"].T)
+        return {"loss": -jnp.diagonal(logits), "auroc": meshfit.metrics.auroc(logits, logits > -3)}
 
-    result = meshfit.verify(make(configure(devices=4), noisy, regression(), loss))
-    assert verdicts(result) == dict.fromkeys(["pmap on 4", "jit on 4, 2 microbatches"], "DIFFERENT")
-    assert not result and "Use ctx.gather" in str(result) and "/kernel" in str(result)
-
-
-def test_a_gathered_loss_passes():
-    def loss(model, batch, ctx):
-        return jax.nn.logsumexp(model(batch["x"]) @ ctx.gather(batch["y"]).T, -1)
-
-    result = meshfit.verify(make(configure(devices=4), MLP, regression(), loss))
+    result = meshfit.verify(make(configure("pmap", 4, batch_size=13), Peak, regression(), loss))
     assert result.ok and verdicts(result) == {} and "2 microbatches" in str(result)
+
+
+def test_a_metric_that_differs_fails_it():
+    traces = itertools.count()
+
+    def loss(model, batch, ctx):
+        return {"loss": squared_error(model, batch, ctx), "unsteady": next(traces)}
+
+    result = meshfit.verify(make(configure(devices=2), MLP, regression(), loss))
+    assert not result and "The metrics differ" in str(result)
+    assert {c.metrics.array for c in result.comparisons} == {"unsteady"}
 
 
 def test_batch_statistics_are_per_microbatch():
@@ -58,42 +69,7 @@ def test_batch_statistics_are_per_microbatch():
     assert result.ok and verdicts(result) == {"jit on 4, 2 microbatches": "per microbatch"}
 
 
-def test_state_that_depends_on_a_devices_rows_is_named():
-    class Peak(MLP):
-        def __init__(self, rngs):
-            super().__init__(rngs)
-            self.peak = nnx.Variable(0.0)
-
-    def loss(model, batch, ctx):
-        model.peak[...] = jnp.maximum(model.peak[...], batch["x"].max())
-        return squared_error(model, batch, ctx)
-
-    result = meshfit.verify(make(configure(devices=4), Peak, regression(), loss))
-    assert verdicts(result) == {"pmap on 4": "DIFFERENT"}
-    assert result.comparisons[1].state.array == "peak"
-
-
 def test_a_strategy_without_its_sum_is_blamed():
     result = meshfit.verify(mlp("plugins:NoSum", 4))
     assert not result.ok and verdicts(result)["plugins:NoSum on 4"] == "DIFFERENT"
     assert "sum must add up" in str(result)
-
-
-def test_a_term_that_the_user_averaged_is_warned_of_and_named():
-    def loss(model, batch, ctx):
-        return meshfit.Mean(model(batch["x"]) ** 2) + squared_error(model, batch, ctx).mean()
-
-    trainer = make(configure(devices=4, batch_size=13), MLP, regression(), loss)
-    result = meshfit.verify(trainer)
-    assert not result.ok and "as by .mean()" in str(result)
-    with pytest.warns(UserWarning, match="scalar that is computed from the batch"):
-        trainer.fit()
-
-
-def test_a_penalty_on_the_weights_draws_no_warning(recwarn):
-    def loss(model, batch, ctx):
-        errors = nnx.remat(squared_error)(model, batch, None)
-        return meshfit.Mean(errors) * jnp.minimum(ctx.step, 1) + (model.up.kernel[...] ** 2).sum()
-
-    make(configure(devices=4), MLP, regression(), loss).fit()
-    assert not [w for w in recwarn if "scalar" in str(w.message)]

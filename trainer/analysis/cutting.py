@@ -133,7 +133,7 @@ class _Cutter:
             parts = min(count, -(-rows // width))
             each = -(-rows // (parts * width)) * width
         if parts > 1 and not cause:
-            call = _Call(function, (stack, (x, *per_row), shared), rows, uncut=shared)
+            call = _Call(function, (stack, (x, *per_row), shared), rows, len(_leaves(shared)))
             cause = call.prove([each], self._cutting.training) or call.pipeline_fault()
         with sites.current(dataclasses.replace(site, parts=1 if cause else parts)):
             if cause:
@@ -155,8 +155,9 @@ class _Call:
     """One call, as a pure function of the arrays in its arguments and in their modules."""
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Any, rows: int, uncut: Any = ()
+        self, function: Callable[..., Any], arguments: Any, rows: int, uncut: int = 0
     ) -> None:
+        """Arrays with `rows` rows are to be cut, but for the last `uncut` leaves of `arguments`."""
         self._function, self._rows = function, rows
         self._given, self._structure = jax.tree.flatten(arguments, _is_flax_object)
         self._objects = {
@@ -164,9 +165,10 @@ class _Call:
             for i, x in enumerate(self._given)
             if _is_flax_object(x) and not interception.is_closed_over(x)
         }
-        whole = set(map(id, jax.tree.leaves(uncut)))
         arrays = {i: x for i, x in enumerate(self._given) if _is_array(x)}
-        by_rows = {i for i, x in arrays.items() if x.shape[:1] == (rows,) and id(x) not in whole}
+        by_rows = {
+            i for i, x in arrays.items() if x.shape[:1] == (rows,) and i < len(self._given) - uncut
+        }
         # Other constants stay as they are, since the code may need their values.
         self._arrays = {
             i: x for i, x in arrays.items() if i in by_rows or isinstance(x, jax.core.Tracer)

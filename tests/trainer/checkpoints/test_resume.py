@@ -91,7 +91,9 @@ def test_a_run_compiles_its_step_once_and_transfers_nothing_implicitly(strategy,
                 trainer.fit()
             compiled = re.findall(r"Compiling jit\((train_step|evaluate|_fun)\)", caplog.text)
             # pmap gives every function the same name.
-            assert compiled in (["train_step", "evaluate"], ["_fun", "_fun"])
+            # The short last batch of an evaluation has a shape of its own.
+            assert compiled[:2] in (["train_step", "evaluate"], ["_fun", "_fun"])
+            assert compiled[2:] == ["evaluate"]
     finally:
         jax.config.update("jax_transfer_guard", "allow")
     assert trainer.step == 23

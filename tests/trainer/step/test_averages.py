@@ -107,6 +107,7 @@ def test_a_schedule_free_optimizer_has_statistics_at_the_weights_that_it_evaluat
         weight += update
         for _ in range(microbatches):
             mean = (mean + optax.contrib.schedule_free_eval_params(state, weight)) / 2
+    mean = float(mean)
     assert trainer.model.norm.mean[0] == pytest.approx(mean)
     assert trainer.state.variables["norm"]["mean"][0] != pytest.approx(mean, abs=0.01)
 

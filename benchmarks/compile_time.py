@@ -43,8 +43,7 @@ def lower_ours(workload, data):
     trainer = make_trainer(workload, data, steps=1000)
     engine = engine_of(trainer)
     subject = engine.subject()
-    engine.build.hazards(subject.example)
-    count = Planner(subject, 1).steps_per_call(subject.config)
+    count = Planner(subject, 1).steps_per_call(engine.config)
     return lower_step(engine.program, subject.example, count)
 
 

@@ -84,9 +84,9 @@ def alone_and_split(model, shape, key, topology):
         config = meshfit.default_config()
         config.update(batch_size=shape[0], strategy={key: width})
         trainer = Given(config)
-        subject = engine_of(trainer).subject()._replace(devices=devices[:width])
-        planner = Planner(subject, 1)
-        lowered = lower_step(planner.program(*planner.own), planner.example, 1)
+        planner = Planner(engine_of(trainer).subject(), 1)
+        planner.devices = devices[:width]
+        lowered = lower_step(planner.program(planner.own), planner.example, 1)
         yield compile_alone(lowered, devices[0].platform)
 
 
@@ -135,7 +135,7 @@ def example(name, **changes):
 def lowered_step(trainer, topology):
     """The trainer's own step, as `fit` would call it on those devices."""
     planner = Planner(engine_of(trainer).subject(), None, topology)
-    program = planner.program(*planner.own)
+    program = planner.program(planner.own)
     return lower_step(program, planner.example, planner.steps_per_call(program.config))
 
 

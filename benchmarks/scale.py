@@ -77,7 +77,7 @@ def main():
         config.update(batch_size=4 * chips, precision="bfloat16", workdir=None)
         trainer = config.trainer(config)
         planner = Planner(engine_of(trainer).subject(), None, topology)
-        program = planner.program(*planner.own)
+        program = planner.program(planner.own)
         compiled = lower_step(program, planner.example, 1).compile()
         usage, sent = compiled.memory_analysis(), traffic(compiled.as_text(), chips)
         weights = sum(x.size for x in jax.tree.leaves(program.layout.params))

@@ -21,9 +21,9 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from meshfit.configs import limits
+from meshfit.configs.class_names import name_of, resolve
 from meshfit.configs.defaults import flatten
 from meshfit.configs.keys import KEYS
-from meshfit.configs.names import name_of, resolve
 from meshfit.configs.validation import complete
 from meshfit.errors import UsageError
 

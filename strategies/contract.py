@@ -12,8 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from meshfit.errors import UsageError
-from meshfit.strategies import compiling
-from meshfit.strategies.layouts import SPLITS
+from meshfit.strategies import xla_options
+from meshfit.strategies.arrangements import DECLARED_WIDTHS, Axes, Widths, nearest_widths
+
+_LAYERS = {"stages": ("layers", "Stack"), "experts": ("experts", "Experts")}
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
@@ -95,7 +97,7 @@ class Strategy:
             in_shardings=(shardings, self.batch_sharding, self.replicated),
             out_shardings=(shardings if donate else None, self.replicated),
             donate_argnums=(0,) if donate else (),
-            compiler_options=compiling.unless_set_by_user(self.compiler_options()),
+            compiler_options=xla_options.unless_set_by_user(self.compiler_options()),
         )
 
     def compiler_options(self) -> dict[str, Any]:
@@ -116,8 +118,8 @@ class Strategy:
     def mesh(self) -> Mesh:
         mesh = self.make_mesh()
         # Only these are read here, so that an option which the strategy ignores is still noticed.
-        for key in SPLITS:
-            if (width := self.options.get(key, 1)) == 1:
+        for key in DECLARED_WIDTHS:
+            if (width := self.options[key]) == 1:
                 continue
             if key not in self.supported_widths or mesh.shape.get(key) != width or self.axis_name:
                 raise UsageError(
@@ -150,6 +152,38 @@ class Strategy:
                 f"does not fit the mesh {dict(self.mesh.shape)}: {error}"
             ) from None
         return sharding
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        """Which mesh axes split the model. One that merely has a declared width's name does not."""
+        unused = [key for key in DECLARED_WIDTHS if self.options[key] == 1]
+        return Axes.of({name: n for name, n in self.mesh.shape.items() if name not in unused})
+
+    def check_widths(self, parameters: Sequence[ArrayInfo]) -> None:
+        """Raises `UsageError` unless `stages` and `experts` suit the model and this layout."""
+        devices = self.mesh.size  # Making the mesh refuses what the strategy does not support.
+        for key, (noun, layer) in _LAYERS.items():
+            if (width := self.options[key]) == 1:
+                continue
+            given, undo = f"strategy.{key}={width}", f"set strategy.{key}=1"
+            counts = {a: a.shape[a.own_axes[key]] for a in parameters if key in a.own_axes}
+            if not counts:
+                raise UsageError(
+                    f"{given}, but the model has no meshfit.layers.{layer} to split. Build its "
+                    f"{noun} with one, or {undo}."
+                )
+            room = devices * width // Widths.of(self.options).product
+            for array, count in counts.items():
+                if count % width:
+                    raise UsageError(
+                        f"{given} does not divide the {count} {noun} of {array.path}. "
+                        + nearest_widths(key, width, room, *counts.values())
+                    )
+                if key not in jax.tree.leaves(tuple(self.layout(array))):
+                    raise UsageError(
+                        f"{given} is not supported by {type(self).__name__}, whose layout does not "
+                        f"split {array.path} over {key!r}. Use strategy.name='fsdp', or {undo}."
+                    )
 
     def constrain(self, tree: Any, shardings: Any) -> Any:
         """Asks the compiler for a layout. Code mapped over devices has no layouts to ask for."""

@@ -7,9 +7,9 @@ from typing import Any
 from jax.sharding import Mesh, PartitionSpec
 from ml_collections import ConfigDict
 
-from meshfit.strategies import compiling, meshes
+from meshfit.strategies import meshes, xla_options
+from meshfit.strategies.arrangements import DECLARED_WIDTHS, Widths
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
-from meshfit.strategies.layouts import SPLITS, Widths
 from meshfit.strategies.registry import register
 from meshfit.strategies.rules import check_rules, wanted_axes
 
@@ -19,7 +19,7 @@ class Jit(Strategy):
     """Splits the batch. Every device holds the whole state, but for what a width splits."""
 
     batch_axes: tuple[str, ...] = ("replica", "data")
-    supported_widths = SPLITS
+    supported_widths = DECLARED_WIDTHS
     # The kinds of array that are also split over the devices that work on different tokens.
     sharded_roles: tuple[Role, ...] = ()
 
@@ -40,9 +40,9 @@ class Jit(Strategy):
 
     def compiler_options(self) -> dict[str, Any]:
         if len(self.devices) == 1 and self.devices[0].platform == "cpu":
-            return compiling.for_one_cpu()
+            return xla_options.for_one_cpu()
         scatters = "gradient" in self.sharded_roles and bool(self._sharding_axes())
-        return compiling.SCATTER_EARLY if scatters and self.devices[0].platform == "gpu" else {}
+        return xla_options.SCATTER_EARLY if scatters and self.devices[0].platform == "gpu" else {}
 
     def layout(self, array: ArrayInfo) -> PartitionSpec:
         wanted, widths = wanted_axes(array, self.options.rules), self.mesh.shape

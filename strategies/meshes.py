@@ -9,7 +9,10 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from meshfit.errors import UsageError
-from meshfit.strategies.layouts import SPLITS, Widths, nearest_widths
+from meshfit.strategies.arrangements import DECLARED_WIDTHS, Widths, nearest_widths
+
+# The axes of these meshes that a batch's rows may be split over.
+ROW_AXES = ("replica", "data", "experts")
 
 
 def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
@@ -23,7 +26,7 @@ def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
         "sequence": widths.sequence,
         "tensor": widths.tensor,
     }
-    sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis not in SPLITS}
+    sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis not in DECLARED_WIDTHS}
     return Mesh(_arrange(devices, tuple(sizes.values())), tuple(sizes))
 
 

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 
 from meshfit.strategies.contract import Strategy
 from meshfit.strategies.registry import register
+from meshfit.trees import PyTree
 
 
 @register("pmap")
@@ -49,16 +50,22 @@ class _OnGlobalArrays:
         self.replicated = replicated
         self.local_rows = NamedSharding(rows.mesh.local_mesh, rows.spec)
 
-    def lower(self, state: Any, batch: Any, extra: Any) -> Any:
-        return self.mapped.lower(state, (batch, extra))
+    def lower(self, state: PyTree, batch: PyTree, extra: PyTree) -> jax.stages.Lowered:
+        return self.mapped.lower(state, (self._local(batch), extra))
 
-    def __call__(self, state: Any, batch: Any, extra: Any) -> Any:
+    def __call__(self, state: PyTree, batch: PyTree, extra: PyTree) -> PyTree:
+        result = self.mapped(state, (self._local(batch), extra))
         if self.replicated.is_fully_addressable:
-            return self.mapped(state, (batch, extra))
-        local = self.local_rows.mesh.size
-        batch = jax.tree.map(lambda x: _relabel(x, (local, *x.shape[1:]), self.local_rows), batch)
-        result = self.mapped(state, (batch, extra))
+            return result
         return jax.tree.map(lambda x: _relabel(x, x.shape, self.replicated), result)
+
+    def _local(self, batch: PyTree) -> PyTree:
+        if self.replicated.is_fully_addressable or not isinstance(
+            jax.tree.leaves(batch)[0], jax.Array
+        ):
+            return batch
+        local = self.local_rows.mesh.size
+        return jax.tree.map(lambda x: _relabel(x, (local, *x.shape[1:]), self.local_rows), batch)
 
 
 def _relabel(array: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:

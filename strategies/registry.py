@@ -1,5 +1,6 @@
 """Finds a strategy by name: registered, an entry point, or `"module:Class"`."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
@@ -7,12 +8,14 @@ from typing import Any, TypeVar
 import jax
 from ml_collections import ConfigDict
 
+from meshfit.configs.class_names import name_of, resolve
 from meshfit.configs.keys import KEYS
-from meshfit.configs.names import name_of, resolve
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.strategies.contract import Strategy
 
 S = TypeVar("S", bound=type[Strategy])
+# The strategies that meshfit ships, and the one of them that holds the least on a device.
+BUILT_IN, LEANEST = ("jit", "pmap", "zero1", "fsdp"), "fsdp"
 _registered: dict[str, type[Strategy]] = {}
 
 
@@ -68,12 +71,20 @@ def make_strategy(options: ConfigDict, devices: Sequence[Any] | None = None) -> 
     return find(options.name)(devices or pick_devices(options.devices), options)
 
 
-def unused_options(strategy: Strategy, read: Collection[str | None]) -> list[str]:
-    """The options that the user has set in vain. `read` has those that the strategy looked at."""
-    return [
-        key
-        for key, value in strategy.options.items()
-        if key not in ("name", "devices", "memory")  # meshfit's own.
-        and value != KEYS[f"strategy.{key}"].default
-        and (key not in read or key in strategy.unused_options())
-    ]
+def warn_of_unused_options(strategy: Strategy, read: Collection[str | None]) -> None:
+    """Names the options that the user has set in vain. `read` has those that the strategy read."""
+    for key, value in strategy.options.items():
+        is_set = (
+            key not in ("name", "devices", "memory") and value != KEYS[f"strategy.{key}"].default
+        )
+        if is_set and (key not in read or key in strategy.unused_options()):
+            warnings.warn(
+                f"strategy.{key}={value!r} has no effect under {type(strategy).__name__}. Use "
+                f"strategy.name={LEANEST!r}, or leave it unset.",
+                stacklevel=1,
+            )
+
+
+def is_mapped(name: str | type) -> bool:
+    """Whether a strategy runs the step on each device's own rows, as pmap does."""
+    return name != "auto" and find(name).axis_name is not None

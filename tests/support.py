@@ -62,7 +62,7 @@ def lowered(trainer):
 def hazards(trainer):
     """What `fit` would warn of."""
     engine = trainer._engine
-    return list(engine.build.analysis.survey(engine.example()).hazards())
+    return list(engine.analysis.survey(engine.example()).hazards())
 
 
 def sent(text):

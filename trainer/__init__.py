@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from meshfit.loop.run import Callback, Run
     from meshfit.metrics.mean import Mean
     from meshfit.model.context import Context
-    from meshfit.model.linen import from_linen
+    from meshfit.model.linen.bridge import from_linen
     from meshfit.pretrained.published import from_hub
     from meshfit.reporting.writers import Writer
     from meshfit.step.phases import Phase
@@ -59,7 +59,7 @@ _MODULES = {
     "Writer": "reporting.writers",
     "default_config": "configs",
     "from_hub": "pretrained.published",
-    "from_linen": "model.linen",
+    "from_linen": "model.linen.bridge",
     "initialize": "cluster.joining",
     "load_config": "configs",
     "plan": "trainer",

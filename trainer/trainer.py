@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -16,11 +16,11 @@ from meshfit.cluster import hosts
 from meshfit.cluster.failures import failing_together
 from meshfit.cluster.joining import initialize
 from meshfit.configs import stored
+from meshfit.configs.class_names import resolve
 from meshfit.configs.defaults import is_complete
-from meshfit.configs.names import resolve
 from meshfit.configs.validation import complete, read_key
 from meshfit.diagnosis import placement, verification
-from meshfit.diagnosis.verdicts import Verification
+from meshfit.diagnosis.verification import Verification
 from meshfit.engine import inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.watch import default, read_attribute
@@ -35,20 +35,11 @@ from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
 from meshfit.reporting.writers import Writer
 from meshfit.step.phases import Phase
-from meshfit.strategies.layouts import Widths
+from meshfit.strategies.arrangements import Widths
+from meshfit.strategies.registry import LEANEST
 from meshfit.weights.reading import read_weights
 
 T = TypeVar("T", bound="Trainer")
-
-
-class _Replaceable:
-    """A property that a subclass may assign its own value to, as to any attribute."""
-
-    def __init__(self, getter: Callable[[Any], Any]) -> None:
-        self._getter, self.__doc__ = getter, getter.__doc__
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self._getter(instance)
 
 
 class Trainer:
@@ -95,7 +86,7 @@ class Trainer:
     @default
     def make_optimizer(self) -> optax.GradientTransformation:
         """Any Optax optimizer, used as given. The default is built from `config.optimizer`."""
-        return self._engine.build.default_optimizer
+        return self._engine.default_optimizer
 
     def make_weights(self) -> Mapping[str, Any] | None:
         """Arrays to start from, by path; each needs only a `shape` and slicing.
@@ -157,14 +148,14 @@ class Trainer:
 
     def _pass_over(self, split: Any, function: Any) -> Any:
         engine = engine_of(self)
-        source = engine.open_split(split)
-        with engine.working(), engine.reading_data():
+        source = engine.data.open(split)
+        with engine.working(), engine.data.reading():
             return function(engine, source)
 
     @property
     def data(self) -> Mapping[str, Any]:
         """What `make_data` returned."""
-        return engine_of(self, together=False).splits.data
+        return engine_of(self, retrace=False, together=False).splits.data
 
     @property
     def model(self) -> Any:
@@ -175,21 +166,24 @@ class Trainer:
     @property
     def state(self) -> State:
         """The current `params`, `variables`, `opt_state` and `ema`. A view, like `model`."""
-        return engine_of(self, together=False).progress.state
+        return engine_of(self, retrace=self._engine.is_fresh, together=False).progress.state
 
     @property
     def step(self) -> int:
         """The number of batches done."""
-        return engine_of(self, together=False).progress.step
+        known = self._engine.known_step(self.config)
+        return (
+            engine_of(self, retrace=False, together=False).progress.step if known is None else known
+        )
 
-    @_Replaceable
+    @property
     def history(self) -> list[dict[str, Any]]:
         """The lines of the log."""
-        return engine_of(self, together=False).history()
+        return engine_of(self, retrace=False, together=False).history()
 
     def placement(self) -> placement.Placement:
         """The bytes on each of this host's devices, and the arrays behind any imbalance."""
-        engine = engine_of(self, together=False)
+        engine = engine_of(self, retrace=False, together=False)
         return placement.measure(engine.devices, trees.named(engine.progress.state))
 
     @classmethod
@@ -209,7 +203,7 @@ class Trainer:
         options = config.strategy
         options.devices = ()
         if options.name == "auto":
-            options.name = "fsdp"
+            options.name = LEANEST
         if jax.device_count() % Widths.of(options).product:
             options.update(vars(Widths()))
         subclass: Any = cls
@@ -218,9 +212,9 @@ class Trainer:
         return at_step(subclass(config), step)
 
 
-def engine_of(trainer: Trainer, *, together: bool = True) -> Engine:
-    """With nothing stale in it. Without `together`, one host may call this alone."""
-    trainer._engine.refresh(together=together)
+def engine_of(trainer: Trainer, *, retrace: bool = True, together: bool = True) -> Engine:
+    """A trainer's engine, with nothing stale in it. The arguments are those of `Engine.refresh`."""
+    trainer._engine.refresh(retrace=retrace, together=together)
     return trainer._engine
 
 
@@ -241,8 +235,8 @@ def verify(trainer: Trainer) -> Verification:
     strategy and with microbatches. It changes nothing and writes nothing."""
     engine = engine_of(trainer, together=False)
     verification.require_comparable(engine.devices)
-    with engine.working(), engine.reading_data():
-        now, facts = engine.progress, engine.subject().facts
+    with engine.working(), engine.data.reading():
+        now, facts = engine.progress, engine.analysis.survey(engine.example())
         return verification.verify(engine.program, now.state, engine.splits, now.position, facts)
 
 
@@ -269,10 +263,10 @@ def write_predictions(trainer: Trainer, split: str, out: str) -> int:
 def export_model(trainer: Trainer, request: exporting.Request) -> str:
     """Returns what was written, in words."""
     engine = engine_of(trainer)
-    now, build = engine.progress, engine.build
+    now = engine.progress
     with engine.working():
         return exporting.export(
-            request, build.assembly, build.program, now.state, now.config, engine.example
+            request, engine.spec, engine.program, now.state, now.config, engine.example
         )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 from jax.tree_util import KeyPath
@@ -110,3 +111,10 @@ def join_rows(*parts: np.ndarray) -> np.ndarray:
     shape = np.max([part.shape for part in parts], axis=0)
     pads = ([(0, 0), *((0, n) for n in (shape - part.shape)[1:])] for part in parts)
     return np.concatenate([np.pad(part, pad) for part, pad in zip(parts, pads, strict=True)])
+
+
+def promotable(value: ArrayLike) -> jax.Array:
+    """`value` as an array. JAX promotes float8 to nothing, so that becomes bfloat16, exactly."""
+    array = jnp.asarray(value)
+    is_tiny = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 2
+    return array.astype(jnp.bfloat16) if is_tiny else array

@@ -13,7 +13,7 @@ from small import Small
 
 import meshfit
 from meshfit.configs import stored
-from meshfit.configs.names import resolve
+from meshfit.configs.class_names import resolve
 from meshfit.configs.overrides import apply_override
 from meshfit.configs.validation import validate
 from meshfit.configs.values import read_argument, whole

@@ -32,7 +32,7 @@ import meshfit
 from meshfit import UsageError, trees
 from meshfit.planning.planner import Planner
 from meshfit.strategies import Fsdp, Strategy, meshes
-from meshfit.strategies.layouts import Widths
+from meshfit.strategies.arrangements import Widths
 
 
 def test_all_three_learn_what_a_plain_loop_does(capsys):

@@ -105,7 +105,7 @@ def test_a_plug_in_that_names_its_axis_conforms():
 )
 def test_an_option_that_has_no_effect_gets_a_warning(name, options):
     with pytest.warns(UserWarning, match=f"strategy.{next(iter(options))}=.* has no effect"):
-        assert mlp(name, **{f"strategy__{key}": x for key, x in options.items()}).step == 0
+        assert mlp(name, **{f"strategy__{key}": x for key, x in options.items()}).state.step == 0
 
 
 @pytest.mark.filterwarnings("error:.*no effect")

@@ -18,12 +18,12 @@ from ml_collections import ConfigDict
 
 from meshfit.analysis import jaxprs, liveness
 from meshfit.analysis.liveness import Extent, Kind
-from meshfit.model.blueprint import Arrays
 from meshfit.model.policy import Findings
 from meshfit.model.site import Site
+from meshfit.model.spec import Arrays
 from meshfit.step.objective import Inputs, Objective
-from meshfit.step.phases import Part
-from meshfit.step.recipe import Recipe
+from meshfit.step.phases import PhaseSpec
+from meshfit.step.program import Program
 from meshfit.trees import Example
 
 # For gaps between buffers, and work that the compiler reorders. Fitted to the examples on an H100.
@@ -44,24 +44,26 @@ class Activations:
     """The arrays of a step's forward and backward passes, and how each grows with the rows."""
 
     def __init__(
-        self, recipe: Recipe, config: ConfigDict, example: Example, device: jax.Device
+        self, program: Program, config: ConfigDict, example: Example, device: jax.Device
     ) -> None:
         findings: list[Findings] = []
         site = Site(device, is_sketch=True)
-        objective = Objective(recipe.methods, recipe.blueprint, config, site, record=findings)
+        objective = Objective(program.methods, program.spec, config, site, record=findings)
 
-        def backward(part: Part, arrays: Arrays, rows: int) -> Arrays:
+        def backward(phase: PhaseSpec, arrays: Arrays, rows: int) -> Arrays:
             def loss(trained: Arrays) -> jax.Array:
                 batch = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), example)
                 inputs = Inputs(batch, jnp.zeros((), jnp.int32), jax.random.key(0), training=True)
-                own = dataclasses.replace(objective, phase=part.name)
+                own = dataclasses.replace(objective, phase=phase.name)
                 return own.loss(arrays | trained, inputs)[0].sums.sum()
 
-            return jax.grad(loss)({name: arrays[name] for name in part.trained})
+            return jax.grad(loss)({name: arrays[name] for name in phase.trained})
 
         def trace(rows: int) -> Jaxpr:
-            step = jax.make_jaxpr(lambda arrays: [backward(x, arrays, rows) for x in recipe.parts])
-            return jaxprs.without_dead_code(step(recipe.shapes.model_arrays()).jaxpr)
+            step = jax.make_jaxpr(
+                lambda arrays: [backward(x, arrays, rows) for x in program.phases]
+            )
+            return jaxprs.without_dead_code(step(program.spec.abstract_arrays()).jaxpr)
 
         buffers = liveness.buffers(*_with_extents(trace, config.batch_size))
         self._calls = functools.reduce(operator.or_, (found.calls for found in findings))

@@ -22,11 +22,10 @@ from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, 
 from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
 from meshfit.errors import UsageError, some_of
 from meshfit.metrics.totals import Entry, Tally
-from meshfit.model.blueprint import Arrays
 from meshfit.model.policy import Findings
 from meshfit.model.site import SKETCH
-from meshfit.step.objective import Inputs, Objective, side_by_side
-from meshfit.step.recipe import Recipe
+from meshfit.model.spec import Arrays, ModelSpec
+from meshfit.step.objective import Inputs, Methods, Objective, side_by_side
 from meshfit.step.routes import Call, Route
 from meshfit.trees import Batch, Example, PyTree
 from meshfit.units import format_bytes, plural
@@ -60,8 +59,8 @@ class _Independence(NamedTuple):
 class Analysis:
     """Of one model, loss and config. It holds no arrays, and nothing that it traces is run."""
 
-    def __init__(self, recipe: Recipe, config: ConfigDict) -> None:
-        self._recipe, self._config = recipe, config
+    def __init__(self, methods: Methods, spec: ModelSpec, config: ConfigDict) -> None:
+        self._methods, self._spec, self._config = methods, spec, config
         self._trace = functools.cache(self._make_trace)
         self._prove = functools.cache(self._find_proof)
         self._survey = functools.cache(self._make_survey)
@@ -71,9 +70,9 @@ class Analysis:
     # Traces.
 
     def _make_trace(self, call: Call, cutting: Cutting | None = None) -> _Trace:
-        recipe, findings = self._recipe, list[Findings]()
+        findings: list[Findings] = []
         objective = Objective(
-            recipe.methods, recipe.blueprint, self._config, SKETCH, cut=cutting, record=findings
+            self._methods, self._spec, self._config, SKETCH, cut=cutting, record=findings
         )
 
         def run(batch: Batch, arrays: Arrays, step: jax.Array, key: jax.Array) -> _Results:
@@ -85,7 +84,7 @@ class Analysis:
             )
             return _Results(side_by_side(list(tallies)), list(written), None)
 
-        given = call.batch(), recipe.shapes.model_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
+        given = call.batch(), self._spec.abstract_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
         key = jax.eval_shape(jax.random.key, 0)
         return _Trace(*jax.make_jaxpr(run, return_shape=True)(*given, key), findings)
 
@@ -94,10 +93,10 @@ class Analysis:
 
     def _refuse_written_parameters(self, call: Call) -> None:
         """Flax's transforms assign parameters too, unchanged; the trace tells which."""
-        trace, parameters = self._whole(call), set(self._recipe.blueprint.parameters)
+        trace, parameters = self._whole(call), set(self._spec.parameters)
         if not any(parameters.intersection(written) for written in trace.shapes.written):
             return
-        names = dict(enumerate(sorted(self._recipe.shapes.model_arrays()), len(call.fields)))
+        names = dict(enumerate(sorted(self._spec.abstract_arrays()), len(call.fields)))
         copies = [names.get(i, "") if i else "" for i in jaxprs.copied_inputs(trace.jaxpr)]
         for written in trace.like_results(copies).written:
             if changed := [n for n, source in written.items() if n in parameters and source != n]:
@@ -118,7 +117,7 @@ class Analysis:
         refuse_repeated_draws(trace.jaxpr)
         self._refuse_written_parameters(call)
         return survey(
-            self._recipe,
+            self._spec,
             self._config,
             jax.tree.unflatten(call.structure, call.fields),
             trace.jaxpr,
@@ -149,12 +148,12 @@ class Analysis:
         return found if isinstance(found, Cause) else None
 
     def _find_proof(self, call: Call, rows: int) -> _Independence | Cause:
-        whole, blueprint = self._trace(call), self._recipe.blueprint
+        whole, spec = self._trace(call), self._spec
         if rows == call.rows:
             return _Independence(True, ())
         scale = Fact(Kind.SHARED, is_scale=True)
-        arrays = sorted(self._recipe.shapes.model_arrays())
-        inputs = [scale if name in blueprint.overwritten else SHARED for name in arrays]
+        arrays = sorted(self._spec.abstract_arrays())
+        inputs = [scale if name in spec.overwritten else SHARED for name in arrays]
         proof = prove(
             lambda size: self._trace(dataclasses.replace(call, rows=size)).jaxpr,
             call.rows,
@@ -209,7 +208,7 @@ class Analysis:
         self._whole(call)  # Its errors are the user's own.
         count = min(call.microbatches, call.rows)
         # FP8's scales come back as gradients, which must not be added up.
-        cuts_calls = not (call.training and self._recipe.blueprint.overwritten)
+        cuts_calls = not (call.training and self._spec.overwritten)
         cutting = Cutting(count, call.training, call.is_pipeline, cuts_calls)
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
             constants = self._make_trace(call, cutting).jaxpr.consts

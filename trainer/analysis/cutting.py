@@ -123,7 +123,7 @@ class _Cutter:
         if site.parts is None:  # It is inside another.
             return whole()
         rows, count = len(jax.tree.leaves(x)[0]), self._cutting.count
-        width, cause = site.width(*site.batch_axes), None
+        width, cause = site.shards, None
         if interception.has_statistics(stack):  # Its parts are the microbatches.
             parts = math.gcd(rows, count)
             each = rows // parts

@@ -14,12 +14,12 @@ from meshfit.analysis import jaxprs
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.metrics.totals import Entry
-from meshfit.model import linen_keys
+from meshfit.model.linen import fixed_keys
 from meshfit.model.policy import Findings
 from meshfit.model.site import has_length
+from meshfit.model.spec import ModelSpec
 from meshfit.step.forms import form_for
 from meshfit.step.objective import class_name
-from meshfit.step.recipe import Recipe
 from meshfit.trees import Example
 from meshfit.units import format_bytes
 
@@ -65,7 +65,7 @@ class Survey:
 
 
 def survey(
-    recipe: Recipe,
+    spec: ModelSpec,
     config: ConfigDict,
     example: Example,
     trace: ClosedJaxpr,
@@ -77,12 +77,12 @@ def survey(
     return Survey(
         example=example,
         flops=3 * jaxprs.matmul_flops(trace.jaxpr),
-        trained_arrays=len(recipe.trained),
+        trained_arrays=len(spec.trainable),
         is_random=any(e.primitive.name == "random_bits" for e in jaxprs.walk(trace)),
         entries=entries,
         heads=frozenset().union(*(found.heads for found in findings)),
         handed=dict(sum((found.handed for found in findings), collections.Counter[str]())),
-        constants=[*trace.consts, *recipe.blueprint.constants],
+        constants=[*trace.consts, *spec.constants],
         surprises=list(_surprises(config, findings, trace.jaxpr)),
     )
 
@@ -97,9 +97,9 @@ def _refuse_unused_remat(config: ConfigDict, findings: Sequence[Findings]) -> No
 def refuse_repeated_draws(trace: ClosedJaxpr) -> None:
     """Refuses a Linen module whose random key is the same at each turn of a JAX loop."""
     marks = list(jaxprs.marks(jaxprs.without_dead_code(trace.jaxpr)))
-    fixed = [(name, in_loop) for name, in_loop in marks if name.startswith(linen_keys.FIXED)]
+    fixed = [(name, in_loop) for name, in_loop in marks if name.startswith(fixed_keys.FIXED)]
     is_reused = len(set(fixed)) < len(fixed) or any(in_loop for _, in_loop in fixed)
-    if is_reused or linen_keys.REPEATED in dict(marks):
+    if is_reused or fixed_keys.REPEATED in dict(marks):
         raise UsageError(
             "A Linen module draws random numbers inside a JAX loop, a vmap, or a jitted function "
             "that is called twice, where it would draw the same ones each time. Give each call a "

@@ -6,10 +6,31 @@ import threading
 import warnings
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from meshfit import console
 from meshfit.cluster import attempts, failures, gpus, hosts, jobs, kubernetes
+from meshfit.console import notice
 from meshfit.errors import UsageError
+
+
+def turn_off_unsafe_cache() -> None:
+    """Turns JAX's compilation cache off for several CPU processes, where only process 0 gets hits.
+
+    From jax 0.12.1, a cached program's collectives never meet those of a newly compiled one.
+    """
+    settings = jax.config.values
+    if (
+        settings["jax_enable_compilation_cache"]
+        and settings["jax_compilation_cache_dir"]
+        and jax.__version_info__ >= (0, 12, 1)
+        and hosts.count() > 1
+        and jax.default_backend() == "cpu"
+    ):
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads the setting once, at its first compile.
+        notice("JAX's compilation cache is now off: it can hang a job of several CPU processes.")
+
 
 # JAX's 100 seconds would keep a job's other hosts waiting that long for a dead one.
 _HEARTBEAT_SECONDS = 25

@@ -20,7 +20,7 @@ from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
 _ADDED = ("segments", "positions")
-# Part of a cache's name. Raise it when the same examples would be arranged differently.
+# PhaseSpec of a cache's name. Raise it when the same examples would be arranged differently.
 _VERSION = 1
 
 

@@ -19,14 +19,64 @@ from meshfit.cluster import hosts
 from meshfit.configs.validation import with_changes
 from meshfit.data.shards import Shards
 from meshfit.data.splits import Splits
-from meshfit.diagnosis.verdicts import Comparison, Difference, Verification
 from meshfit.errors import UsageError
 from meshfit.model.state import State
-from meshfit.step.keys import Purpose, random_key
 from meshfit.step.program import Program
+from meshfit.step.random_keys import Purpose, random_key
 from meshfit.strategies import check_strategy, registry
-from meshfit.strategies.layouts import Layout, Widths
-from meshfit.units import plural
+from meshfit.strategies.arrangements import Arrangement, Widths
+from meshfit.units import format_table, plural
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    size: float = 0.0
+    array: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.size:.1e} {self.array}" if self.size else "0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`verdict` is one of: same, rounding, random draws, per microbatch, skipped, DIFFERENT."""
+
+    name: str
+    verdict: str
+    # The largest difference in one array's gradient, over the global norm of all gradients.
+    gradients: Difference = Difference()
+    # The largest difference in one variable, over its norm or 1, whichever is more.
+    state: Difference = Difference()
+    cause: str = ""
+    # The same for the totals, or the collected rows, of one metric.
+    metrics: Difference = Difference()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification:
+    """Print it, or read `ok` and `comparisons`. It is true if `ok`."""
+
+    comparisons: list[Comparison]
+
+    @property
+    def ok(self) -> bool:
+        return all(c.verdict != "DIFFERENT" for c in self.comparisons)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        rows = [
+            (c.name, str(c.gradients), str(c.state), str(c.metrics), c.verdict)
+            for c in self.comparisons
+        ]
+        table = format_table(
+            [("against one device", "gradients", "model state", "metrics", "verdict"), *rows]
+        )
+        causes = [f"{c.name}: {c.cause}" for c in self.comparisons if c.cause]
+        end = "The strategies agree." if self.ok else "The strategies DISAGREE."
+        return "\n".join([table, "", *causes, end])
+
 
 _ROUNDING = 1e-4
 _UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "ema", "ema_variables"])
@@ -51,7 +101,7 @@ def verify(
 
 @dataclasses.dataclass(frozen=True)
 class _Way:
-    layout: Layout
+    arrangement: Arrangement
     microbatches: int = 1
     one_device: bool = False
 
@@ -64,25 +114,24 @@ class Result(NamedTuple):
     metrics: dict[str, np.ndarray]
 
 
-_REFERENCE = _Way(Layout("jit"), one_device=True)
+_REFERENCE = _Way(Arrangement("jit"), one_device=True)
 
 
 class _Trials:
     def __init__(
         self, program: Program, state: State, splits: Splits, position: int, facts: Survey
     ) -> None:
-        self.recipe, self.own_config = program.recipe, program.config
-        self.find_route = program.find_route
+        self.program, self.own_config = program, program.config
         self.devices = program.strategy.devices
         self.state, self.splits, self.position, self.facts = state, splits, position, facts
         self.run = functools.cache(self._run)
         self.compiled = functools.cache(self._compile)
-        blueprint = self.recipe.blueprint
-        self.has_statistics = any(map(blueprint.is_live_statistic, blueprint.variables))
+        spec = self.program.spec
+        self.has_statistics = any(map(spec.is_live_statistic, spec.variables))
 
     def ways(self) -> Iterator[_Way]:
-        config, own = self.own_config, _Way(Layout.of(self.own_config.strategy))
-        built_in = (_Way(Layout(name)) for name in ("jit", "pmap", "zero1", "fsdp"))
+        config, own = self.own_config, _Way(Arrangement.of(self.own_config.strategy))
+        built_in = (_Way(Arrangement(name)) for name in registry.BUILT_IN)
         yield from dict.fromkeys([*built_in, *self._splits(), own])
         if config.batch_size > 1:
             yield dataclasses.replace(own, microbatches=max(config.microbatches, 2))
@@ -92,7 +141,7 @@ class _Trials:
         count = len(self.devices)
         for key in sorted(self.facts.handed):
             for width in (n for n in range(2, count + 1) if count % n == 0):
-                way = _Way(Layout("fsdp", Widths(**{key: width})))
+                way = _Way(Arrangement(registry.LEANEST, Widths(**{key: width})))
                 if key == "sequence" and math.gcd(*self.facts.heads) % width:
                     continue
                 with contextlib.suppress(UsageError):
@@ -101,8 +150,8 @@ class _Trials:
                     break
 
     def config(self, way: _Way, **more: Any) -> ConfigDict:
-        changes = {**way.layout.changes, "microbatches": way.microbatches, **more}
-        is_own = way.layout == Layout.of(self.own_config.strategy) and not way.one_device
+        changes = {**way.arrangement.changes, "microbatches": way.microbatches, **more}
+        is_own = way.arrangement == Arrangement.of(self.own_config.strategy) and not way.one_device
         changes["offload"] = self.own_config.offload if is_own else ()
         return with_changes(self.own_config, changes)
 
@@ -111,7 +160,7 @@ class _Trials:
         strategy = registry.make_strategy(
             config.strategy, self.devices[: 1 if way.one_device else None]
         )
-        program = Program(self.recipe, strategy, config, self.find_route)
+        program = self.program.on(strategy, config)
         step = program.step(self.facts.example)
 
         def gradients(state: State, block: Any, extra: None) -> tuple[None, Any]:
@@ -124,12 +173,12 @@ class _Trials:
             grads: dict[str, Any] = {}
             metrics: dict[str, Any] = {}
             variables = trees.named(state.variables)
-            for part in self.recipe.parts:  # Each on the same weights, and whether due or not.
+            for phase in self.program.phases:  # Each on the same weights, and whether due or not.
                 arrays = state.model_arrays() | variables
                 own, written, totals, collected = step.gradients(
-                    part, arrays, state.step, shards, key
+                    phase, arrays, state.step, shards, key
                 )
-                grads |= {f"{part.name} {name}".strip(): x for name, x in own.items()}
+                grads |= {f"{phase.name} {name}".strip(): x for name, x in own.items()}
                 variables |= written
                 metrics |= totals.by_name() | trees.named(collected)
             variables = {name: x for name, x in variables.items() if not trees.is_key(x)}
@@ -168,7 +217,7 @@ class _Trials:
         expected = self.run(_REFERENCE, False)
         if not all(np.isfinite(grad).all() for grad in expected.gradients.values()):
             raise UsageError("The gradient is not finite even on one device. Fix the loss first.")
-        name = f"{way.layout} on {len(self.devices)}"
+        name = f"{way.arrangement} on {len(self.devices)}"
         if way.microbatches > 1:
             name += f", {plural(way.microbatches, 'microbatch')}"
         try:
@@ -204,7 +253,9 @@ class _Trials:
             )
         try:
             if len(self.devices) > 1:
-                check_strategy(way.layout.strategy, devices=[device.id for device in self.devices])
+                check_strategy(
+                    way.arrangement.strategy, devices=[device.id for device in self.devices]
+                )
         except AssertionError as error:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
         differing = (

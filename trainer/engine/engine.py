@@ -1,8 +1,9 @@
-"""Holds a trainer's state, and is alone in changing it."""
+"""Holds a trainer's state, data and program, and is alone in changing them."""
 
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import warnings
 import weakref
@@ -10,51 +11,69 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import optax
 from ml_collections import ConfigDict
 
+from meshfit.analysis.analysis import Analysis
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.cluster import compile_cache, hosts
-from meshfit.console import notice
+from meshfit.cluster import hardware, hosts, joining
+from meshfit.configs import reads
+from meshfit.configs.defaults import default_config
+from meshfit.configs.validation import with_changes
 from meshfit.data.splits import Splits
 from meshfit.engine import progress as progresses
-from meshfit.engine.build import Build
-from meshfit.engine.explaining import explained
+from meshfit.engine.data import Data
 from meshfit.engine.progress import Progress
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch, is_inside_a_method
-from meshfit.errors import UsageError, some_of
+from meshfit.errors import RunError, UsageError, outages_explained
+from meshfit.model.state import State
 from meshfit.planning import auto
 from meshfit.planning.planner import Subject
+from meshfit.pretrained.pretrained_spec import PretrainedSpec
+from meshfit.step import optimizers, phases
+from meshfit.step.compiled import CompiledFunctions
+from meshfit.step.layout import warn_of_whole_arrays
 from meshfit.step.program import Program
 from meshfit.step.reports import Report
+from meshfit.strategies import Strategy, registry
+from meshfit.trees import Batch, Example, Json
+from meshfit.weights.hub import Revisions
 
 # The engine that was last made from each config, or trained on it, by the config's id.
 _owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
+# The cached properties that come from tracing the user's code.
+_TRACED = ("methods", "spec", "schedule", "default_optimizer", "analysis", "unplaced", "_placed")
 
 
 class Engine:
-    """`trainer` is any object with a `config` and the methods that users override."""
+    """What is behind one `Trainer`. Each part is made when it is first needed.
+
+    Attributes:
+        snapshot: The config, as it stood at the last `refresh`.
+        data: What `make_data` returned.
+        loaded_step: On a read-only trainer, "latest", "best" or a step.
+        between_batches: Called in a pass over a split. It may raise, to give the pass up.
+        flush_log: During a run, writes out the log lines that are waiting.
+    """
 
     def __init__(self, trainer: Any) -> None:
         # Weak, so that dropping the trainer frees the devices at once.
         self._trainer = weakref.ref(trainer)
-        # Set on a read-only trainer: "latest", "best" or a step.
+        self.snapshot = Snapshot.of(trainer.config)
+        self.data = Data(trainer)
         self.loaded_step: int | str | None = None
-        # Called before each batch of a pass over a split. It may raise, to give the pass up.
         self.between_batches: Callable[[], None] | None = None
         self.flush_log: Callable[[], None] | None = None
         self._is_fitting = False
         self._progress: Progress | None = None
-        self._noticed: set[str] = set()
-        self._splits: Splits | None = None
-        self._data_methods = Watch(trainer)
-        self.snapshot = Snapshot.of(trainer.config)
-        self.build = self._new_build()
+        self._weights = Watch(trainer)
+        self._compiled = CompiledFunctions()
         self._claim(trainer.config)
-        compile_cache.turn_off_if_unsafe()
+        joining.turn_off_unsafe_cache()
 
     # Taking in changes.
 
@@ -62,63 +81,54 @@ class Engine:
         """In a sweep that edits one config for each new trainer, the edits are the newest one's."""
         if (last := _owners.get(id(config))) and last is not self:
             last._ceded = config
-            last.build.methods.config = last._data_methods.config = last.config
+            last.methods.config = last._weights.config = last.data.watch.config = last.config
         self._ceded: ConfigDict | None = None
+        self._weights.config = self.data.watch.config = None
         _owners[id(config)] = self
 
-    def refresh(self, *, for_training: bool = False, together: bool = True) -> None:
-        """Drops whatever is stale. Every public entry begins here.
+    def refresh(self, *, retrace: bool, for_training: bool = False, together: bool = True) -> None:
+        """Drops whatever is stale. Every public entry begins here, and a run does nothing here.
 
-        `together` says that all hosts are making this call, and so can agree on what to drop.
+        Args:
+            retrace: Traces the user's code again. Without it, only a change in the config does.
+            for_training: A run is about to start.
+            together: All hosts are making this call, and so can agree on what to drop.
         """
         trainer = self._trainer()
-        assert trainer is not None
-        if self._is_fitting or is_inside_a_method(trainer):
+        if trainer is None or self._is_fitting or is_inside_a_method(trainer):
             return
         if trainer.config is self._ceded and not for_training:
             return
-        # What was traced meanwhile read a copy of the config, so its reads say nothing of this one.
+        # While it was ceded, the methods read a copy, so their reads say nothing of this config.
         had_ceded = self._ceded is not None
-        if for_training or had_ceded:
-            self._claim(trainer.config)
-            self.build.methods.config = self._data_methods.config = None
-        before, changed = self.snapshot, self.snapshot.changed_keys(trainer.config)
-        if changed:
+        self._claim(trainer.config)
+        if changed := self.snapshot.changed_keys(trainer.config):
             self.snapshot = Snapshot.of(trainer.config)
-        is_data_stale = any(key.startswith("data.") for key in changed)
-        is_stale = not all(map(before.is_harmless, changed)) or (had_ceded and bool(changed))
-        if together or hosts.count() == 1:
-            own = [bool(watch.changed()) for watch in (self._data_methods, self.build.methods)]
-            answers = hosts.exchange(own)
-            is_data_stale |= any(answer[0] for answer in answers)
-            is_stale |= any(answer[1] for answer in answers)
-        if is_data_stale:
-            if self._splits and self._progress and self._progress.step:
-                why = some_of(self._data_methods.changed(), 4) or "the config"
-                notice(f"make_data will be called again, after a change in {why}.")
-            self._splits, self._data_methods = None, Watch(trainer)
-        elif self._splits and self._splits.were_replaced:
-            self._splits, is_data_stale = Splits(self._splits.data, self._noticed), True
-        builds_on_data = "data" in self.build.methods.attributes or not (
-            self.config.epochs is None or before.is_harmless("epochs")
-        )
-        if is_stale or (is_data_stale and builds_on_data):
-            self.build = self._new_build()
-            if self._progress and (self._progress.parent or not self._progress.step):
+        stale = [self.data.check(), bool(self.is_fresh and self._weights.changed())]
+        if hosts.count() > 1:
+            stale = (
+                list(map(any, zip(*hosts.exchange(stale), strict=True)))
+                if together
+                else [False] * 2
+            )
+        if stale[0] or any(had_ceded or key.startswith("data.") for key in changed):
+            self.data.drop(trainer, is_noticed=not self.is_fresh)
+            retrace = True
+        if stale[1] or not all(map(Snapshot.is_harmless, changed)):
+            vars(self).pop("choice", None)
+            self._weights = Watch(trainer)
+            if self.is_fresh:
                 self._progress = None  # Nothing is lost, and the seed or init_from may be new.
+        if {"workdir", "resume_from"} & changed:
+            vars(self).pop("revisions", None)
+        if retrace or changed or had_ceded:
+            self._forget_traces()
         if "workdir" in changed or for_training:
             self._follow_workdir(for_training)
 
-    def _new_build(self) -> Build:
-        engine = weakref.proxy(self)
-        return Build(
-            self.snapshot,
-            Watch(self._trainer()),
-            lambda: engine.total_steps(),
-            lambda: auto.choose_layout(
-                engine.subject, engine.snapshot.saved, engine.devices, engine.last_start()
-            ),
-        )
+    def _forget_traces(self) -> None:
+        for name in _TRACED:
+            vars(self).pop(name, None)
 
     def _follow_workdir(self, for_training: bool) -> None:
         """Another directory is another run. But training that had none yet is given this one."""
@@ -133,30 +143,44 @@ class Engine:
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
-        """Around a run, during which nothing is rebuilt."""
+        """Around a run, during which nothing is traced again."""
         if self.loaded_step is not None:
             raise UsageError(
                 "A trainer from load() is read-only. To train on, make one from a config."
             )
         if self._is_fitting:
             raise UsageError("fit() is already running on this trainer. Let it finish first.")
-        self.refresh(for_training=True)
+        self.refresh(retrace=True, for_training=True)
         self._is_fitting = True
         try:
-            with self.reading_data():
+            with self.data.reading():
                 yield
         finally:
             self._is_fitting = False
 
     @contextlib.contextmanager
-    def reading_data(self) -> Iterator[None]:
-        """What a source changes as it is read is no reason to make the data again."""
+    def working(self) -> Iterator[None]:
+        """Around anything that traces or runs the user's code. It gives JAX's errors a way out."""
         try:
-            yield
-        finally:
-            self._data_methods.absorb()
+            with outages_explained("The object store"):
+                yield
+        except jax.errors.UnexpectedTracerError as error:
+            raise UsageError(
+                "An array made in make_model or loss was kept outside the model's attributes, in "
+                "a closure or on the trainer. Those methods are traced: store it in an "
+                "nnx.Variable, or compute it with NumPy."
+            ) from error
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"Out of memory ({str(error).splitlines()[0]:.200}). To hold fewer activations, "
+                f"raise microbatches (now {self.config.microbatches}), set remat, or set "
+                "precision='bfloat16'. To hold less state, set strategy.name='fsdp' (now "
+                f"{self.config.strategy.name!r}) or add devices. `meshfit plan` shows what fits."
+            ) from error
 
-    # What is built.
+    # The config and the data.
 
     @property
     def config(self) -> ConfigDict:
@@ -167,63 +191,20 @@ class Engine:
         return self.snapshot.workdir
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[jax.Device]:
         return self.snapshot.devices
 
     @property
-    def program(self) -> Program:
-        with self.working():
-            return self.build.program
-
-    @property
     def splits(self) -> Splits:
-        if self._splits is None:
-            # `make_model` may be the first to ask, under a trace that the data must stay out of.
-            with jax.core.eval_context():
-                try:
-                    self._splits = Splits(self._data_methods.make_data(), self._noticed)
-                except FileNotFoundError as error:
-                    raise UsageError(f"make_data needs a file that is missing: {error}") from error
-            self._data_methods.pass_over(*self._splits.read_live)
-        return self._splits
+        return self.data.splits
 
-    @property
-    def any_splits(self) -> Splits:
-        """There are none if the trainer, whose user feeds it, has no `make_data`."""
-        return self.splits if self._data_methods.overrides("make_data") else Splits({}, set())
-
-    def open_split(self, split: Any) -> Any:
-        """A split, given by name or as a source."""
-        if isinstance(split, str):
-            return self.splits[split]
-        return Splits.unnamed(split, self._noticed)
-
-    def example(self, split: str = "train") -> Any:
+    def example(self, split: str = "train") -> Example:
         """The shapes of one example."""
-        with self.reading_data():
+        with self.data.reading():
             return self.splits.example(split, self.config, self.devices)
 
-    def subject(self) -> Subject:
-        example = self.example()
-        with self.working():
-            analysis, facts = self.build.analysis, self.build.analysis.survey(example)
-        source = self.splits["train"][0]
-        return Subject(
-            self.build.recipe, analysis, self.config, self.devices, source, example, facts
-        )
-
-    def last_start(self) -> dict[str, Any]:
-        workdir = (self._progress and self._progress.parent) or self.workdir
-        return workdir.last_start() if workdir else {}
-
-    def history(self) -> list[dict[str, Any]]:
-        if self.workdir is None:
-            return copy.deepcopy(self._progress.log) if self._progress else []
-        if self.flush_log:
-            self.flush_log()
-        return read_lines(self.workdir.metrics)
-
     def total_steps(self) -> int:
+        """The step at which training ends."""
         if self.config.epochs is None:
             return self.config.steps
         source = self.splits["train"][0]
@@ -236,9 +217,97 @@ class Engine:
         left = round(self.config.epochs * len(source.raw)) - position
         return step + math.ceil(left / self.config.batch_size)
 
-    def working(self) -> contextlib.AbstractContextManager[None]:
-        """Around anything that traces or runs the user's code."""
-        return explained(self.config)
+    def last_start(self) -> Json:
+        """The last line of `starts.jsonl`, of this run or of the one that it was forked from."""
+        workdir = (self._progress and self._progress.parent) or self.workdir
+        return workdir.last_start() if workdir else {}
+
+    def history(self) -> list[Json]:
+        """The lines of the log."""
+        if self.workdir is None:
+            return copy.deepcopy(self._progress.log) if self._progress else []
+        if self.flush_log:
+            self.flush_log()
+        return read_lines(self.workdir.metrics)
+
+    # From the config to a program: the model's spec, the program on no devices, and then on these.
+
+    @functools.cached_property
+    def methods(self) -> Watch:
+        """The trainer's traced methods."""
+        watch = Watch(self._trainer(), is_started=False)
+        watch.config = None if self._ceded is None else self.config
+        return watch
+
+    @functools.cached_property
+    def revisions(self) -> Revisions:
+        parent = self.config.resume_from and Workdir(steps.locate(self.config.resume_from)[0])
+        return Revisions([run.starts for run in (self.workdir, parent) if run])
+
+    @functools.cached_property
+    def spec(self) -> PretrainedSpec:
+        return PretrainedSpec(self.methods, self._weights.make_weights, self.config, self.revisions)
+
+    @functools.cached_property
+    def schedule(self) -> optax.Schedule:
+        engine = weakref.proxy(self)
+        # The optimizer is first traced for its shapes, which is no reason to read the data.
+        return optimizers.make_schedule(
+            self.config.optimizer, lambda: engine.total_steps() if "unplaced" in vars(engine) else 1
+        )
+
+    @functools.cached_property
+    def default_optimizer(self) -> optax.GradientTransformation:
+        return optimizers.make_optimizer(self.config.optimizer, self.schedule)
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.methods, self.spec, self.config)
+
+    @functools.cached_property
+    def unplaced(self) -> Program:
+        """The program before a strategy is chosen. `Program.on` places it."""
+        found = phases.resolve(
+            self.methods,
+            self.spec,
+            self.config.optimizer,
+            self.schedule,
+            lambda: vars(self).get("default_optimizer"),
+        )
+        strategy = Strategy(self.devices, default_config().strategy)
+        return Program(self.methods, self.spec, found, self.analysis.route, strategy, self.config)
+
+    def subject(self) -> Subject:
+        """What the planner needs to know."""
+        example = self.example()
+        with self.working():
+            return Subject(self.unplaced, self.analysis, self.splits["train"][0], example)
+
+    @functools.cached_property
+    def choice(self) -> Json | None:
+        """What `strategy.name = "auto"` came to."""
+        if self.config.strategy.name != "auto":
+            return None
+        return auto.choose(self.subject, self.snapshot.saved, self.devices, self.last_start())
+
+    @functools.cached_property
+    def _placed(self) -> Program:
+        chosen = self.choice["options"] if self.choice else {}
+        config = with_changes(self.config, {f"strategy.{k}": v for k, v in chosen.items()})
+        unplaced = self.unplaced
+        with reads.noted() as keys:
+            strategy = registry.make_strategy(config.strategy, self.devices)
+            program = unplaced.on(strategy, config, self._compiled)
+        if hosts.is_lead():
+            warn_of_whole_arrays(program.layout, program.spec, strategy)
+            read = {key for (section, key) in keys if section == id(config.strategy)}
+            registry.warn_of_unused_options(strategy, read)
+        return program
+
+    @property
+    def program(self) -> Program:
+        with self.working():
+            return self._placed
 
     # The state, the step and the position.
 
@@ -251,8 +320,23 @@ class Engine:
 
     @property
     def step(self) -> int:
-        """Cheap during a run, and still known if a failed step has taken the state."""
+        """Still known if a failed step has taken the state."""
         return (self._progress or self.progress).step
+
+    def known_step(self, config: ConfigDict) -> int | None:
+        """The step, if it can be told at once: `config` names the run that is in hand, or none."""
+        is_taken_in = self._is_fitting or config is self._ceded
+        if not (is_taken_in or self.snapshot.names_the_run_of(config)):
+            return None
+        if self._progress and not self._progress.is_lost:
+            return self._progress.step
+        return None if self.workdir or self.config.resume_from else 0
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no step has been taken or restored, so that the state may be made again."""
+        held = self._progress
+        return held is None or held.parent is not None or not held.step
 
     @property
     def has_unsaved_state(self) -> bool:
@@ -260,7 +344,13 @@ class Engine:
         return held is not None and not (held.is_saved or held.is_lost)
 
     def open(self, tidy: bool) -> Progress:
-        """Restores or creates the state, unless the one in hand is the newest."""
+        """Restores or creates the state, unless the one in hand is the newest.
+
+        With `tidy`, for a run, damaged checkpoints are set aside.
+        """
+        with self.working():
+            if self._progress and not self._progress.step and self._starts_otherwise():
+                self._progress = None
         program, held, workdir = self.program, self._progress, self.workdir
         if held and held.is_lost:
             self._progress = held = None
@@ -281,14 +371,30 @@ class Engine:
                 held = progresses.restore(program, self.snapshot, workdir, self.loaded_step, tidy)
             if not held and self.config.resume_from:
                 held = progresses.fork(program, self.snapshot)
-            weights = self.build.assembly.starting_weights
-            self._progress = held or progresses.create(program, weights(program.layout), workdir)
-        return self._progress
+            if not held:
+                state = program.create(self.spec.starting_weights(program.layout))
+                # A run moves on at once, so only a state that may wait needs to know its source.
+                source = None if tidy else self._source()
+                held = Progress(state, weakref.ref(program), workdir, source=source)
+        self._progress = held
+        return held
 
-    def take_steps(self, block: Any, ends: jax.Array | None, count: int) -> Report:
+    def _source(self) -> object:
+        return self.program.initial_digest(), self.spec.promised
+
+    def _starts_otherwise(self) -> bool:
+        """Whether the untrained state in hand is no longer what the user's code would make."""
+        held = self._progress
+        if held is None or held.program() is self.program or held.source == (now := self._source()):
+            return False
+        # Code that draws its weights with NumPy gives others each time. That is no change.
+        self._forget_traces()
+        return self._source() == now
+
+    def take_steps(self, block: Batch, ends: jax.Array | None, count: int) -> Report:
         """Sends the `count` steps between `ends` of a block to the devices, and does not wait."""
         assert self._progress
-        state, report = self.build.program.trainer(block)(self._progress.state, block, ends)
+        state, report = self._placed.train(self._progress.state, block, ends)
         self._move_on(count, state)
         return report
 
@@ -297,7 +403,7 @@ class Engine:
         state = jax.block_until_ready(self.progress.state)
         self._move_on(-count, dataclasses.replace(state, halted=self.program.replicate(False)))
 
-    def _move_on(self, count: int, state: Any) -> None:
+    def _move_on(self, count: int, state: State) -> None:
         held = self._progress
         assert held
         position = held.position + count * self.config.batch_size
@@ -310,13 +416,13 @@ class Engine:
             parent=None,
         )
 
-    def note_start(self, data: dict[str, Any]) -> None:
+    def note_start(self, data: Json) -> None:
         self._note(config=self.snapshot.saved, hooks={**self.progress.hooks, DATA_KEY: data})
 
     def note_saved(self) -> None:
         self._note(is_saved=True)
 
-    def note_hooks(self, states: dict[str, Any]) -> None:
+    def note_hooks(self, states: Json) -> None:
         self._note(hooks=states)
 
     def _note(self, **changes: Any) -> None:

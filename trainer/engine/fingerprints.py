@@ -1,13 +1,16 @@
-"""Values that are equal for as long as nothing within reach of an object has changed."""
+"""Fingerprints: values that compare equal for as long as an object has not changed.
+
+They serve code that is not traced, such as `make_data`. A fingerprint covers containers, arrays,
+and the globals and attributes that a function names. It reaches through the trainer's own modules
+and one module further, where it leaves private names alone, since those may be a library's caches.
+"""
 
 import argparse
-import dis
+import dataclasses
 import functools
 import inspect
 import numbers
 import os
-import sys
-import sysconfig
 import types
 import weakref
 from collections.abc import Collection, Iterator, Mapping
@@ -25,147 +28,140 @@ from meshfit.model.patches import unpatched
 # Past these limits, only a replacement counts as a change: looking inside would take too long.
 _MOST_ITEMS = 10_000
 _MOST_BYTES = 16 * 2**20
-_DEEPEST = 24
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DEEPEST = 64
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
+_CONTAINERS = (dict, list, tuple, set, frozenset, ConfigDict)
 
 
-class _Same:
+class _Identity:
     """Equal for the very same object. It does not keep an array that the user has let go."""
 
-    def __init__(self, thing: Any) -> None:
-        self._address = id(thing)
+    def __init__(self, thing: object) -> None:
         try:
             self._get: Any = weakref.ref(thing)
         except TypeError:
-            self._get = lambda: thing  # Held, so that no other can take its address.
+            self._get = lambda: thing
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Same):
+        if not isinstance(other, _Identity):
             return NotImplemented
-        return self._address == other._address and self._get() is other._get()
+        return self._get() is not None and self._get() is other._get()
 
 
-def of_value(value: Any) -> Any:
-    """Looks into containers and arrays. Any other object is only itself."""
-    return _Walk((), (), follows_code=False).visit(value, 0)
+@dataclasses.dataclass
+class Fingerprinter:
+    """Takes fingerprints. By default it looks only into containers and arrays.
 
-
-def of_everything(value: Any, known: Collection[int], classes: Collection[type]) -> Any:
-    """Also looks into the user's own objects and functions, and at the globals that those name.
-
-    `known` has the ids of objects to pass over. So are a config's sections, whose reads are noted,
-    and the trainer's `classes`, but for the plain values in them that a function names.
+    Attributes:
+        home: The names of the modules in which it follows functions and objects.
+        skipped: Objects whose insides do not matter. A config's sections are such too.
+        owner: The trainer's class. Of its members, only the plain values that code names count.
     """
-    return _Walk({*known, *map(id, classes)}, classes, follows_code=True).visit(value, 0)
 
+    home: Collection[str] = ()
+    skipped: Collection[object] = ()
+    owner: type = object
 
-class _Walk:
-    def __init__(
-        self, known: Collection[int], classes: Collection[type], follows_code: bool
-    ) -> None:
-        self._known, self._classes, self._follows_code = known, classes, follows_code
-        self._seen: dict[int, Any] = {}
+    def __call__(self, value: object) -> Any:
+        # By id. Each object is held, so that no other can take its address meanwhile.
+        self._seen = {id(x): x for x in (*self.skipped, *self.owner.__mro__)}
+        try:
+            return self._visit(value, None, 0)
+        finally:
+            del self._seen
 
-    def visit(self, value: Any, depth: int) -> Any:
+    def _visit(self, value: Any, abroad: str | None, depth: int) -> Any:
+        """`abroad` is the module, other than those of `home`, in which the value was found."""
         if value is ANY:
             return ANY
         if value is None or isinstance(value, numbers.Number | str | bytes | os.PathLike):
             return type(value), (value if value == value else "nan")
-        if id(value) in self._known:
-            return id(value)
+        if isinstance(value, types.MethodType):  # Made anew each time that it is looked up.
+            return [self._visit(x, abroad, depth) for x in (value.__func__, value.__self__)]
         if id(value) in self._seen:
             return "seen"
         self._seen[id(value)] = value
-        if isinstance(value, np.ndarray):
-            if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
-                return _Same(value)
+        if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES and value.dtype != object:
             return value.shape, value.dtype, google_crc32c.value(value.tobytes())
-        if isinstance(value, types.MethodType):  # Made anew each time that it is looked up.
-            return [self.visit(part, depth) for part in (value.__func__, value.__self__)]
-        is_container = isinstance(value, dict | list | tuple | set | frozenset | ConfigDict)
-        if depth == _DEEPEST or isinstance(value, Section | jax.Array):
-            return _Same(value)
-        if is_container and len(value) > _MOST_ITEMS:
-            return id(value), len(value)
-        if is_container:
+        if depth == _DEEPEST or isinstance(value, Section | jax.Array | np.ndarray):
+            return _Identity(value)
+        if isinstance(value, _CONTAINERS):
+            if len(value) > _MOST_ITEMS:
+                return _Identity(value), len(value)
             items = value.items() if isinstance(value, dict | ConfigDict) else enumerate(value)
-            return type(value), [(key, self.visit(item, depth + 1)) for key, item in items]
-        parts = _parts(value, self._classes) if self._follows_code else ()
-        return _Same(value), [self.visit(part, depth + 1) for part in parts]
+            return type(value), [(key, self._visit(x, abroad, depth + 1)) for key, x in items]
+        found = self._parts(value, abroad) if self.home else ()
+        return _Identity(value), [self._visit(part, where, depth + 1) for part, where in found]
 
-
-def _parts(thing: Any, classes: Collection[type]) -> Iterator[Any]:
-    if isinstance(thing, types.FunctionType):
-        yield from _named_by(thing, classes)
-    elif isinstance(thing, functools.partial):
-        yield from (thing.func, thing.args, thing.keywords)
-    elif isinstance(thing, property):
-        yield thing.fget
-    elif isinstance(thing, type):
-        if _is_the_users(thing):
-            # Python and libraries keep caches on a class, under names with an underscore.
+    def _parts(self, thing: Any, abroad: str | None) -> Iterator[tuple[Any, str | None]]:
+        """What is inside a function, a class or an object, each with the module it is in."""
+        if isinstance(thing, functools.partial):
+            yield from ((x, abroad) for x in (thing.func, thing.args, thing.keywords))
+        elif isinstance(thing, property):
+            yield thing.fget, abroad
+        elif isinstance(thing, _RECORDS) or dataclasses.is_dataclass(type(thing)):
+            yield _attributes(thing), abroad
+        if isinstance(thing, types.ModuleType):
+            return  # A function that uses it gives the members that it names.
+        if isinstance(thing, staticmethod | classmethod):
+            yield thing.__func__, abroad
+        elif callable(thing):  # What a decorator has wrapped is part of the code that it is in.
+            yield inspect.getattr_static(thing, "__wrapped__", None), abroad
+        is_code = isinstance(thing, types.FunctionType | type)
+        module = thing.__module__ if is_code else type(thing).__module__
+        where = None if module in self.home else module
+        if where and abroad and (where != abroad or not is_code):
+            return
+        if isinstance(thing, types.FunctionType):
+            yield from self._named_by(thing, where)
+        elif isinstance(thing, type):
             members = unpatched(thing).items()
-            yield from (x for name, x in members if name[0] != "_" or callable(x))
-            yield thing.__bases__
-    elif isinstance(thing, types.ModuleType):
-        return  # A function that uses a module of the user's yields the members that it names.
-    elif _is_the_users(type(thing)) or isinstance(
-        thing, types.SimpleNamespace | argparse.Namespace
-    ):
-        yield from (type(thing), getattr(thing, "__dict__", None))
-        slots = (x for cls in type(thing).__mro__ for x in vars(cls).items())
-        yield from (
-            getattr(thing, n, None)
-            for n, x in slots
-            if inspect.ismemberdescriptor(x) and n[:2] != "__"
-        )
-    elif isinstance(thing, Mapping | staticmethod | classmethod) or callable(thing):
-        yield getattr(thing, "__wrapped__", None)
-    if not isinstance(thing, type) and jax.tree_util.is_tree_node(type(thing)):
-        yield jax.tree.leaves(thing)
+            yield {name: x for name, x in members if name[0] != "_" or callable(x)}, where
+            yield thing.__bases__, where
+        else:
+            own = _attributes(thing).items()
+            yield {name: x for name, x in own if name[0] != "_" or not where}, where
+            yield type(thing), abroad
+
+    def _named_by(
+        self, function: types.FunctionType, where: str | None
+    ) -> Iterator[tuple[Any, str | None]]:
+        """The globals and the closure of a function, and the members that it names of those."""
+        names = sorted(_names(function.__code__))
+
+        def named(space: Mapping[str, Any], is_home: bool) -> list[Any]:
+            # One that has been deleted, to free its memory, is no change.
+            return [
+                x if is_home or name[0] != "_" or callable(x) else ANY
+                for name, x in ((name, space.get(name, ANY)) for name in names)
+            ]
+
+        cells = (cell for cell in function.__closure__ or () if cell != types.CellType())
+        values = [*named(function.__globals__, not where), *(x.cell_contents for x in cells)]
+        defaults = function.__code__, function.__defaults__, function.__kwdefaults__
+        yield from ((value, where) for value in (*defaults, *values))
+        for cls in self.owner.__mro__:
+            yield [ANY if callable(x) else x for x in named(vars(cls), True)], where
+        # Of a module, or of a base class that is called by its name, only these members count.
+        kinds = (x for x in values if isinstance(x, types.ModuleType | type))
+        owners = [x for x in kinds if isinstance(x, types.ModuleType) or x in self.owner.__mro__]
+        for owner in owners if not where else ():
+            members = named(
+                unpatched(owner), owner.__name__ in self.home or isinstance(owner, type)
+            )
+            owners += [x for x in members if isinstance(x, types.ModuleType) and x not in owners]
+            yield members, None
 
 
-def _named_by(function: types.FunctionType, classes: Collection[type]) -> Iterator[Any]:
-    yield getattr(function, "__wrapped__", None)
-    if not _is_the_users(function):
-        return
-    global_names, names = map(sorted, _names(function.__code__))
-    file = sys.modules.get(function.__module__)
-    scope = unpatched(file) if file and vars(file) is function.__globals__ else function.__globals__
-    # One that has been deleted, to free its memory, is no change.
-    values = [scope.get(name, ANY) for name in global_names]
-    for cell in function.__closure__ or ():
-        if cell != types.CellType():  # It is empty until its variable is assigned.
-            values.append(cell.cell_contents)
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__, *values)
-    # Modules and the trainer's own classes are not looked into, but for the members that are named.
-    owners: list[Any] = [
-        x for x in values if isinstance(x, types.ModuleType) and _is_users_module(x)
-    ]
-    owners += [c for x in values if isinstance(x, type) for c in x.__mro__ if _is_the_users(c)]
-    for members in map(unpatched, owners):
-        yield from (members[name] for name in names if name in members)
-    for members in map(unpatched, filter(_is_the_users, classes)):
-        yield from (members[n] for n in names if n in members and not callable(members[n]))
+def _names(code: types.CodeType) -> set[str]:
+    """The names of the globals and attributes in a function, its lambdas and comprehensions."""
+    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return set(code.co_names).union(*inner)
 
 
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The globals that it loads, and every name that it has, attributes included."""
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    own = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
-    inner = [_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
-    return own.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
-
-
-def _is_the_users(definition: Any) -> bool:
-    module = sys.modules.get(definition.__module__)
-    return module is None or _is_users_module(module)
-
-
-def _is_users_module(module: types.ModuleType) -> bool:
-    if module.__name__ == "__main__":
-        return True
-    file = getattr(module, "__file__", None)
-    is_ours = module.__name__.partition(".")[0] == "meshfit"
-    return bool(file) and not is_ours and not str(file).startswith(_LIBRARIES)
+def _attributes(thing: object) -> dict[str, Any]:
+    """An object's own attributes, in its `__dict__` or its slots. No property is run."""
+    members = (pair for cls in type(thing).__mro__ for pair in vars(cls).items())
+    slots = [n for n, x in members if inspect.ismemberdescriptor(x) and not n.startswith("__")]
+    own = object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else {}
+    return {**own, **{name: getattr(thing, name, None) for name in slots}}

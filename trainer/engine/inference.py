@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from meshfit import trees
 from meshfit.cluster.activity import Doing, doing
@@ -41,7 +40,7 @@ def evaluate(engine: Engine, split: Split) -> dict[str, Any]:
 
 def metrics_of(engine: Engine, split: Split) -> tuple[Entry, ...]:
     """The metrics that `evaluate` would give, from a trace. It refuses what that would refuse."""
-    entries = engine.build.analysis.entries(_whole_batch("loss", engine, split))
+    entries = engine.analysis.entries(_whole_batch("loss", engine, split))
     require_room(entries, _length(split) or 0, is_for_log=False)
     return entries
 
@@ -80,7 +79,7 @@ def _batch_size(method: str, engine: Engine, split: Split) -> int:
         # The sizes that the batches would have, and that of a plain loop's last one.
         call = _whole_batch(method, engine, split)
         sizes = {part, length % part, length % config.batch_size} - {0}
-        if not any(engine.build.analysis.why_not_in_parts(call, size) for size in sizes):
+        if not any(engine.analysis.why_not_in_parts(call, size) for size in sizes):
             return part
     return config.batch_size
 
@@ -102,9 +101,8 @@ def _results(method: str, engine: Engine, split: Split) -> Iterator[tuple[Any, i
                 engine.between_batches()
             if split[1].ruined:
                 call = Call.of(method, False, example_in(block), len(rows))
-                split[1].refuse_ruined(engine.build.analysis.fields_read(call))
-            read = program.reader(method, block, rows)
-            in_flight.append((read(state, block, program.replicate(np.int32(index)))[1], len(rows)))
+                split[1].refuse_ruined(engine.analysis.fields_read(call))
+            in_flight.append((program.read(method, state, block, rows, index), len(rows)))
     if not in_flight:
         raise UsageError(f"{where(split[1].split)} is empty. Give it examples or drop it.")
     yield from map(_fetch, in_flight)

@@ -1,4 +1,4 @@
-"""Where a run stands, and the three ways to come by that: create, restore or move."""
+"""Where a run stands, and how that is restored, forked or moved to other devices."""
 
 import dataclasses
 import weakref
@@ -31,15 +31,12 @@ class Progress:
     config: dict[str, Any] | None = None  # As saved, that of the last training.
     parent: Workdir | None = None  # The run that it was forked from, until it takes a step.
     log: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Without a workdir.
+    source: object = None  # What an untrained state was made from, to compare.
 
     @property
     def is_lost(self) -> bool:
         """Whether a step that failed has taken the state's memory."""
         return self.state.step.is_deleted()
-
-
-def create(program: Program, weights: Mapping[str, jax.Array], workdir: Workdir | None) -> Progress:
-    return Progress(program.create(weights), weakref.ref(program), workdir)
 
 
 def fork(program: Program, snapshot: Snapshot) -> Progress:

@@ -3,18 +3,22 @@
 import dataclasses
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import stored
 from meshfit.configs.defaults import flatten
 from meshfit.configs.validation import validate
-from meshfit.engine import fingerprints
+from meshfit.engine.fingerprints import Fingerprinter
 from meshfit.step import optimizers
 from meshfit.strategies import registry
+from meshfit.trees import Json
 
-# Keys that meshfit builds nothing from.
+# Keys that neither the first weights nor the choice of a strategy depend on.
 _HARMLESS = (
+    "steps",
+    "epochs",
     "log_every",
     "eval_every",
     "writers",
@@ -29,9 +33,11 @@ _HARMLESS_SECTIONS = ("checkpoint.", "loader.", "profile.")
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
+    """A config that has been checked, with the devices and the run directory that it names."""
+
     config: ConfigDict  # A checked copy.
-    saved: dict[str, Any]  # As JSON.
-    devices: list[Any]
+    saved: Json  # As it is stored.
+    devices: list[jax.Device]
     workdir: Workdir | None
     _values: dict[str, Any]
 
@@ -52,11 +58,14 @@ class Snapshot:
         old, new = self._values, _values(given)
         return {key for key in old | new if old.get(key) != new.get(key)}
 
-    def is_harmless(self, key: str) -> bool:
-        if key in ("steps", "epochs"):
-            return self.config.optimizer.schedule == "constant"
+    def names_the_run_of(self, given: ConfigDict) -> bool:
+        """Whether `given` still has the same `workdir` and `resume_from`."""
+        return all(self._values[k] == Fingerprinter()(given[k]) for k in ("workdir", "resume_from"))
+
+    @staticmethod
+    def is_harmless(key: str) -> bool:
         return key in _HARMLESS or key.startswith(_HARMLESS_SECTIONS)
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:
-    return {key: fingerprints.of_value(value) for key, value in flatten(config)}
+    return {key: Fingerprinter()(value) for key, value in flatten(config)}

@@ -85,7 +85,7 @@ class Stepper:
                 call = Call.of(
                     "loss", True, example_in(self._block), self.program.config.batch_size
                 )
-                self._fields.refuse_ruined(self._engine.build.analysis.fields_read(call))
+                self._fields.refuse_ruined(self._engine.analysis.fields_read(call))
         step = self._engine.step
         count = min(self._length - self._used, until - step)
         span = slice(self._used, self._used + count)
@@ -147,9 +147,7 @@ class Stepper:
             )
 
     def _refuse(self, step: int, status: Status) -> None:
-        faults = describe_faults(
-            status, self.program.recipe.parts, self.program.blueprint.variables
-        )
+        faults = describe_faults(status, self.program.phases, self.program.spec.variables)
         what = f"Step {step}: {' and '.join(faults)} became NaN or infinite"
         if not status.halted:
             if jax.process_index() == 0:

@@ -13,7 +13,7 @@ from meshfit.export import folders, stablehlo, writing
 from meshfit.export.pieces import Pieces
 from meshfit.model.state import State
 from meshfit.pretrained.adapting import scale_of
-from meshfit.pretrained.assembly import Assembly
+from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.step.program import Program
 from meshfit.trees import Example, Json, is_key
 
@@ -32,16 +32,16 @@ class Request:
 
 def export(
     request: Request,
-    assembly: Assembly,
+    spec: PretrainedSpec,
     program: Program,
     state: State,
     trained_with: Mapping[str, Any] | None,
     example: Callable[[], Example],
 ) -> str:
     """Writes the model, and says so in a sentence. `trained_with` is the checkpoint's config."""
-    _require_the_same_scale(assembly.config.lora, (trained_with or {}).get("lora"))
+    _require_the_same_scale(spec.config.lora, (trained_with or {}).get("lora"))
     arrays, step = program.evaluation_arrays(state), int(state.step)
-    pieces = Pieces(assembly, arrays, program.strategy.replicated, request.dtype)
+    pieces = Pieces(spec, arrays, program.strategy.replicated, request.dtype)
     if request.format == "stablehlo":
         inputs = stablehlo.write_stablehlo(pieces, program, example(), step, request.out)
         return f"Wrote outputs() at step {step} to {request.out}. It takes {inputs}."
@@ -55,7 +55,7 @@ def export(
         out = Path(request.out).expanduser().resolve()
         count = _FOLDERS[request.format](pieces, paths, out, {"step": step})
     else:
-        named = pieces.named(paths, assembly.own_names, merge=False)
+        named = pieces.named(paths, spec.own_names, merge=False)
         on_host, count = writing.on_the_lead(named), len(named)
         writing.write_file(request.out, lambda file: writing.save_arrays(on_host, file))
     return f"Wrote {count} arrays of step {step} to {request.out}."

@@ -61,13 +61,13 @@ def write_hub(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> in
 
 def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> int:
     """Writes LoRA adapters for `peft`. Returns the number of arrays."""
-    assembly, model = pieces.assembly, _find_model(pieces, paths, out)
+    spec, model = pieces.spec, _find_model(pieces, paths, out)
     if not (kernels := [path for path in model.paths if path in pieces.adapters]):
         raise UsageError(
             "--format adapter needs a model that was trained with lora.rank, and this has no "
             "adapters. Set the lora keys as they were in training, or use --format hub."
         )
-    trained = [path for path in model.paths if path in assembly.blueprint.trainable]
+    trained = [path for path in model.paths if path in spec.trainable]
     layers = {path: _module_names(path, model.names) for path in [*kernels, *trained]}
     targets = sorted(module for path in kernels for module in layers[path])
     # peft replaces a module whole, unless it has an adapter.
@@ -83,7 +83,7 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -
         module, _, leaf = piece.name.rpartition(".")
         inner = f"{module}.base_layer.{leaf}" if module in targets else piece.name
         arrays.append(dataclasses.replace(piece, name=inner))
-    options, base = assembly.config.lora, _base(pieces, model)
+    options, base = spec.config.lora, _base(pieces, model)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if model.is_decoder else None,
@@ -130,11 +130,11 @@ def _module_names(path: str, names: dict[str, Name]) -> list[str]:
 
 def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
     """The published model that the adapters were trained on top of, if there is one."""
-    assembly = pieces.assembly
-    if base := assembly.origin_of_weights():
+    spec = pieces.spec
+    if base := spec.origin_of_weights():
         return base
-    is_published = not assembly.config.init_from and assembly.promised.keys() >= {*model.paths}
-    if is_published and not assembly.given_weights():
+    is_published = not spec.config.init_from and spec.promised.keys() >= {*model.paths}
+    if is_published and not spec.given_weights():
         return model.origin
     notice(
         "The adapter names no base model, as the run did not begin from a published one. Load it "
@@ -144,15 +144,15 @@ def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
 
 
 def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
-    assembly = pieces.assembly
+    spec = pieces.spec
     adapters = {path for pair in pieces.adapters.values() for path in pair}
     own = [path for path in paths if path not in adapters]
-    tables = {decoder: assembly.names_in(decoder) for decoder in assembly.decoders}
+    tables = {decoder: spec.names_in(decoder) for decoder in spec.decoders}
     found = [decoder for decoder, names in tables.items() if names.keys() & own]
     if not found:
-        model = _Model(own, assembly.own_names, assembly.origin_of_weights(), False)
+        model = _Model(own, spec.own_names, spec.origin_of_weights(), False)
     else:
-        trains = [d for d in found if any(is_in(d, p) for p in assembly.blueprint.trainable)]
+        trains = [d for d in found if any(is_in(d, p) for p in spec.trainable)]
         decoder, *others = trains or found
         if others:
             raise UsageError(
@@ -160,18 +160,16 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
                 f"--only {decoder}."
             )
         _require_as_published(pieces, decoder, own)
-        if left := [
-            p for p in paths if p in assembly.blueprint.trainable and not is_in(decoder, p)
-        ]:
+        if left := [p for p in paths if p in spec.trainable and not is_in(decoder, p)]:
             notice(f"Left out, as they are not part of the decoder: {some_of(left)}.")
-        model = _Model(list(tables[decoder]), tables[decoder], assembly.decoders[decoder][1], True)
-    if any(x and x.name == str(out) for x in (model.origin, assembly.origin_of_weights())):
+        model = _Model(list(tables[decoder]), tables[decoder], spec.decoders[decoder][1], True)
+    if any(x and x.name == str(out) for x in (model.origin, spec.origin_of_weights())):
         raise UsageError(f"--out {out} is the model that this run began with. Give a new folder.")
     return model
 
 
 def _require_as_published(pieces: Pieces, decoder: str, paths: list[str]) -> None:
-    shapes = published.decoder_shapes(*pieces.assembly.decoders[decoder])
+    shapes = published.decoder_shapes(*pieces.spec.decoders[decoder])
     expected = {path_of(decoder, path): shape for path, shape in shapes.items()}
     held = {path: pieces.arrays[path].shape for path in paths if is_in(decoder, path)}
     if changed := [path for path in expected | held if expected.get(path) != held.get(path)]:

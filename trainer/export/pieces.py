@@ -15,7 +15,7 @@ from meshfit.errors import UsageError
 from meshfit.export.writing import Piece, to_host
 from meshfit.model.lora import DOWN, UP
 from meshfit.pretrained.adapting import scale_of
-from meshfit.pretrained.assembly import Assembly
+from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.trees import path_of, wide
 from meshfit.weights.names import Name
 
@@ -24,7 +24,7 @@ from meshfit.weights.names import Name
 class Pieces:
     """Turns a model's arrays into `Piece`s, merging adapters and casting as asked."""
 
-    assembly: Assembly
+    spec: PretrainedSpec
     arrays: Mapping[str, jax.Array]
     replicated: NamedSharding
     dtype: str | None  # What floats are cast to, if anything.
@@ -34,7 +34,7 @@ class Pieces:
         """Maps each adapted kernel's path to the paths of its two LoRA factors."""
         return {
             path_of(layer, "kernel"): (path_of(layer, DOWN), path_of(layer, UP))
-            for layer in self.assembly.adapted
+            for layer in self.spec.adapted
         }
 
     def named(self, paths: Iterable[str], names: Mapping[str, Name], merge: bool) -> list[Piece]:
@@ -56,7 +56,7 @@ class Pieces:
 
     def factors(self, kernel: str, name: Name) -> list[Piece]:
         """A kernel's adapter, as `peft` names and shapes it."""
-        rank, pieces = self.assembly.config.lora.rank, []
+        rank, pieces = self.spec.config.lora.rank, []
         for index, published in enumerate(name.published):
             for letter, path, shape in zip(
                 "AB", self.adapters[kernel], ((-1, rank), (rank, -1)), strict=True
@@ -85,17 +85,17 @@ class Pieces:
         down, up = (
             to_host(self.arrays[one], self.replicated, layer) for one in self.adapters[path]
         )
-        layers, _, _ = self.assembly.matrices[path.rpartition("/")[0]].split(kernel.shape)
+        layers, _, _ = self.spec.matrices[path.rpartition("/")[0]].split(kernel.shape)
         rank = down.shape[-1]
         change = down.reshape(*layers, -1, rank) @ up.reshape(*layers, rank, -1)
-        change *= scale_of(self.assembly.config.lora)
+        change *= scale_of(self.spec.config.lora)
         return kernel.astype(wide(kernel.dtype)) + change.reshape(kernel.shape)
 
     def _published_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
         """An array's shape as published: a linear layer's split axes merged, and transposed."""
         shape = self.arrays[path].shape[name.is_stacked :]
         module, _, leaf = path.rpartition("/")
-        matrix, kernel = self.assembly.matrices.get(module), names.get(path_of(module, "kernel"))
+        matrix, kernel = self.spec.matrices.get(module), names.get(path_of(module, "kernel"))
         if matrix and kernel and kernel.is_transposed and path in names:
             if leaf == "bias" and len(shape) == matrix.outputs:
                 return (math.prod(shape),)
@@ -115,7 +115,7 @@ class Pieces:
 
     @functools.cached_property
     def _given(self) -> Mapping[str, Any]:
-        return self.assembly.given_weights() or {}
+        return self.spec.given_weights() or {}
 
 
 _TRANSPOSED = Name((), is_transposed=True)

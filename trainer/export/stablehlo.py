@@ -14,9 +14,9 @@ from meshfit.errors import UsageError
 from meshfit.export.pieces import Pieces
 from meshfit.export.writing import on_the_lead, write_file
 from meshfit.model.site import Site
-from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.program import Program
+from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.routes import Call
 from meshfit.units import format_bytes
 
@@ -35,7 +35,7 @@ class _AnyDevice(NamedTuple):
 def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, out: str) -> str:
     """Returns what the program takes, in words."""
     call = Call.of("outputs", False, example, max(program.config.batch_size, 2))
-    if cause := Analysis(program.recipe, program.config).why_not_in_parts(call, 1):
+    if cause := Analysis(program.methods, program.spec, program.config).why_not_in_parts(call, 1):
         raise UsageError(
             f"--format stablehlo computes each row alone, but outputs() may read other rows of the "
             f"batch: {cause}. Leave that part to the caller."
@@ -99,9 +99,7 @@ def _portable(tree: Any) -> Any:
 
 def _row_function(program: Program, step: int) -> Any:
     """The user's code sees a batch of one row, so it may take `len` of it, as with any other."""
-    objective = Objective(
-        program.recipe.methods, program.blueprint, program.config, Site(_AnyDevice())
-    )
+    objective = Objective(program.methods, program.spec, program.config, Site(_AnyDevice()))
 
     def one_row(arrays: Any, example: Any, index: jax.Array) -> Any:
         key = random_key(program.config.seed, Purpose.EVALUATE, index)

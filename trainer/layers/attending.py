@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.layers import blockwise, kernels
-from meshfit.layers.inputs import promotable
-from meshfit.layers.pattern import Pattern
+from meshfit.layers.blockwise import Pattern
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.strategies.splits import check_heads
+from meshfit.strategies.arrangements import check_heads
+from meshfit.trees import promotable
 
 
 def attention(
@@ -40,6 +41,7 @@ def attention(
     """
     q, k, v = map(promotable, (q, k, v))
     segments = None if segments is None else jnp.asarray(segments)
+    window = None if window is None else read_argument("attention: window", window, whole(1))
     _check(q, k, v, segments, window)
     if policy := policies.active.get():
         policy.findings.heads.add(q.shape[-2])
@@ -73,9 +75,6 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, window: Any)
         )
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (q, k, v)):
         raise UsageError(f"attention got {q.dtype}, {k.dtype} and {v.dtype}. Give it floats.")
-    is_count = isinstance(window, numbers.Integral) and not isinstance(window, bool)
-    if window is not None and not (is_count and window >= 1):
-        raise UsageError(f"attention: window={window!r} must be a whole number of at least 1.")
     if (window or segments is not None) and q.shape[-3] != k.shape[-3]:
         raise UsageError(f"{got} With segments or a window, give q and k the same length.")
     if segments is not None and (
@@ -105,8 +104,8 @@ def _attention(q: Any, k: Any, v: Any, segments: Any, *, pattern: Pattern) -> ja
     kernel = kernels.choose(site.device, q, k, segments, pattern)
     if site.mesh is None or _sees_one_device():
         return kernel(q, k, v, segments, pattern)
-    has_rows = len(q) >= site.width(*site.batch_axes)
-    if not (has_rows or site.axis("sequence")) or jax.sharding.get_abstract_mesh().manual_axes:
+    has_rows = len(q) >= site.shards
+    if not (has_rows or site.axes.sequence) or jax.sharding.get_abstract_mesh().manual_axes:
         return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
     return _on_each_device(kernel, site, q, k, v, segments, pattern)
 
@@ -126,10 +125,10 @@ def _on_each_device(
     so the same work under any mask.
     """
     assert site.mesh
-    along, lengths = site.width("sequence"), (q.shape[1], k.shape[1], v.shape[1])
-    check_heads(q.shape[2], along, site.width("tensor"), site.width("data", "sequence"))
-    heads = site.axis("tensor") if q.shape[2] % site.width("tensor") == 0 else None
-    width = along * (site.width("tensor") if heads else 1)
+    sequence, lengths = site.axes.sequence, (q.shape[1], k.shape[1], v.shape[1])
+    along, heads = sequence.width, site.axes.tensor.if_it_divides(q.shape[2])
+    check_heads(q.shape[2], along, site.axes.tensor.width, site.shards * along)
+    width = along * heads.width
     k, v = (jnp.repeat(x, width // math.gcd(width, x.shape[2]), 2) for x in (k, v))
 
     def padded(x: jax.Array) -> jax.Array:
@@ -137,19 +136,21 @@ def _on_each_device(
 
     def attend(arrays: Any, segments: Any) -> jax.Array:
         if along > 1:
-            arrays = jax.lax.all_to_all(arrays, "sequence", 2, 1, tiled=True)
+            arrays = jax.lax.all_to_all(arrays, sequence.name, 2, 1, tiled=True)
         q, k, v = (x[:, :length] for x, length in zip(arrays, lengths, strict=True))
         out = kernel(q, k, v, segments, pattern)
-        return jax.lax.all_to_all(padded(out), "sequence", 1, 2, tiled=True) if along > 1 else out
+        return (
+            jax.lax.all_to_all(padded(out), sequence.name, 1, 2, tiled=True) if along > 1 else out
+        )
 
     # Rows that the devices cannot share evenly are padded, where the caller does not see it.
-    rows = site.batch_axes if len(q) >= site.width(*site.batch_axes) else ()
-    extra = -len(q) % site.width(*rows)
+    rows = site.batch_axes if len(q) >= site.shards else ()
+    extra = -len(q) % site.shards if rows else 0
     given = jax.tree.map(
         lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)) if extra else x,
         ([padded(x) for x in (q, k, v)], segments),
     )
-    split = PartitionSpec(rows or None, site.axis("sequence"), heads)
+    split = PartitionSpec(rows or None, sequence.name, heads.name)
     return jax.shard_map(
         attend,
         mesh=site.mesh,

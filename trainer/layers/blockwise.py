@@ -4,6 +4,7 @@ block  consecutive queries, of all the heads that share a key head
 band   consecutive blocks that read equally many keys, and so can share a loop
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshfit.layers.pattern import Pattern
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """The static part of a call of `attention`, which every kernel takes."""
+
+    causal: bool
+    window: int | None  # Only with `causal`, and shorter than the keys.
+    scale: float
+
 
 _BLOCK = 128
 # Each band skips the keys after its end, but is compiled on its own. Eight skip 7/16 of the work.

@@ -1,7 +1,6 @@
 """A mixture of experts that drops no token, and the term that keeps it balanced."""
 
 import functools
-import numbers
 from typing import Any
 
 import jax
@@ -10,13 +9,14 @@ from flax import errors, nnx
 from jax.sharding import PartitionSpec
 
 from meshfit import trees
+from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.layers import dispatch
-from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.context import Context
 from meshfit.model.routing import EXPERT_AXES, Routing, routings
+from meshfit.trees import promotable
 
 
 class Experts(nnx.Module):
@@ -27,14 +27,10 @@ class Experts(nnx.Module):
     """
 
     def __init__(self, width: int, hidden: int, count: int, top_k: int, *, rngs: nnx.Rngs) -> None:
-        for name, size in {
-            "width": width,
-            "hidden": hidden,
-            "count": count,
-            "top_k": top_k,
-        }.items():
-            if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 1:
-                raise UsageError(f"Experts: {name}={size!r} must be a whole number of at least 1.")
+        sizes = {"width": width, "hidden": hidden, "count": count, "top_k": top_k}
+        width, hidden, count, top_k = (
+            read_argument(f"Experts: {n}", x, whole(1)) for n, x in sizes.items()
+        )
         if top_k > count:
             raise UsageError(f"Experts: top_k={top_k} is more than count={count}. Lower top_k.")
 
@@ -43,7 +39,7 @@ class Experts(nnx.Module):
             metadata: dict[str, Any] = {EXPERT_AXES: (None, *axes)}
             return nnx.Param(init(rngs.params(), (count, inputs, outputs), jnp.float32), **metadata)
 
-        self.top_k = int(top_k)
+        self.top_k = top_k
         init = nnx.initializers.lecun_normal()
         self.router = nnx.Param(init(rngs.params(), (width, count), jnp.float32))
         # FSDP is to split them by rows, which a GPU gathers with no transpose.
@@ -124,13 +120,15 @@ def _mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array) -> jax
     if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
         return _on_one_device(None, None, weights, x, gates, chosen)
 
-    experts = site.axis("experts")
-    hidden = site.axis("tensor") if weights[0].shape[-1] % site.width("tensor") == 0 else None
+    experts, hidden = (
+        site.axes.experts.name,
+        site.axes.tensor.if_it_divides(weights[0].shape[-1]).name,
+    )
     inward, outward = PartitionSpec(experts, None, hidden), PartitionSpec(experts, hidden)
-    axes = [site.batch_axes, ("sequence",) if site.axis("sequence") else ()][: x.ndim - 1]
-    extra = [(0, -size % site.width(*names)) for size, names in zip(x.shape, axes, strict=False)]
+    axes = [(site.batch_axes, site.shards), site.axes.sequence][: x.ndim - 1]
+    extra = [(0, -size % width) for size, (_, width) in zip(x.shape, axes, strict=False)]
     extra += [(0, 0)] * (x.ndim - len(extra))
-    tokens = PartitionSpec(*(names or None for names in axes))
+    tokens = PartitionSpec(*(names for names, _ in axes))
     out = jax.shard_map(
         functools.partial(_on_one_device, experts, hidden),
         mesh=site.mesh,

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from meshfit.layers import blockwise
-from meshfit.layers.pattern import Pattern
+from meshfit.layers.blockwise import Pattern
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, Pattern], jax.Array]
 TRITON_KERNEL = "jax.experimental.pallas.ops.gpu.attention"  # jax 0.12 has dropped it.

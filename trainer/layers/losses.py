@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfit import trees
 from meshfit.errors import UsageError
-from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.trees import promotable
 
 # Each chunk adds to the whole of the head's gradient, so more of them cost time.
 _MOST_CHUNKS = 32
@@ -56,9 +56,9 @@ def _chunked(
     most = _MOST_CHUNKS
     if site and site.device.platform == "cpu" and not site.is_sketch:
         # Each chunk repacks the whole head, which dwarfs a matmul of few positions.
-        positions = labels.size // site.width(*site.batch_axes, "sequence")
+        positions = labels.size // (site.shards * site.axes.sequence.width)
         most = min(most, max(1, positions // min(hidden.shape[-1], _CPU_POSITIONS)))
-    count = _count(length, classes, site.width("sequence") if site else 1, most)
+    count = _count(length, classes, site.axes.sequence.width if site else 1, most)
     if count == 1:
         return _losses(_logits(head, hidden), labels)
 
@@ -165,8 +165,7 @@ def _dtype_in_use(jaxpr: Any, index: int) -> Any:
 def _gather(weight: Any, dtype: Any, classes: int, site: sites.Site) -> tuple[Any, Any]:
     """The arguments of `_stand_in`. A tensor group shares out the classes."""
     axes: list[str | None] = [None] * weight.ndim
-    if site.axis("tensor") and classes % site.width("tensor") == 0:
-        axes[weight.shape.index(classes)] = "tensor"
+    axes[weight.shape.index(classes)] = site.axes.tensor.if_it_divides(classes).name
     assert site.mesh
     both = weight, jax.lax.stop_gradient(weight).astype(dtype)
     return jax.lax.with_sharding_constraint(both, NamedSharding(site.mesh, PartitionSpec(*axes)))

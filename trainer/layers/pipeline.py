@@ -30,10 +30,10 @@ _FIXED = (nnx.Param, nnx.RngKey)
 def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: sites.Site) -> Any:
     """`layers(graph, state, x, per_row, count)` gives the new `x`, and the state that it wrote."""
     assert site.parts
-    stages, parts, rows = site.width("stages"), site.parts, len(jax.tree.leaves(x)[0])
+    stages, parts, rows = site.axes.stages.width, site.parts, len(jax.tree.leaves(x)[0])
     # The stack is proven to keep rows apart, so copies of rows may fill its parts unseen.
     is_padded = parts > 1 and not has_statistics(stack)
-    padded = rows + -rows % (parts * site.width(*site.batch_axes)) if is_padded else rows
+    padded = rows + -rows % (parts * site.shards) if is_padded else rows
     earlier = nnx.pop(stack, nnx.Intermediate)
     graph, *states = nnx.split(stack, _FIXED, ...)
     fixed, moving = _staged(
@@ -63,7 +63,7 @@ def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: 
             return jnp.where(_is(0, before), entering, jnp.roll(before, 1, 0))
 
         inputs = _staged(jax.tree.map(shifted, carry[0], fed), site)
-        at_once = jax.vmap(stage, spmd_axis_name="stages")
+        at_once = jax.vmap(stage, spmd_axis_name=site.axes.stages.name)
         outputs, moving, sown = at_once(fixed, carry[1], inputs, index - jnp.arange(stages))
         return (outputs, moving), (outputs[0], sown)
 
@@ -85,7 +85,9 @@ def run(stack: Stacked, layers: Callable[..., Any], x: Any, per_row: Any, site: 
 def _staged(tree: Any, site: sites.Site) -> Any:
     def one(array: jax.Array) -> jax.Array:
         assert site.mesh
-        spec = PartitionSpec("stages", *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
+        spec = PartitionSpec(
+            site.axes.stages.name, *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+        )
         return jax.lax.with_sharding_constraint(array, NamedSharding(site.mesh, spec))
 
     return jax.tree.map(one, tree)

@@ -1,7 +1,6 @@
 """Many like blocks as one, scanned over a leading layer axis."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import errors, nnx
 
+from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.layers import pipeline
-from meshfit.layers.inputs import promotable
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.model.blueprint import claim_plain_arrays
+from meshfit.model.spec import claim_plain_arrays
 from meshfit.model.stacked import LAYERS, Stacked, as_block
+from meshfit.trees import promotable
 
 
 class Stack(Stacked):
@@ -28,8 +28,7 @@ class Stack(Stacked):
     def __init__(
         self, make_block: Callable[[nnx.Rngs], nnx.Module], count: int, *, rngs: nnx.Rngs
     ) -> None:
-        if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
-            raise UsageError(f"Stack: count={count!r} must be a whole number of at least 1.")
+        count = read_argument("Stack: count", count, whole(1))
         if isinstance(make_block, nnx.Module) or not callable(make_block):
             raise UsageError(
                 f"Stack got a {type(make_block).__name__} for make_block. Give a function that "
@@ -38,9 +37,9 @@ class Stack(Stacked):
         make = nnx.vmap(
             lambda own: _made(make_block, own), transform_metadata={nnx.PARTITION_NAME: None}
         )
-        blocks = make(rngs.split(int(count)))
+        blocks = make(rngs.split(count))
         vars(self).update(vars(blocks))
-        self.block_class, self.block_count = type(blocks), int(count)
+        self.block_class, self.block_count = type(blocks), count
 
     def __call__(self, x: Any, *per_row: Any, **shared: Any) -> Any:
         """Calls `x = block(x, *per_row, **shared)` for each layer. `x` keeps its shape and dtype.
@@ -57,7 +56,7 @@ class Stack(Stacked):
 
     def _run(self, x: Any, per_row: Any, shared: Any) -> Any:
         site = sites.current.value
-        if site and site.axis("stages") and site.parts and nnx.state(self, nnx.Param):
+        if site and site.axes.stages and site.parts and nnx.state(self, nnx.Param):
             return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
         x, written = _run_layers(shared, *nnx.split(self), x, per_row, self.block_count)
         nnx.update(self, written)

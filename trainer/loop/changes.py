@@ -25,7 +25,7 @@ def report_changes(engine: Engine, opening: str) -> list[str]:
         if config[key] and any(line.startswith(f"{key}:") for line in changes):
             say(f"A resume ignores {key}. To start from there, use a new workdir.")
     last = progress.hooks.get(DATA_KEY, {})
-    return changes + _data_changes(last, engine.any_splits.state(last, progress.position))
+    return changes + _data_changes(last, engine.data.any_splits.state(last, progress.position))
 
 
 def _last_config(engine: Engine) -> Mapping[str, Any]:

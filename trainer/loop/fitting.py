@@ -23,18 +23,17 @@ from meshfit.loop import starting
 from meshfit.loop.bad_batch import describe_bad_batch
 from meshfit.loop.best import Best
 from meshfit.loop.changes import report_changes
+from meshfit.loop.checkpointing import Saving
 from meshfit.loop.decision import Decision
 from meshfit.loop.feeding import Feeding
-from meshfit.loop.hooks.balance import Balance
+from meshfit.loop.hooks.cautions import Balance, Staleness
 from meshfit.loop.hooks.display import Display
 from meshfit.loop.hooks.evaluation import Evaluation
 from meshfit.loop.hooks.logging import Logging
 from meshfit.loop.hooks.profiling import Profiling
-from meshfit.loop.hooks.staleness import Staleness
 from meshfit.loop.interrupts import Interrupts, exception_for
 from meshfit.loop.loop import Loop
 from meshfit.loop.run import Callback, Run
-from meshfit.loop.saving import Saving
 from meshfit.loop.watchdog import Watchdog
 from meshfit.reporting import writers
 
@@ -193,8 +192,8 @@ def _other_hooks(
         counts[name := type(callback).__name__] += 1
         hooks[f"{name}#{counts[name]}"] = callback
     hooks |= {"Display": display, "Balance": Balance(stepper)}
-    if callbacks:
-        hooks["Staleness"] = Staleness(engine.build.methods)
+    if callbacks or stepper.facts is None:  # Then the user's code runs between steps.
+        hooks["Staleness"] = Staleness(engine)
     if engine.workdir and config.profile.start is not None:
         folder, window = engine.workdir.path / "tensorboard", config.profile
         profiling = Profiling(folder, window.start, window.steps)
@@ -207,7 +206,7 @@ def _start_saving(
 ) -> Saving | None:
     if engine.workdir is None:
         return None
-    options, trained = engine.config.checkpoint, engine.program.blueprint.trainable
+    options, trained = engine.config.checkpoint, engine.program.spec.trainable
     best = Best(options.best, run, "checkpoint.best") if options.best else None
     saver = stack.enter_context(Saver(engine.workdir.checkpoints, options.keep, trained))
     return Saving(engine, saver, best, last_config)

@@ -6,9 +6,9 @@ from typing import Any
 
 from meshfit.engine.stepper import Stepper
 from meshfit.errors import RunError, UsageError
+from meshfit.loop.checkpointing import Saving
 from meshfit.loop.decision import Decision
 from meshfit.loop.run import Callback, Run
-from meshfit.loop.saving import Saving
 from meshfit.reporting.writers import plain
 
 

@@ -37,7 +37,7 @@ class Run:
         self.steps = engine.total_steps()
         self.metrics: dict[str, dict[str, Any]] = {}
         self.is_lead = hosts.is_lead()
-        self.held_out = engine.any_splits.held_out
+        self.held_out = engine.data.any_splits.held_out
         self._engine, self._stepper, self._decision = engine, stepper, decision
         self._writers, self._take_step = writers, take_step
 
@@ -66,7 +66,7 @@ class Run:
         None for "train" until a user's own loop has given its first batch."""
         engine, facts = self._engine, self._stepper.facts
         if split == "train":
-            norms = [prefixed(part.name, "grad_norm") for part in engine.build.recipe.parts]
+            norms = [prefixed(part.name, "grad_norm") for part in engine.program.phases]
             return [*(entry.name for entry in facts.entries), *norms] if facts else None
         if not engine.config.eval_every:
             return []

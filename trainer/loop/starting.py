@@ -43,7 +43,7 @@ def enter(
     if not is_fed:
         engine.splits["train"]  # Raises if there is none.
     roll_call.require_agreement(
-        {f"the length of split {name!r}": n for name, n in engine.any_splits.lengths.items()},
+        {f"the length of split {name!r}": n for name, n in engine.data.any_splits.lengths.items()},
         "Give every host the whole dataset; each reads only its own rows.",
     )
     if workdir:
@@ -53,7 +53,7 @@ def enter(
 
 def _data_state(engine: Engine) -> dict[str, Any]:
     progress = engine.progress
-    return engine.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
+    return engine.data.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
 
 
 def start_reading(
@@ -78,11 +78,11 @@ def survey(engine: Engine, example: Any) -> Survey:
         "Give every example the same fields, shapes and dtypes.",
     )
     roll_call.require_agreement(
-        {f"the revision of {name}": commit for name, commit in engine.build.revisions.used.items()},
+        {f"the revision of {name}": commit for name, commit in engine.revisions.used.items()},
         "Name one, as in org/name@commit.",
     )
-    facts = engine.build.analysis.survey(example)
-    for split in engine.any_splits.held_out if engine.config.eval_every else ():
+    facts = engine.analysis.survey(example)
+    for split in engine.data.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
         inference.metrics_of(engine, engine.splits[split])
     config = engine.config
@@ -127,8 +127,8 @@ def announce(
             engine.program,
             step,
             changes=changes,
-            auto=engine.build.choice,
-            revisions=engine.build.revisions.used,
+            auto=engine.choice,
+            revisions=engine.revisions.used,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
         )

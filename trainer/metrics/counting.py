@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from meshfit import trees
+from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.metrics.mean import Mean, Metric, add_means, per_row, spread, weigh
 
@@ -88,8 +89,7 @@ def binned_auroc(
     probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None, bins: int
 ) -> Metric:
     """The area under the ROC curve, from counts in `bins` equal bins from 0 to 1."""
-    if not isinstance(bins, int | np.integer) or bins < 2:
-        raise UsageError(f"auroc: bins={bins!r} must be a whole number of at least 2.")
+    size = read_argument("auroc: bins", bins, whole(2))
 
     def count(rows: int) -> jax.Array:
         scores, truth = (
@@ -102,11 +102,11 @@ def binned_auroc(
                 "of class 1 for each label."
             )
         each = jnp.where(truth >= 0, spread(weights, truth.shape), 0)
-        cell = jnp.clip(scores * bins, 0, bins - 1).astype(jnp.int32)
+        cell = jnp.clip(scores * size, 0, size - 1).astype(jnp.int32)
         # Two more cells count what is not a number, and what is out of range.
         is_sound = (scores >= 0) & (scores <= 1) & ((truth == 0) | (truth == 1))
-        cell = jnp.where(is_sound, cell, jnp.where(jnp.isnan(scores), bins, bins + 1))
-        zeros = jnp.zeros((2, bins + 2), trees.total_dtype())
+        cell = jnp.where(is_sound, cell, jnp.where(jnp.isnan(scores), size, size + 1))
+        zeros = jnp.zeros((2, size + 2), trees.total_dtype())
         return zeros.at[(truth == 1).astype(jnp.int32), cell].add(each)
 
     def finish(counts: np.ndarray) -> float:

@@ -2,8 +2,8 @@
 
 import contextlib
 import contextvars
-import sys
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,35 +12,43 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshfit.model.patches import patched
 from meshfit.model.site import Site
 from meshfit.strategies.rules import Rules, mesh_axes
+from meshfit.trees import PyTree
 
-_ORIGINAL = jax.lax.with_sharding_constraint
+CONSTRAIN: Any = jax.lax.with_sharding_constraint
+# A copy, which keeps JAX's own code while `CONSTRAIN` has ours.
+_ORIGINAL = types.FunctionType(CONSTRAIN.__code__, CONSTRAIN.__globals__, CONSTRAIN.__name__)
 _active: contextvars.ContextVar[tuple[Site, Rules] | None] = contextvars.ContextVar(
     "constraints", default=None
 )
 
 
 @contextlib.contextmanager
-def translated(site: Site, rules: Rules = (), classes: Iterable[type] = ()) -> Iterator[None]:
-    """JAX would look each name up in a mesh, and has no hook for that."""
+def translated(site: Site, rules: Rules = ()) -> Iterator[None]:
+    """Around a trace in which `with_sharding_constraint` takes bare axis names to mean `site`'s."""
     token = _active.set((site, rules))
     try:
-        with patched(jax.lax, _ORIGINAL.__name__, lambda: _constrain), imported_by(*classes):
+        with _redirected():
             yield
     finally:
         _active.reset(token)
 
 
 @contextlib.contextmanager
-def imported_by(*classes: type) -> Iterator[None]:
-    """Reaches the function where the files of these classes have imported it by name."""
-    with contextlib.ExitStack() as stack:
-        for file in filter(None, {sys.modules.get(cls.__module__) for cls in classes}):
-            for name in [n for n, x in vars(file).items() if x is _ORIGINAL or x is _constrain]:
-                stack.enter_context(patched(file, name, lambda: _constrain))
+def _redirected() -> Iterator[None]:
+    """Makes JAX's function call ours. JAX has no hook for the names, and the function may have
+    been imported under any name, so it is its code that is replaced."""
+
+    def redirect(x: PyTree, shardings: PyTree, *, to: Any) -> PyTree:
+        return to(x, shardings)
+
+    with (
+        patched(CONSTRAIN, "__kwdefaults__", lambda: {"to": _constrain}),
+        patched(CONSTRAIN, "__code__", lambda: redirect.__code__),
+    ):
         yield
 
 
-def _constrain(x: Any, shardings: Any) -> Any:
+def _constrain(x: PyTree, shardings: PyTree) -> PyTree:
     # Inside the user's own shard_map or mesh, the names are theirs to define.
     if (active := _active.get()) is None or _is_users_mesh(active[0]):
         return _ORIGINAL(x, shardings)
@@ -66,11 +74,12 @@ def _is_users_mesh(site: Site) -> bool:
 def _spec(wanted: PartitionSpec, shape: tuple[int, ...], site: Site, rules: Rules) -> PartitionSpec:
     """An axis whose name means nothing here, or that does not divide, is left to the compiler."""
     assert site.mesh
-    ours = {"data": site.batch_axes, "tensor": ("tensor",) if site.width("tensor") > 1 else ()}
+    tensor = site.axes.tensor
+    ours = {"data": (site.batch_axes, site.shards), "tensor": (tensor.name, tensor.width)}
     entries: list[Any] = []
     for entry, meaning, size in zip(wanted, mesh_axes(tuple(wanted), rules), shape, strict=False):
-        axes = ours[meaning] if meaning else ()
-        if axes and size % site.width(*axes) == 0:
+        axes, width = ours[meaning] if meaning else (None, 1)
+        if axes and size % width == 0:
             entries.append(axes)
         else:
             entries.append(None if entry is None else PartitionSpec.UNCONSTRAINED)

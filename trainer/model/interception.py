@@ -16,10 +16,10 @@ from meshfit.model.stacked import Stacked
 
 
 @contextlib.contextmanager
-def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type]]:
-    """Gives the classes of the model's modules.
+def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[None]:
+    """Around a trace in which the calls of the model's modules go through the active policy.
 
-    The methods are replaced on those classes. A patch on the instance would not survive `nnx.scan`
+    The methods are replaced on their classes. A patch on the instance would not survive `nnx.scan`
     or `nnx.vmap`, and a subclass would show in `type(module)`.
     """
     modules = list(nnx.iter_modules(model))
@@ -31,7 +31,7 @@ def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[set[type
             if policy.touches_every_module or issubclass(cls, policies.ALWAYS_INTERCEPTED):
                 for name in _methods(cls):
                     stack.enter_context(patched(cls, name, functools.partial(_wrap, cls, name)))
-        yield classes
+        yield
 
 
 def _methods(cls: type) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from flax import nnx
 
 from meshfit.model import lora
-from meshfit.model.linen import Linen, add_adapter, dense_layers
+from meshfit.model.linen.bridge import Linen, add_adapter, dense_layers
 from meshfit.model.stacked import Stacked, as_block
 from meshfit.trees import path_of
 

@@ -1,4 +1,4 @@
-"""Replaces attributes of classes and modules for as long as any thread is tracing.
+"""Replaces attributes of classes and functions for as long as any thread is tracing.
 
 A replacement must behave as the original does for code outside that trace.
 """
@@ -18,7 +18,8 @@ _active: dict[tuple[int, str], tuple[int, Any]] = {}
 def patched(owner: Any, name: str, make: Callable[[], Any]) -> Iterator[None]:
     key = id(owner), name
     with _lock:
-        users, original = _active.get(key, (0, vars(owner).get(name, _INHERITED)))
+        own = vars(owner).get(name, _INHERITED) if isinstance(owner, type) else getattr(owner, name)
+        users, original = _active.get(key, (0, own))
         if not users:
             setattr(owner, name, make())
         _active[key] = users + 1, original

@@ -9,7 +9,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -18,16 +18,16 @@ from flax import linen as nn
 from flax import nnx
 from jax import ad_checkpoint
 
-from meshfit.model import batch_norm
 from meshfit.model import site as sites
 
 T = TypeVar("T")
 
 # The scope, in a trace, of a BatchNorm layer. It alone may take statistics of each microbatch.
 BATCH_NORM = "meshfit_batch_norm"
+_BATCH_NORMS = (nnx.BatchNorm, nn.BatchNorm)
 # These overwrite the weights of the layer that they wrap, each time that they are called.
 _REPARAMETERISING = (nnx.WeightNorm, nnx.SpectralNorm)
-ALWAYS_INTERCEPTED = (*batch_norm.CLASSES, *_REPARAMETERISING)
+ALWAYS_INTERCEPTED = (*_BATCH_NORMS, *_REPARAMETERISING)
 _MATMULS = (
     *(nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum, nnx.LoRA),
     *(nn.Dense, nn.DenseGeneral, nn.Conv, nn.ConvTranspose, nn.ConvLocal, nn.Einsum),
@@ -183,11 +183,11 @@ class Policy:
     def _run(
         self, module: Any, method: str, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        if method == "__call__" and isinstance(module, batch_norm.CLASSES):
-            self.findings.has_own_batch_norm |= type(module) not in batch_norm.CLASSES
-            if self.cutter and batch_norm.measures(module, args, kwargs):
+        if method == "__call__" and isinstance(module, _BATCH_NORMS):
+            self.findings.has_own_batch_norm |= type(module) not in _BATCH_NORMS
+            if self.cutter and _measures(module, args, kwargs):
                 self.cutter.refuse_whole_statistics(module, args[0] if args else kwargs["x"])
-            synced = batch_norm.attributes(module, sites.current.value.axis_name)
+            synced = _synchronised(module, sites.current.value.axis_name)
             with overridden(module, synced), jax.named_scope(BATCH_NORM):
                 return run(*args, **kwargs)
         if method == "__call__" and isinstance(module, _REPARAMETERISING):
@@ -248,6 +248,33 @@ def overridden(module: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
+
+
+def _synchronised(layer: nnx.BatchNorm | nn.BatchNorm, axis_name: str | None) -> dict[str, Any]:
+    """The attributes that make a BatchNorm average over the devices, and the user's own `vmap`."""
+    named = layer.axis_name if isinstance(layer.axis_name, tuple | list) else [layer.axis_name]
+    axes = [name for name in named if name != axis_name and _is_bound(name)]
+    # Groups that are left over from the user's own pmap loop would be of other devices.
+    groups = layer.axis_index_groups if axes else None
+    if axis_name:
+        axes.append(axis_name)
+    return {"axis_name": tuple(axes) or None, "axis_index_groups": groups}
+
+
+def _measures(
+    layer: nnx.BatchNorm | nn.BatchNorm, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether a call computes statistics from its input, as in training."""
+    given = kwargs.get("use_running_average", args[1] if len(args) > 1 else None)
+    return not (layer.use_running_average if given is None else given)
+
+
+def _is_bound(axis_name: Hashable) -> bool:
+    """False for None, and for a name left over from the user's own pmap loop."""
+    try:
+        return axis_name is not None and bool(jax.lax.axis_size(axis_name))
+    except NameError:
+        return False
 
 
 def _widen(array: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from meshfit.strategies import Strategy
+from meshfit.strategies.arrangements import Axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Site:
     # Set if arrays are global and span several devices.
     mesh: Mesh | None = None
     batch_axes: tuple[str, ...] = ()
+    axes: Axes = dataclasses.field(default_factory=Axes)
     # Set if each device runs the code on its own rows: the axis that it is mapped over.
     axis_name: str | None = None
     # Whether the trace is only analysed. Layers then take a plain form with the same arithmetic.
@@ -30,24 +32,20 @@ class Site:
     def of(cls, strategy: Strategy) -> "Site":
         if strategy.axis_name or len(strategy.devices) == 1:
             return cls(strategy.devices[0], axis_name=strategy.axis_name)
-        return cls(strategy.devices[0], strategy.mesh, strategy.batch_axes)
+        return cls(strategy.devices[0], strategy.mesh, strategy.batch_axes, strategy.axes)
 
-    def width(self, *axes: str) -> int:
-        """How many devices these mesh axes span. One that is not there counts as 1."""
-        sizes = self.mesh.shape if self.mesh else {}
-        return math.prod(sizes.get(axis, 1) for axis in axes)
-
-    def axis(self, name: str) -> str | None:
-        """`name` as an entry of a `PartitionSpec`."""
-        return name if self.width(name) > 1 else None
+    @property
+    def shards(self) -> int:
+        """How many ways the rows of a global array are split."""
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes) if self.mesh else 1
 
     def pin_rows(self, array: jax.Array) -> jax.Array:
         """Asks for an activation to stay split by rows, and by positions under `sequence`."""
         if self.mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
             return array
         free: list[Any] = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
-        if has_length(array.shape, self.width("sequence")):
-            free[0] = "sequence"
+        if has_length(array.shape, self.axes.sequence.width):
+            free[0] = self.axes.sequence.name
         spec = PartitionSpec(self.batch_axes, *free)
         return jax.lax.with_sharding_constraint(array, NamedSharding(self.mesh, spec))
 

@@ -9,15 +9,17 @@ from meshfit.configs.validation import validate
 from meshfit.console import notice
 from meshfit.errors import UsageError
 from meshfit.planning.planner import Planner, Subject
+from meshfit.planning.plans import Choices
 from meshfit.reporting.summary import device_signature
-from meshfit.strategies.layouts import Layout
+from meshfit.strategies.arrangements import Arrangement
+from meshfit.strategies.registry import LEANEST
 from meshfit.units import format_bytes
 
 # What the choice was made from, besides the devices and the model.
 _BASIS = ("strategy.", "batch_size", "microbatches", "remat", "offload", "precision")
 
 
-def choose_layout(
+def choose(
     subject: Callable[[], Subject],
     saved: Mapping[str, Any],
     devices: Sequence[Any],
@@ -44,13 +46,15 @@ def choose_layout(
 
 def _choose(planner: Planner) -> dict[str, Any]:
     everything = planner.candidates()
-    own, *fixed = planner.own
-    given = own.widths.splits.items()
+    own = planner.own
     allowed = [
-        c for c in everything if [*c.choices[1:]] == fixed and given <= c.way.widths.splits.items()
+        c
+        for c in everything
+        if c.choices._replace(arrangement=own.arrangement) == own
+        and own.arrangement.widths.declared.items() <= c.arrangement.widths.declared.items()
     ]
     if not allowed:  # The widths do not suit the model, and this says why.
-        planner.program(Layout("fsdp", own.widths))
+        planner.program(Choices(Arrangement(LEANEST, own.arrangement.widths)))
     # With this much room to spare, compiling would only confirm the estimate.
     is_close = 4 * allowed[0].peak_bytes > planner.memory
     best = planner.plan(allowed, compile=is_close).best
@@ -58,11 +62,11 @@ def _choose(planner: Planner) -> dict[str, Any]:
         advice = planner.plan(everything, compile=False).advice.removeprefix("* ")
         raise UsageError(
             f"strategy.name='auto' found no layout that fits {format_bytes(planner.memory)} with "
-            f"microbatches={fixed[0]}, and it changes nothing else. By estimate: {advice}"
+            f"microbatches={own.microbatches}, and it changes nothing else. By estimate: {advice}"
         )
     notice(
-        f"auto chose {best.layout}: {format_bytes(best.peak_bytes)} of "
+        f"auto chose {best.arrangement}: {format_bytes(best.peak_bytes)} of "
         f"{format_bytes(planner.memory)} per device ({best.source}), and "
         f"{format_bytes(best.traffic_bytes)} of traffic per step."
     )
-    return best.way.options
+    return best.arrangement.options

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshfit.data.shards import Shards
 from meshfit.step.program import Program
-from meshfit.strategies.compiling import unless_set_by_user
+from meshfit.strategies.xla_options import unless_set_by_user
 
 
 def lower_step(program: Program, example: Any, steps_per_call: int) -> Any:
@@ -17,7 +17,9 @@ def lower_step(program: Program, example: Any, steps_per_call: int) -> Any:
         example, steps_per_call
     )
     span = jax.ShapeDtypeStruct((2,), np.int32, sharding=strategy.replicated)
-    return program.trainer(block).lower(program.layout, block, span if steps_per_call > 1 else None)
+    return program.compile_steps(example).lower(
+        program.layout, block, span if steps_per_call > 1 else None
+    )
 
 
 def compile_alone(lowered: Any, platform: str) -> Any:

@@ -7,28 +7,29 @@ from typing import Any
 from meshfit.analysis.survey import Survey
 from meshfit.model.site import has_length
 from meshfit.step.program import Program
-from meshfit.strategies.layouts import Layout, Widths
+from meshfit.strategies.arrangements import Arrangement, Widths
+from meshfit.strategies.registry import BUILT_IN, LEANEST, is_mapped
 
 # With this many microbatches for each stage, a pipeline idles for less than a fifth of the time.
 _PARTS_PER_STAGE = 4
 
 
-def layouts(
-    own: Layout, devices: Sequence[Any], facts: Survey, shapes: Collection[tuple[int, ...]]
-) -> list[Layout]:
-    """`shapes` are those of the modules' results. Some layouts may not suit the model."""
+def arrangements(
+    own: Arrangement, devices: Sequence[Any], facts: Survey, shapes: Collection[tuple[int, ...]]
+) -> list[Arrangement]:
+    """`shapes` are those of the modules' results. Some arrangements may not suit the model."""
     count = len(devices)
     # Links between slices, or between hosts without a torus, are the slow ones.
     island = "slice_index" if devices[0].platform == "tpu" else "process_index"
     islands = len({getattr(device, island, 0) for device in devices})
     widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
     widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
-    found = [Layout(name) for name in ("jit", "pmap", "zero1", "fsdp")]
-    found += [Layout("fsdp", each) for each in (*widths, *_splits(count, facts, shapes))]
+    found = [Arrangement(name) for name in BUILT_IN]
+    found += [Arrangement(LEANEST, each) for each in (*widths, *_splits(count, facts, shapes))]
     if own.strategy != "auto":
         found.append(own)
-    elif own.widths.splits:
-        found += [Layout(name, own.widths) for name in ("jit", "zero1", "fsdp")]
+    elif own.widths.declared:
+        found += [Arrangement(name, own.widths) for name in BUILT_IN if not is_mapped(name)]
     return list(dict.fromkeys(found))
 
 
@@ -48,13 +49,13 @@ def _splits(count: int, facts: Survey, shapes: Collection[tuple[int, ...]]) -> I
 
 
 def offloads(
-    layout: Layout, own: Layout, chosen: tuple[str, ...], devices: Sequence[Any]
+    arrangement: Arrangement, own: Arrangement, chosen: tuple[str, ...], devices: Sequence[Any]
 ) -> list[tuple[str, ...]]:
-    """`own` and `chosen` are the config's layout and offload."""
+    """`own` and `chosen` are the config's arrangement and offload."""
     found: list[tuple[str, ...]] = [()]
-    if layout == own or layout.strategy != "pmap":
+    if arrangement == own or not is_mapped(arrangement.strategy):
         found.append(chosen)
-    if layout.strategy == "fsdp" and devices[0].platform != "cpu":
+    if arrangement.strategy == LEANEST and devices[0].platform != "cpu":
         found += [("activations",), ("optimizer",), ("activations", "optimizer")]
     return list(dict.fromkeys(found))
 
@@ -63,6 +64,6 @@ def microbatch_counts(program: Program, own: int) -> list[int]:
     """Powers of two, and the count that leaves each device one row. `own` is the config's."""
     rows = -(-program.config.batch_size // program.strategy.shards)
     counts = [*(2**i for i in range(rows.bit_length())), rows]
-    if (stages := program.site.width("stages")) > 1:
+    if (stages := program.site.axes.stages.width) > 1:
         counts = [n for n in counts if n >= min(rows, _PARTS_PER_STAGE * stages)]
     return sorted({own, *counts})

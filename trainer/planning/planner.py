@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -12,23 +12,23 @@ from ml_collections import ConfigDict
 from meshfit import trees
 from meshfit.analysis.activations import Activations, Shares
 from meshfit.analysis.analysis import Analysis
-from meshfit.analysis.survey import Survey, choose_steps_per_call
+from meshfit.analysis.survey import choose_steps_per_call
 from meshfit.cluster import hardware
 from meshfit.configs.validation import with_changes
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError
 from meshfit.planning import costs, options
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
-from meshfit.planning.plans import Candidate, Plan
+from meshfit.planning.plans import Candidate, Choices, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
 from meshfit.reporting.summary import device_signature, state_bytes
 from meshfit.step import offloading
 from meshfit.step.objective import class_name
 from meshfit.step.program import Program
-from meshfit.step.recipe import Recipe
 from meshfit.step.routes import Call
 from meshfit.strategies import registry
-from meshfit.strategies.layouts import Layout, Widths
+from meshfit.strategies.arrangements import Arrangement, Widths
+from meshfit.trees import Example
 
 _MOST_COMPILES = 3
 
@@ -36,30 +36,29 @@ _MOST_COMPILES = 3
 class Subject(NamedTuple):
     """What is planned for."""
 
-    recipe: Recipe
+    program: Program  # With the config, and the devices at hand.
     analysis: Analysis
-    config: ConfigDict
-    devices: Sequence[Any]  # Those at hand.
     source: Source  # Of the training split.
-    example: Any
-    facts: Survey
+    example: Example
 
 
 class Planner:
     def __init__(
         self, subject: Subject, memory: int | None = None, topology: str | None = None
     ) -> None:
-        self.recipe, self.analysis, self.config, at_hand, self._source, self.example, self.facts = (
-            subject
-        )
-        self.devices = absent_devices(topology) if topology else at_hand
+        self._unplaced, self.analysis, self._source, self.example = subject
+        self.config, self.facts = subject.program.config, subject.analysis.survey(subject.example)
+        self.devices = absent_devices(topology) if topology else subject.program.strategy.devices
         budget = memory or self.config.strategy.memory
         self.memory = budget or self._limit(topology is None)
         self._is_whole_card = not budget and bool(topology) and self.devices[0].platform == "gpu"
         self.remat = tuple(map(class_name, self.config.remat))
-        # The config's own choices. The layout's strategy may be "auto".
-        layout, offload = Layout.of(self.config.strategy), tuple(sorted(set(self.config.offload)))
-        self.own = layout, self.config.microbatches, self.remat, offload
+        # The config's own choices. The arrangement's strategy may be "auto".
+        arrangement, offload = (
+            Arrangement.of(self.config.strategy),
+            tuple(sorted(set(self.config.offload))),
+        )
+        self.own = Choices(arrangement, self.config.microbatches, self.remat, offload)
         self.activations = functools.cache(self._activations)
 
     def _limit(self, is_present: bool) -> int:
@@ -76,31 +75,27 @@ class Planner:
 
     def _activations(self, remat: tuple[str, ...]) -> Activations:
         return Activations(
-            self.recipe,
+            self._unplaced,
             with_changes(self.config, {"remat": remat, "offload": ()}),
             self.example,
             self.devices[0],
         )
 
-    def program(
-        self,
-        layout: Layout,
-        microbatches: int = 1,
-        remat: Sequence[str] = (),
-        offload: Sequence[str] = (),
-    ) -> Program:
-        config = with_changes(self.config, _changes(layout, microbatches, remat, offload))
+    def program(self, choices: Choices) -> Program:
+        config = with_changes(self.config, choices.changes)
         strategy = registry.make_strategy(config.strategy, self.devices)
-        return Program(self.recipe, strategy, config, self.analysis.route)
+        return self._unplaced.on(strategy, config)
 
-    def _programs(self) -> Iterator[tuple[Layout, Program]]:
-        own = self.own[0]
-        for layout in options.layouts(own, self.devices, self.facts, self.activations(()).shapes):
+    def _programs(self) -> Iterator[tuple[Arrangement, Program]]:
+        own = self.own.arrangement
+        for arrangement in options.arrangements(
+            own, self.devices, self.facts, self.activations(()).shapes
+        ):
             try:
-                yield layout, self.program(layout)
+                yield arrangement, self.program(Choices(arrangement))
             except UsageError:
                 # Only the widths and replicas that we made up may fail to suit the model.
-                if layout == own or layout.widths == Widths():
+                if arrangement == own or arrangement.widths == Widths():
                     raise
 
     def candidates(self) -> list[Candidate]:
@@ -108,15 +103,19 @@ class Planner:
         block = self.activations(()).block_class()
         remats = dict.fromkeys([(), self.remat or ((block,) if block else ())])
         found: list[Candidate] = []
-        for layout, program in self._programs():
-            offloads = options.offloads(layout, self.own[0], self.own[3], self.devices)
+        for arrangement, program in self._programs():
+            offloads = options.offloads(
+                arrangement, self.own.arrangement, self.own.offload, self.devices
+            )
             ways = [(r, o) for r in remats for o in offloads if r or "activations" not in o]
-            found += self._estimates(layout, program, ways)
+            found += self._estimates(arrangement, program, ways)
         for candidate in found:
             self._total(candidate)
         return sorted(found, key=lambda c: c.rank)
 
-    def _estimates(self, layout: Layout, program: Program, ways: list[Any]) -> Iterator[Candidate]:
+    def _estimates(
+        self, arrangement: Arrangement, program: Program, ways: list[Any]
+    ) -> Iterator[Candidate]:
         """For each number of microbatches, and each (remat, offload) pair of `ways`."""
         held, shards = state_bytes(program), program.strategy.shards
         shares, gradients = costs.shares(program), costs.gradient_bytes(program)
@@ -136,7 +135,7 @@ class Planner:
                     rows * parts, shares, parts, "activations" in moved
                 )
                 yield Candidate(
-                    layout,
+                    arrangement,
                     microbatches=count,
                     remat=remat,
                     offload=offload,
@@ -174,7 +173,7 @@ class Planner:
         c.fits = c.peak_bytes <= self.memory
 
     def _compile(self, c: Candidate) -> None:
-        program = self.program(*c.choices)
+        program = self.program(c.choices)
         platform = self.devices[0].platform
         try:
             lowered = lower_step(program, self.example, self.steps_per_call(program.config))
@@ -199,10 +198,14 @@ class Planner:
         # pmap is never advised: it draws other random numbers, and saves nothing over jit.
         is_own = {id(c): c.choices == self.own for c in candidates}
         choices = sorted(
-            (c for c in candidates if c.strategy != "pmap" or is_own[id(c)]),
+            (
+                c
+                for c in candidates
+                if not registry.is_mapped(c.arrangement.strategy) or is_own[id(c)]
+            ),
             key=lambda c: not is_own[id(c)],
         )
-        for attempts_left in reversed(range(_MOST_COMPILES * compile)):
+        for attempts_left in reversed(range(_MOST_COMPILES if compile else 0)):
             # An estimate may be too high. While compiles remain, allow for that.
             share = 0.7 if attempts_left else 1.0
             hopeful = (
@@ -235,18 +238,18 @@ class Planner:
         )
 
     def _overrides(self, c: Candidate) -> dict[str, Any]:
-        old, new = _changes(*self.own), _changes(*c.choices)
+        old, new = self.own.changes, c.choices.changes
         changes = {key: value for key, value in new.items() if value != old[key]}
         lists = changes.keys() & {"remat", "offload"}
         return changes | {key: ",".join(changes[key]) or None for key in lists}
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
-        sharded = [c for c in candidates if c.way == Layout("fsdp")]
-        shapes = self.recipe.shapes
+        sharded = [c for c in candidates if c.arrangement == Arrangement(registry.LEANEST)]
+        shapes = self._unplaced.shapes
         params = trees.named(shapes.params)
         arrays = [
             *jax.tree.leaves(shapes),
-            *(params[n] for n in self.recipe.trained),
+            *(params[n] for n in self._unplaced.trained),
         ]
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):
             held = sum(
@@ -270,7 +273,3 @@ class Planner:
         if platform == "cpu":
             return f"{name} It is no guide to an accelerator: plan on one, or with --topology."
         return name
-
-
-def _changes(layout: Layout, microbatches: int, remat: Any, offload: Any) -> dict[str, Any]:
-    return {**layout.changes, "microbatches": microbatches, "remat": remat, "offload": offload}

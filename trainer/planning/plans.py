@@ -2,17 +2,32 @@
 
 import dataclasses
 import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshfit.strategies.layouts import Layout, Widths
+from meshfit.strategies.arrangements import Arrangement
 from meshfit.units import format_bytes, format_table
+
+
+class Choices(NamedTuple):
+    """The settings that the planner varies."""
+
+    arrangement: Arrangement
+    microbatches: int = 1
+    remat: tuple[str, ...] = ()
+    offload: tuple[str, ...] = ()
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The same, by config key."""
+        own = {key: value for key, value in self._asdict().items() if key != "arrangement"}
+        return self.arrangement.changes | own
 
 
 @dataclasses.dataclass
 class Candidate:
     """One way to run. Bytes are per device, and traffic is per step."""
 
-    way: Layout
+    arrangement: Arrangement
     microbatches: int
     remat: tuple[str, ...]
     parameter_bytes: int
@@ -28,33 +43,23 @@ class Candidate:
     offload: tuple[str, ...] = ()
 
     @property
-    def choices(self) -> tuple[Layout, int, tuple[str, ...], tuple[str, ...]]:
-        return self.way, self.microbatches, self.remat, self.offload
+    def choices(self) -> Choices:
+        return Choices(self.arrangement, self.microbatches, self.remat, self.offload)
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Lower is better. Offloading and the widths of `SPLITS` are for when nothing else fits."""
-        idles = self.microbatches < self.way.widths.stages
-        resorts = idles, len(self.offload), bool(self.way.widths.splits)
+        """Lower is better. Offloading and the declared widths are for when nothing else fits."""
+        idles = self.microbatches < self.arrangement.widths.stages
+        resorts = idles, len(self.offload), bool(self.arrangement.widths.declared)
         return *resorts, self.microbatches, bool(self.remat), self.traffic_bytes
 
     @property
     def strategy(self) -> str:
-        return self.way.name
-
-    @property
-    def layout(self) -> str:
-        return str(self.way)
-
-    def __getattr__(self, width: str) -> int:
-        """`replicas`, `tensor` and any other width."""
-        if width not in vars(Widths()):
-            raise AttributeError(width)
-        return getattr(self.way.widths, width)
+        return self.arrangement.name
 
     def to_json(self) -> dict[str, Any]:
-        rest = {name: value for name, value in vars(self).items() if name != "way"}
-        return {"strategy": self.strategy, **vars(self.way.widths), **rest}
+        rest = {name: value for name, value in vars(self).items() if name != "arrangement"}
+        return {"strategy": self.strategy, **vars(self.arrangement.widths), **rest}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -85,23 +90,23 @@ class Plan:
         shown, settled = [c for c in self.candidates if c.source == "compiled"], set[Any]()
         resorts: dict[Any, list[Candidate]] = {}
         for c in sorted(self.candidates, key=lambda c: c.microbatches):
-            if c.offload or c.way.widths.splits:
-                resorts.setdefault(c.offload or c.way, []).append(c)
+            if c.offload or c.arrangement.widths.declared:
+                resorts.setdefault(c.offload or c.arrangement, []).append(c)
                 continue
             # More microbatches are of no interest once it fits, or if the state alone does not.
-            if not {c.layout, (c.layout, c.remat)} & settled:
+            if not {str(c.arrangement), (str(c.arrangement), c.remat)} & settled:
                 shown.append(c)
             if c.state_bytes > self.memory or c.fits:
-                settled.add((c.layout, c.remat) if c.fits else c.layout)
+                settled.add((str(c.arrangement), c.remat) if c.fits else str(c.arrangement))
         for group in resorts.values():
             shown.append(min(group, key=lambda c: (0, *c.rank) if c.fits else (1, c.peak_bytes)))
         return sorted(
             {id(c): c for c in shown}.values(),
             key=lambda c: (
                 bool(c.offload),
-                bool(c.way.widths.splits),
+                bool(c.arrangement.widths.declared),
                 -c.state_bytes,
-                c.layout,
+                str(c.arrangement),
                 c.remat,
                 c.microbatches,
             ),
@@ -121,7 +126,7 @@ class Plan:
                 c.peak_bytes,
                 c.traffic_bytes,
             )
-            name = c.layout + (f" offload={','.join(c.offload)}" if c.offload else "")
+            name = str(c.arrangement) + (f" offload={','.join(c.offload)}" if c.offload else "")
             fits = "yes *" if c.recommended else "yes" if c.fits else "no"
             way = name, str(c.microbatches), ",".join(c.remat) or "-"
             rows.append((*way, *map(format_bytes, sizes), fits, c.source))

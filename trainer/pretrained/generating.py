@@ -15,6 +15,8 @@ from meshfit.configs import values
 from meshfit.configs.values import read_argument
 from meshfit.errors import UsageError
 from meshfit.pretrained.blocks import Cache
+from meshfit.strategies.arrangements import Axes
+from meshfit.strategies.meshes import ROW_AXES
 from meshfit.trees import PyTree
 
 # Prompts are read this many tokens at a time.
@@ -22,7 +24,6 @@ _CHUNK = 32
 # The cache has this many slots, or the next power of two that is enough.
 _FEWEST_SLOTS = 256
 MOST_TOKENS = 2**20
-_ROW_AXES = ("replica", "data", "experts")
 # `advance(model, tokens, cache)` gives the last token's features, and the new cache.
 Advance = Callable[[Any, jax.Array, Cache], tuple[jax.Array, Cache]]
 
@@ -63,7 +64,7 @@ def generate(
 
     sharding = model.embed_tokens.embedding.get_value().sharding
     mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
-    shards = math.prod(mesh.shape.get(axis, 1) for axis in _ROW_AXES) if mesh else 1
+    shards = math.prod(mesh.shape.get(axis, 1) for axis in ROW_AXES) if mesh else 1
     start = -(-max(map(len, given)) // _CHUNK) * _CHUNK
     slots = max(_FEWEST_SLOTS, 1 << (start + count - 1).bit_length())
     tokens = np.zeros((-(-len(given) // shards) * shards, slots), np.int32)
@@ -120,9 +121,9 @@ def _complete(
     dtype = model().embed_tokens.dtype
     empty = jnp.zeros((size.layers, rows, size.key_heads, slots, size.head_dim), dtype)
     if mesh:
-        is_split = "tensor" in mesh.shape and size.key_heads % mesh.shape["tensor"] == 0
-        row_axes = tuple(axis for axis in _ROW_AXES if axis in mesh.shape)
-        empty = _constrain(empty, mesh, None, row_axes, "tensor" if is_split else None)
+        heads = Axes.of(mesh.shape).tensor.if_it_divides(size.key_heads)
+        row_axes = tuple(axis for axis in ROW_AXES if axis in mesh.shape)
+        empty = _constrain(empty, mesh, None, row_axes, heads.name)
     cache = Cache(empty, empty, jnp.asarray(request.first), jnp.int32(0))
     start = jnp.zeros((rows, size.width), dtype), cache
     features, cache = jax.lax.fori_loop(0, request.start // _CHUNK, prefill, start)

@@ -14,7 +14,7 @@ from meshfit.errors import some_of
 from meshfit.step import offloading
 from meshfit.step.program import Program
 from meshfit.step.routes import Route
-from meshfit.strategies.layouts import Layout
+from meshfit.strategies.arrangements import Arrangement
 from meshfit.units import format_bytes, format_table, plural
 
 
@@ -41,12 +41,12 @@ def describe_start(
     route: Route | None,
 ) -> str:
     """The start-up lines. In a user's own loop, `route` is not known until the first batch."""
-    strategy, config, blueprint = program.strategy, program.config, program.blueprint
+    strategy, config, spec = program.strategy, program.config, program.spec
     devices = device_signature(strategy.devices)
     if (idle := jax.device_count() - len(strategy.devices)) > 0:
         ids = some_of(device.id for device in strategy.devices)
         devices += f" (ids {ids}; strategy.devices leaves {idle} visible but unused)"
-    rows = [("strategy", str(Layout.of(strategy.options))), ("devices", devices)]
+    rows = [("strategy", str(Arrangement.of(strategy.options))), ("devices", devices)]
     for host, answer in enumerate(answers if len(answers) > 1 else ()):
         ids = some_of(answer["devices"])
         rows.append((f"  host {host}", f"{answer['node']}, process {answer['pid']}, devices {ids}"))
@@ -63,8 +63,8 @@ def describe_start(
         batch += f"; {steps_per_call} steps per call"
 
     total, trained = (
-        sum(math.prod(blueprint.slots[name].shape) for name in names)
-        for names in (blueprint.parameters, program.recipe.trained)
+        sum(math.prod(spec.slots[name].shape) for name in names)
+        for names in (spec.parameters, program.trained)
     )
     model = plural(total, "parameter")
     if trained < total:
@@ -84,7 +84,7 @@ def exact_path(route: Route) -> tuple[str, str]:
 
 def _statistics(program: Program) -> Iterator[tuple[str, str]]:
     config, layout, notes = program.config, program.layout, []
-    if program.blueprint.statistics and config.microbatches > 1:
+    if program.spec.statistics and config.microbatches > 1:
         rows = plural(-(-config.batch_size // config.microbatches), "row")
         notes.append(f"BatchNorm's are per microbatch, of {rows}")
     if layout.ema is None and layout.ema_variables is not None:
@@ -94,7 +94,7 @@ def _statistics(program: Program) -> Iterator[tuple[str, str]]:
 
 
 def _pipeline(program: Program) -> Iterator[tuple[str, str]]:
-    stages, parts = program.site.width("stages"), program.config.microbatches
+    stages, parts = program.site.axes.stages.width, program.config.microbatches
     if stages > 1:
         idle = (stages - 1) / (parts + stages - 1)
         advice = "; more microbatches would lower that" if idle > 0.2 else ""
@@ -123,7 +123,7 @@ def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:
     return {
         "step": step,
         "time": datetime.datetime.now(datetime.UTC).isoformat(),
-        "strategy": str(Layout.of(strategy.options)),
+        "strategy": str(Arrangement.of(strategy.options)),
         "devices": device_signature(strategy.devices),
         "mesh": dict(strategy.mesh.shape),
         "bytes_per_device": state_bytes(program),

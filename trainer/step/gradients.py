@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding
 
 from meshfit import trees
 from meshfit.metrics.totals import Collected, Tally, Totals
-from meshfit.model.blueprint import Arrays
 from meshfit.model.site import Site
+from meshfit.model.spec import Arrays
 from meshfit.step.forms import Form
 from meshfit.step.microbatches import interleave
 from meshfit.step.objective import Inputs, Objective
@@ -47,7 +47,7 @@ class Differentiator:
 
     def __call__(self, arrays: Arrays, step: jax.Array, shards: Batch, key: jax.Array) -> Gradients:
         """`shards` has the axes (shard, row, ...), and may end in padding."""
-        strategy, overwritten = self.strategy, self.objective.blueprint.overwritten
+        strategy, overwritten = self.strategy, self.objective.spec.overwritten
         batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), shards)
         whole = Inputs(batch, step, key, training=True)
         if self.route.accumulates == 1:
@@ -63,7 +63,7 @@ class Differentiator:
         return Gradients(grads, written, totals, jax.tree.map(strategy.gather, collected))
 
     def _trained(self, arrays: Arrays) -> Arrays:
-        return {n: arrays[n] for n in (*self.shardings, *self.objective.blueprint.overwritten)}
+        return {n: arrays[n] for n in (*self.shardings, *self.objective.spec.overwritten)}
 
     def _laid_out(self, grads: Arrays) -> Arrays:
         grads = jax.tree.map(lambda x: x.astype(trees.wide(x.dtype)), grads)
@@ -81,7 +81,7 @@ class Differentiator:
         key = jax.random.fold_in(whole.key, index)
         tally, changes = self.objective.loss(arrays, Inputs(batch, whole.step, key, training=True))
         # Flax's transforms assign parameters too, unchanged.
-        return tally, {n: changes[n] for n in self.objective.blueprint.variables if n in changes}
+        return tally, {n: changes[n] for n in self.objective.spec.variables if n in changes}
 
     def _backward(
         self, arrays: Arrays, whole: Inputs, index: Any, weights: jax.Array | None
@@ -107,11 +107,11 @@ class Differentiator:
     def _accumulate(self, arrays: Arrays, whole: Inputs) -> Gradients:
         """Gradient accumulation. Variables other than batch statistics are written once: each
         microbatch starts from the same value, and assigns the same one."""
-        blueprint, route = self.objective.blueprint, self.route
+        spec, route = self.objective.spec, self.route
         weights = None if route.has_fixed_weights else self._denominators(arrays, whole)
 
         def combine(name: str, a: jax.Array, b: jax.Array) -> jax.Array:
-            return jnp.maximum(a, b) if name in blueprint.overwritten else a + b
+            return jnp.maximum(a, b) if name in spec.overwritten else a + b
 
         def add(before: tuple[Arrays, Arrays], index: jax.Array) -> Any:
             carried = {name: before[1][name] for name in route.carried}
@@ -120,7 +120,7 @@ class Differentiator:
             return (sums, before[1] | found.written), (found.totals, found.collected)
 
         trained = self._trained(arrays)
-        variables = {name: arrays[name] for name in blueprint.variables if name not in trained}
+        variables = {name: arrays[name] for name in spec.variables if name not in trained}
         start = self._laid_out(jax.tree.map(jnp.zeros_like, trained)), variables
         (grads, written), each = jax.lax.scan(add, start, jnp.arange(route.accumulates))
         totals = jax.tree.map(lambda x: x.sum(0), each[0])

@@ -7,11 +7,10 @@ import jax
 
 from meshfit import trees
 from meshfit.errors import UsageError, some_of
-from meshfit.model.blueprint import Blueprint
+from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
 from meshfit.step import offloading
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
-from meshfit.strategies.splits import check_own_axes
 from meshfit.units import format_bytes
 
 _ROLES: dict[str, Role] = {
@@ -23,35 +22,33 @@ _ROLES: dict[str, Role] = {
 }
 
 
-def describe(blueprint: Blueprint, name: str, role: Role) -> ArrayInfo:
-    slot = blueprint.slots[name]
+def describe(spec: ModelSpec, name: str, role: Role) -> ArrayInfo:
+    slot = spec.slots[name]
     axes = slot.annotation, slot.layer_axis, slot.expert_axis
     return ArrayInfo(name, slot.shape, slot.dtype, role, *axes)
 
 
-def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bool) -> State:
+def lay_out(shapes: State, spec: ModelSpec, strategy: Strategy, offload: bool) -> State:
     """`shapes`, with the strategy's sharding on every array. `offload` is for the optimizer's."""
     if offload and strategy.axis_name:
         raise UsageError(
             f"offload='optimizer' is not supported by {type(strategy).__name__}, which maps the "
             "step over devices. Use strategy.name='jit', 'zero1' or 'fsdp'."
         )
-    parameters = [describe(blueprint, name, "parameter") for name in blueprint.parameters]
+    parameters = [describe(spec, name, "parameter") for name in spec.parameters]
     strategy.check(parameters)
-    check_own_axes(strategy, parameters)
+    strategy.check_widths(parameters)
 
     def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         field = name.partition("/")[0]
         sharding = strategy.replicated
         if field in _ROLES and not trees.is_key(shape):
-            owner = trees.owner_of(name, blueprint.slots)
+            owner = trees.owner_of(name, spec.slots)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
-            if owner and blueprint.slots[owner].shape == shape.shape:
-                array = dataclasses.replace(
-                    describe(blueprint, owner, array.role), dtype=shape.dtype
-                )
-            elif owner and blueprint.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
-                array = dataclasses.replace(array, layer_axis=blueprint.slots[owner].layer_axis)
+            if owner and spec.slots[owner].shape == shape.shape:
+                array = dataclasses.replace(describe(spec, owner, array.role), dtype=shape.dtype)
+            elif owner and spec.slots[owner].shape[:1] == shape.shape[:1]:  # Factored moments.
+                array = dataclasses.replace(array, layer_axis=spec.slots[owner].layer_axis)
             sharding = strategy.sharding(array)
             if offload and field == "opt_state" and offloading.movable(shape):
                 sharding = offloading.on_host(sharding)
@@ -60,14 +57,14 @@ def lay_out(shapes: State, blueprint: Blueprint, strategy: Strategy, offload: bo
     return trees.map_named(place, shapes)
 
 
-def warn_of_whole_arrays(state: State, blueprint: Blueprint, strategy: Strategy) -> None:
+def warn_of_whole_arrays(state: State, spec: ModelSpec, strategy: Strategy) -> None:
     """Names the large parameters that are whole only because no axis of theirs divides evenly."""
     count = len(strategy.devices)
     whole = []
     for name, array in trees.named(state.params).items():
         if array.sharding.is_fully_replicated and trees.total_bytes(array) >= 2**20:
             for role in ("parameter", "optimizer"):
-                info = describe(blueprint, name, role)
+                info = describe(spec, name, role)
                 even = dataclasses.replace(info, shape=tuple(n * count for n in info.shape))
                 if (
                     strategy.sharding(info).is_fully_replicated

@@ -17,14 +17,14 @@ from meshfit.metrics.mean import per_row
 from meshfit.metrics.totals import RESERVED, Tally, Totals, total_up
 from meshfit.model import constraints
 from meshfit.model import site as sites
-from meshfit.model.blueprint import Arrays, Blueprint
 from meshfit.model.context import Context
 from meshfit.model.interception import intercepted
 from meshfit.model.policy import Cutter, Findings, Policy
 from meshfit.model.routing import IMBALANCE, Imbalance, routings
 from meshfit.model.site import Site
-from meshfit.step.keys import Purpose, random_key
+from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.step.phases import ONLY, prefixed
+from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.routes import Cut
 from meshfit.trees import Batch, PyTree
 
@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Objective:
     methods: Methods
-    blueprint: Blueprint
+    spec: ModelSpec
     config: ConfigDict
     site: Site
     # Whether weights or positions are split, and the compiler needs telling where activations are.
@@ -86,7 +86,7 @@ class Objective:
         else:
             result = methods.run(lambda: methods.make_phases()[self.phase].loss(model, batch, ctx))
         metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        if self.blueprint.has_experts and (records := routings(model, rows)):
+        if self.spec.has_experts and (records := routings(model, rows)):
             metrics.setdefault(IMBALANCE, Imbalance(records))
         return total_up(metrics, rows, functools.partial(prefixed, self.phase))
 
@@ -104,14 +104,14 @@ class Objective:
         key = random_key(self.config.seed, Purpose.UPDATE, step)
         model, before, own_key = self._build(arrays, key, training=True)
         self.methods.after_update(model, Context(True, step, own_key))
-        return self.blueprint.changes(model, before)
+        return self.spec.changes(model, before)
 
     def _build(
         self, arrays: Arrays, key: jax.Array, training: bool
     ) -> tuple[nnx.Module, Arrays, jax.Array]:
         model_key, own_key = jax.random.split(key)
-        arrays = arrays | self.blueprint.random_state(model_key)
-        return self.blueprint.build(arrays, training), arrays, own_key
+        arrays = arrays | self.spec.random_state(model_key)
+        return self.spec.build(arrays, training), arrays, own_key
 
     def _call(
         self, method: Callable[..., Any], arrays: Arrays, inputs: Inputs
@@ -137,8 +137,8 @@ class Objective:
             )
             try:
                 with (
-                    intercepted(model, policy) as classes,
-                    constraints.translated(self.site, config.strategy.rules, classes),
+                    intercepted(model, policy),
+                    constraints.translated(self.site, config.strategy.rules),
                     policy.applied(),
                     sites.current(self.site),
                 ):
@@ -150,7 +150,7 @@ class Objective:
                 return run(batch, cutter, widen=True)
             if self.record is not None:
                 self.record.append(policy.findings)
-            return result, self.blueprint.changes(model, before)
+            return result, self.spec.changes(model, before)
 
         return self.cut(run, inputs.batch, self.site) if self.cut else run(inputs.batch, None)
 

@@ -1,5 +1,6 @@
 """The optimizer that `config.optimizer` describes."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -11,9 +12,31 @@ import optax
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.configs.patterns import matches
 from meshfit.errors import UsageError, suggest
 from meshfit.step import norms
-from meshfit.step.groups import Group, group_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    pattern: str  # Empty for the parameters that are in none.
+    weight_decay: float
+    learning_rate_scale: float = 1.0
+    start: int = 0
+
+    def scaled(self, array: jax.Array) -> jax.Array:
+        return array if self.learning_rate_scale == 1 else array * self.learning_rate_scale
+
+    def once_started(self, now: Any, array: jax.Array) -> jax.Array:
+        """Zeros until `start` steps are done."""
+        return jnp.where(now >= self.start, array, 0) if self.start else array
+
+
+def group_of(options: ConfigDict, path: str) -> Group:
+    found = (pair for pair in options.groups if matches(pair[0], path))
+    pattern, own = next(found, ("", {}))
+    return Group(pattern, **{"weight_decay": options.weight_decay, **own})
+
 
 # Those of optax.contrib whose updates are proportional to the rate.
 _LINEAR = ("muon", "ademamix", "simplified_ademamix", "adopt", "acprop")

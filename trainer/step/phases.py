@@ -1,17 +1,17 @@
-"""The parts of a step: each has a loss, the parameters that it trains, and an optimizer."""
+"""The phases of a step: each has a loss, the parameters that it trains, and an optimizer."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import jax
+import optax
 from ml_collections import ConfigDict
 
 from meshfit.configs import values
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
-from meshfit.model.blueprint import Blueprint
+from meshfit.model.spec import ModelSpec
 from meshfit.step import optimizers, wrapped
 
 # The name of a plain trainer's one phase.
@@ -37,16 +37,13 @@ class Phase:
     def __post_init__(self) -> None:
         if not callable(self.loss):
             raise UsageError(f"Phase: loss={self.loss!r} must take (model, batch, ctx).")
-        for name, read in (("trains", values.several(values.text)), ("every", values.whole(1))):
-            given = getattr(self, name)
-            try:
-                object.__setattr__(self, name, read(given))
-            except ValueError as error:
-                raise UsageError(f"Phase: {name}={given!r} must be {error}.") from None
+        for name, reader in (("trains", values.several(values.text)), ("every", values.whole(1))):
+            value = values.read_argument(f"Phase: {name}", getattr(self, name), reader)
+            object.__setattr__(self, name, value)
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class PhaseSpec:
     """A phase, fitted to a model. It leaves out the loss, which would keep the trainer alive."""
 
     name: str
@@ -69,28 +66,62 @@ def prefixed(phase: str, name: str) -> str:
     return name if phase == ONLY else f"{phase}_{name}"
 
 
-def only_part(blueprint: Blueprint, optimizer: Any, rates: Any) -> Part:
-    trained = blueprint.trainable
-    optimizer = wrapped.Optimizer(optimizer, _shapes(blueprint, trained), is_own=rates is not None)
-    return Part(ONLY, trained, optimizer, rates)
+class Methods(Protocol):
+    """The methods of a `Trainer` that say what is trained, and how."""
+
+    def make_phases(self) -> Any: ...
+    def make_optimizer(self) -> Any: ...
+    def overrides(self, name: str) -> bool: ...
 
 
-def parts_of(
-    phases: Any, blueprint: Blueprint, options: ConfigDict, schedule: Callable[[Any], Any]
-) -> list[Part]:
-    """`phases` is what `make_phases` returned, and `options` is `config.optimizer`."""
+def resolve(
+    methods: Methods,
+    spec: ModelSpec,
+    options: ConfigDict,
+    schedule: optax.Schedule,
+    default_optimizer: Callable[[], Any],
+) -> list[PhaseSpec]:
+    """A trainer's phases, or the only one of a trainer with a plain `loss`.
+
+    `options` is `config.optimizer`. `default_optimizer` gives the optimizer that was made from
+    it, if `make_optimizer` has asked for that.
+    """
+    for pattern, _ in options.groups:
+        select([pattern], spec.parameters, "optimizer.groups")
+    if (given := methods.make_phases()) is not None:
+        if both := [name for name in ("loss", "make_optimizer") if methods.overrides(name)]:
+            raise UsageError(
+                f"The trainer defines both make_phases and {both[0]}. Phases take the place of "
+                f"{both[0]}: rename or delete it, and give each Phase its own."
+            )
+        return _several(given, spec, options, schedule)
+    given, rates = methods.make_optimizer(), None
+    if given is default_optimizer():
+        rates = optimizers.rates(options, schedule, spec.trainable)
+    elif options.groups and default_optimizer() is None:
+        raise UsageError(
+            "optimizer.groups has no effect, since make_optimizer is overridden. Leave it "
+            "empty, or build on super().make_optimizer()."
+        )
+    optimizer = wrapped.Optimizer(given, _shapes(spec, spec.trainable), is_own=rates is not None)
+    return [PhaseSpec(ONLY, spec.trainable, optimizer, rates)]
+
+
+def _several(
+    phases: Any, spec: ModelSpec, options: ConfigDict, schedule: optax.Schedule
+) -> list[PhaseSpec]:
     if not (isinstance(phases, Mapping) and phases):
         raise UsageError(f"make_phases returned {phases!r:.80}. Return a dict of meshfit.Phase.")
-    if blueprint.overwritten:
+    if spec.overwritten:
         raise UsageError("FP8 layers cannot be trained in phases. Use bfloat16, or one loss.")
-    parts = []
+    resolved = []
     for name, phase in phases.items():
         if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
             raise UsageError(f"make_phases: {name!r} is no name. Use letters, digits, - and _.")
         if not isinstance(phase, Phase):
             raise UsageError(f"make_phases: {name!r} must be a meshfit.Phase(loss, trains=...).")
-        chosen = select(phase.trains, blueprint.parameters, f"Phase {name!r}, trains")
-        if not (trained := [path for path in blueprint.trainable if path in chosen]):
+        chosen = select(phase.trains, spec.parameters, f"Phase {name!r}, trains")
+        if not (trained := [path for path in spec.trainable if path in chosen]):
             raise UsageError(
                 f"Phase {name!r} has nothing to train: trains={phase.trains} names no parameter "
                 "that is not frozen. Name more, or freeze less."
@@ -100,11 +131,12 @@ def parts_of(
             given = optimizers.make_optimizer(options, schedule, phase.every)
             rates = optimizers.rates(options, schedule, trained)
         is_own = rates is not None
-        optimizer = wrapped.Optimizer(given, _shapes(blueprint, trained), is_own, is_own)
-        parts.append(Part(name, trained, optimizer, rates, phase.every))
-    return parts
+        optimizer = wrapped.Optimizer(
+            given, _shapes(spec, trained), takes_clock=is_own, is_own=is_own
+        )
+        resolved.append(PhaseSpec(name, trained, optimizer, rates, phase.every))
+    return resolved
 
 
-def _shapes(blueprint: Blueprint, names: list[str]) -> Any:
-    shapes = {n: jax.ShapeDtypeStruct(s.shape, s.dtype) for n, s in blueprint.slots.items()}
-    return blueprint.nest(shapes, names)
+def _shapes(spec: ModelSpec, names: list[str]) -> Any:
+    return spec.nest(spec.abstract_arrays(), names)

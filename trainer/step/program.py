@@ -1,8 +1,8 @@
 """A trainer's methods, a config and a strategy, put together as compiled functions."""
 
+import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,17 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.model.blueprint import Arrays
 from meshfit.model.site import Site
+from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.model.state import State
 from meshfit.step import wrapped
+from meshfit.step.compiled import CompiledFunctions, digest
 from meshfit.step.forms import form_for
 from meshfit.step.gradients import first_rows
-from meshfit.step.keys import Purpose, random_key
 from meshfit.step.layout import describe, lay_out
-from meshfit.step.objective import Inputs, Objective, side_by_side
-from meshfit.step.recipe import Recipe
+from meshfit.step.objective import Inputs, Methods, Objective, side_by_side
+from meshfit.step.phases import PhaseSpec, joined
+from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.reports import Report
 from meshfit.step.rewrites import call_rewritten, rules_for
 from meshfit.step.routes import Call, Route, example_in
@@ -31,29 +32,56 @@ from meshfit.trees import Batch, Example, PyTree
 
 
 class Program:
-    """A recipe laid out by a strategy. Each function compiles when it is first called."""
+    """A model, its losses and its optimizers on some devices, as compiled functions.
+
+    Attributes:
+        trained: The paths of the parameters that some phase trains.
+        shapes: The state's shapes and dtypes. They are the same under every strategy.
+    """
 
     def __init__(
         self,
-        recipe: Recipe,
+        methods: Methods,
+        spec: ModelSpec,
+        phases: list[PhaseSpec],
+        find_route: Callable[[Call], Route],
         strategy: Strategy,
         config: ConfigDict,
-        find_route: Callable[[Call], Route],
     ) -> None:
-        self.recipe = recipe
-        self.strategy = strategy
-        self.config = config
-        self.find_route = find_route
-        self.blueprint = blueprint = recipe.blueprint
-        # Shapes, dtypes and shardings, with no arrays behind them.
-        self.layout = lay_out(recipe.shapes, blueprint, strategy, "optimizer" in config.offload)
+        self.methods, self.spec, self.phases, self.find_route = methods, spec, phases, find_route
+        self.strategy, self.config = strategy, config
+        self.trained = list(dict.fromkeys(name for phase in phases for name in phase.trained))
+        self.shapes: State = jax.eval_shape(self._initial_state, {})
+
+    def on(
+        self, strategy: Strategy, config: ConfigDict, earlier: CompiledFunctions | None = None
+    ) -> "Program":
+        """The same program under another strategy, with a config that differs only in how it runs.
+
+        It reuses the functions in `earlier` that it would compile again.
+        """
+        placed = copy.copy(self)
+        placed._place(strategy, config, earlier or CompiledFunctions())
+        return placed
+
+    def _place(self, strategy: Strategy, config: ConfigDict, earlier: CompiledFunctions) -> None:
+        self.strategy, self.config, self._earlier = strategy, config, earlier
+        # The state's shapes, dtypes and shardings, with no arrays behind them.
+        self.layout = lay_out(self.shapes, self.spec, strategy, "optimizer" in config.offload)
         self.shardings = jax.tree.map(lambda x: x.sharding, self.layout)
         self.gradient_shardings = {
-            name: strategy.sharding(describe(blueprint, name, "gradient"))
-            for name in recipe.trained
+            name: strategy.sharding(describe(self.spec, name, "gradient")) for name in self.trained
         }
         self.site = Site.of(strategy)
-        self._compiled: dict[Any, Any] = {}
+        self._functions: dict[Hashable, Any] = {}
+
+    def _function(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        """The compiled function for a purpose, which `make` gives if there is none yet."""
+        if key not in self._functions:
+            strategy = self.strategy
+            setting = type(strategy), strategy.mesh, repr(strategy.compiler_options())
+            self._functions[key] = self._earlier.reusing((*key, *setting), make())
+        return self._functions[key]
 
     # Routes.
 
@@ -64,7 +92,7 @@ class Program:
             Call.of("loss" if method == "train" else method, method == "train", example, rows),
             microbatches=count,
             mapped_over=self.strategy.shards if is_mapped else 0,
-            is_pipeline=self.site.width("stages") > 1,
+            is_pipeline=bool(self.site.axes.stages),
         )
 
     def training_route(self, example: Example) -> Route:
@@ -76,40 +104,44 @@ class Program:
         strategy = self.strategy if route.is_mapped else self.strategy.unmapped
         site = Site.of(strategy)
         is_sharded = not all(s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
-        pins_rows = is_sharded or bool(site.axis("sequence"))
-        methods = self.recipe.methods
-        return Objective(methods, self.blueprint, self.config, site, pins_rows, route.cut), strategy
+        pins_rows = is_sharded or bool(site.axes.sequence)
+        return Objective(self.methods, self.spec, self.config, site, pins_rows, route.cut), strategy
 
     # Training.
 
     def step(self, example: Example) -> Step:
         """The pure step, for examples of this shape."""
         route, form = self.training_route(example), form_for(self.strategy.devices[0].platform)
-        return Step(*self._placed(route), route, self.recipe.parts, self.gradient_shardings, form)
+        return Step(*self._placed(route), route, self.phases, self.gradient_shardings, form)
 
-    def trainer(self, block: Batch) -> Any:
-        """The compiled `function(state, block, span)` that takes steps on blocks of this shape."""
-        key = "train", *_signature(block)
-        if key not in self._compiled:
-            step = self.step(example_in(block))
-            self._compiled[key] = step.strategy.compile(_looped(step), self.shardings, donate=True)
-        return self._compiled[key]
+    def compile_steps(self, example: Example) -> Any:
+        """The jitted `function(state, block, span)` that `train` calls."""
+        step = self.step(example)
+        return step.strategy.compile(_looped(step), self.shardings, donate=True)
+
+    def train(self, state: State, block: Batch, span: jax.Array | None) -> tuple[State, Report]:
+        """Takes the steps `span` of a block, or its only one. The state is donated."""
+        key = "train", span is None, *_signature(block)
+        return self._function(key, lambda: self.compile_steps(example_in(block)))(
+            state, block, span
+        )
 
     # Evaluation and prediction.
 
-    def reader(self, method: str, block: Batch, rows: Sequence[int]) -> Any:
-        """The compiled `function(state, block, index)` that gives "loss" or "outputs" for a block's
-        `rows`. Its other rows are padding."""
+    def read(
+        self, method: str, state: State, block: Batch, rows: Sequence[int], index: int
+    ) -> PyTree:
+        """The "loss" or "outputs" of a block's `rows`; its other rows are padding. `index` numbers
+        the batch, for its random key."""
         key = method, rows, *_signature(block)
-        if key not in self._compiled:
-            self._compiled[key] = self._compile_reader(method, block, rows)
-        return self._compiled[key]
+        function = self._function(key, lambda: self._compile_reader(method, block, rows))
+        return function(state, block, self.replicate(np.int32(index)))[1]
 
     def _compile_reader(self, method: str, block: Batch, rows: Sequence[int]) -> Any:
         config, (shards, _, each) = self.config, jax.tree.leaves(block)[0].shape[:3]
         # As many microbatches as keep each within the rows that training has shown to fit.
         count = -(-len(rows) // -(-config.batch_size // config.microbatches))
-        count = config.microbatches if self.site.axis("stages") else count
+        count = config.microbatches if self.site.axes.stages else count
         route = self.find_route(
             self._call(method, example_in(block), len(rows), count, shards * each)
         )
@@ -140,10 +172,40 @@ class Program:
         read.__name__ = "predict" if method == "outputs" else "evaluate"
         return strategy.compile(read, self.shardings, donate=False)
 
+    # The state.
+
+    def _initial_state(self, weights: Arrays) -> State:
+        spec = self.spec
+        arrays = spec.initial_arrays() | weights
+        states = {p.name: p.optimizer.init(spec.nest(arrays, p.trained)) for p in self.phases}
+
+        def average(names: list[str], is_kept: bool) -> PyTree:
+            if not (is_kept and names):
+                return None
+            return jax.tree.map(lambda x: x.astype(trees.wide(x.dtype)), spec.nest(arrays, names))
+
+        averages = bool(self.config.ema_decay)
+        return State(
+            step=jnp.zeros((), jnp.int32),
+            params=spec.nest(arrays, spec.parameters),
+            variables=spec.nest(arrays, spec.variables),
+            opt_state=joined(states),
+            ema=average(spec.trainable, averages),
+            ema_variables=average(spec.statistics, averages or wrapped.is_schedule_free(states)),
+            skipped=jnp.zeros((), jnp.int32),
+            halted=jnp.zeros((), bool),
+        )
+
+    def _creator(self) -> Any:
+        return jax.jit(self._initial_state, out_shardings=self.shardings, donate_argnums=0)
+
     def create(self, weights: Mapping[str, jax.Array]) -> State:
         """A new state, each device making only its own share. `weights` are used up."""
-        create = jax.jit(self.recipe.initial_state, out_shardings=self.shardings, donate_argnums=0)
-        return jax.block_until_ready(create(dict(weights)))
+        return jax.block_until_ready(self._creator()(dict(weights)))
+
+    def initial_digest(self) -> bytes | None:
+        """Equal for programs that create the same state."""
+        return digest(self._creator().lower({}))
 
     def replicate(self, value: Any) -> jax.Array:
         """A host value on every device, by way of none."""
@@ -155,23 +217,24 @@ class Program:
         arrays = state.model_arrays()
         if state.ema is not None:
             return arrays | evaluation_stand_ins(state)
-        is_schedule_free = wrapped.is_schedule_free(state.opt_state)
-        return arrays | (self._schedule_free(state) if is_schedule_free else {})
-
-    @functools.cached_property
-    def _schedule_free(self) -> Callable[[State], Arrays]:
-        return jax.jit(evaluation_stand_ins)
+        if not wrapped.is_schedule_free(state.opt_state):
+            return arrays
+        return arrays | _evaluation_stand_ins(state)
 
     def model(self, state: State) -> nnx.Module:
-        return self.blueprint.build(self.evaluation_arrays(state) | self._keys(), training=False)
+        """The model as evaluation sees it."""
+        keys = self._functions.get("keys")
+        if keys is None:
+            spec, seed = self.spec, self.config.seed
+            make = jax.jit(
+                lambda: (None, spec.random_state(random_key(seed, Purpose.EVALUATE, 0))),
+                out_shardings=self.strategy.replicated,
+            )
+            keys = self._functions["keys"] = self._function(("keys",), lambda: make)()[1]
+        return self.spec.build(self.evaluation_arrays(state) | keys, training=False)
 
-    @functools.cached_property
-    def _keys(self) -> Callable[[], Arrays]:
-        blueprint, seed = self.blueprint, self.config.seed
-        return jax.jit(
-            lambda: blueprint.random_state(random_key(seed, Purpose.EVALUATE, 0)),
-            out_shardings=self.strategy.replicated,
-        )
+
+_evaluation_stand_ins = jax.jit(evaluation_stand_ins)
 
 
 def _signature(block: Batch) -> tuple[Any, ...]:

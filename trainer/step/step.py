@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from meshfit import trees
-from meshfit.model.blueprint import Arrays
+from meshfit.model.spec import Arrays
 from meshfit.model.state import State
 from meshfit.step import norms, offloading, reports, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import Differentiator, Gradients, normalise
-from meshfit.step.keys import Purpose, random_key
 from meshfit.step.objective import Objective
-from meshfit.step.phases import ONLY, Part
+from meshfit.step.phases import ONLY, PhaseSpec
+from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.reports import Outcome, Report, Status
 from meshfit.step.routes import Route
 from meshfit.step.update import Changes, commit, optimize
@@ -31,7 +31,7 @@ class Step:
     objective: Objective
     strategy: Strategy
     route: Route
-    parts: list[Part]
+    phases: list[PhaseSpec]
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
     form: Form
 
@@ -41,11 +41,11 @@ class Step:
         stored, state = state, trees.fetched(state)
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes({}, {}, {}), {}
-        for part in self.parts:
-            attempt = self._attempt if part.every == 1 else self._attempt_if_due
-            pending, outcomes[part.name] = attempt(part, state, done, shards, key)
+        for phase in self.phases:
+            attempt = self._attempt if phase.every == 1 else self._attempt_if_due
+            pending, outcomes[phase.name] = attempt(phase, state, done, shards, key)
             # The last update is left for the guard, so that it can be made in place.
-            if part is not self.parts[-1]:
+            if phase is not self.phases[-1]:
                 done = done.then(pending(state))
         bad_losses = jnp.stack([~jnp.isfinite(_loss(x.totals)) for x in outcomes.values()])
         faults = jnp.concatenate([outcome.faults for outcome in outcomes.values()])
@@ -60,7 +60,7 @@ class Step:
             new = dataclasses.replace(new, ema_variables=self._statistics(new, shards, key, sound))
 
         halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
-        rates = [_rates(part, state, new) for part in self.parts]
+        rates = [_rates(phase, state, new) for phase in self.phases]
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
@@ -68,49 +68,51 @@ class Step:
         return new, reports.pack(outcomes, rates, status)
 
     def gradients(
-        self, part: Part, arrays: Arrays, step: jax.Array, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, arrays: Arrays, step: jax.Array, shards: Any, key: jax.Array
     ) -> Gradients:
-        objective = dataclasses.replace(self.objective, phase=part.name)
-        shardings = {name: self.gradient_shardings[name] for name in part.trained}
+        objective = dataclasses.replace(self.objective, phase=phase.name)
+        shardings = {name: self.gradient_shardings[name] for name in phase.trained}
         differentiate = Differentiator(objective, self.strategy, self.route, shardings, self.form)
         return differentiate(arrays, step, shards, key)
 
     def _attempt(
-        self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, state: State, done: Changes, shards: Any, key: jax.Array
     ) -> tuple[Pending, Outcome]:
-        blueprint = self.objective.blueprint
+        spec = self.objective.spec
         arrays = state.model_arrays() | done.arrays
-        grads, written, totals, collected = self.gradients(part, arrays, state.step, shards, key)
-        grads = {n: grads[n].astype(blueprint.slots[n].dtype) for n in sorted(grads)}
+        grads, written, totals, collected = self.gradients(phase, arrays, state.step, shards, key)
+        grads = {n: grads[n].astype(spec.slots[n].dtype) for n in sorted(grads)}
         norm, is_finite = self._measure(list(grads.values()))
-        nans = [_has_nan(written.get(name)) for name in blueprint.variables]
+        nans = [_has_nan(written.get(name)) for name in spec.variables]
         faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
 
         def pending(old: State) -> Changes:
             arrays = old.model_arrays() | done.arrays
-            moved = optimize(blueprint, part, old, arrays, grads, _loss(totals))
+            moved = optimize(spec, phase, old, arrays, grads, _loss(totals))
             return Changes(written, {}, {}).then(moved)
 
         return pending, Outcome(totals, collected, jnp.ones((), bool), norm, faults)
 
     def _attempt_if_due(
-        self, part: Part, state: State, done: Changes, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, state: State, done: Changes, shards: Any, key: jax.Array
     ) -> tuple[Pending, Outcome]:
         @jax.jit  # So that it is traced once.
         def take() -> tuple[Changes, Outcome]:
-            pending, outcome = self._attempt(part, state, done, shards, key)
+            pending, outcome = self._attempt(phase, state, done, shards, key)
             changes = pending(state)
-            updated = changes.updated[part.name]
+            updated = changes.updated[phase.name]
             flag = outcome.ran if updated is None else updated
-            return changes._replace(updated={part.name: flag}), outcome
+            return changes._replace(updated={phase.name: flag}), outcome
 
         def leave() -> tuple[Changes, Outcome]:
             like, outcome = jax.tree.map(jnp.zeros_like, take.eval_shape())
             arrays = state.model_arrays() | done.arrays
             same = {name: arrays[name] for name in like.arrays}
-            return Changes(same, {part.name: part.state_in(state.opt_state)}, like.updated), outcome
+            return Changes(
+                same, {phase.name: phase.state_in(state.opt_state)}, like.updated
+            ), outcome
 
-        changes, outcome = jax.lax.cond((state.step + 1) % part.every == 0, take, leave)
+        changes, outcome = jax.lax.cond((state.step + 1) % phase.every == 0, take, leave)
         return lambda _: changes, outcome
 
     def _statistics(self, state: State, shards: Any, key: jax.Array, sound: jax.Array) -> Any:
@@ -119,10 +121,10 @@ class Step:
         That takes a forward pass of its own. The compiler drops the backward one.
         """
         arrays = state.model_arrays() | evaluation_stand_ins(state)
-        for part in self.parts:
-            written = self.gradients(part, arrays, state.step, shards, key).written
-            is_due = sound & ((state.step + 1) % part.every == 0)
-            own = written.keys() & set(self.objective.blueprint.statistics)
+        for phase in self.phases:
+            written = self.gradients(phase, arrays, state.step, shards, key).written
+            is_due = sound & ((state.step + 1) % phase.every == 0)
+            own = written.keys() & set(self.objective.spec.statistics)
             arrays |= {name: jax.lax.select(is_due, written[name], arrays[name]) for name in own}
         return trees.map_named(lambda name, x: arrays[name].astype(x.dtype), state.ema_variables)
 
@@ -143,18 +145,18 @@ class Step:
         return jax.tree.map(functools.partial(jax.lax.select, sound), change(state), state)
 
 
-def describe_faults(status: Status, parts: list[Part], variables: list[str]) -> list[str]:
+def describe_faults(status: Status, phases: list[PhaseSpec], variables: list[str]) -> list[str]:
     """What was not finite in a step."""
 
-    def within(part: Part) -> str:
-        return "" if part.name == ONLY else f" in phase {part.name!r}"
+    def within(phase: PhaseSpec) -> str:
+        return "" if phase.name == ONLY else f" in phase {phase.name!r}"
 
     guarded = [
-        what + within(part)
-        for part in parts
-        for what in (*(f"the gradient of {name}" for name in sorted(part.trained)), *variables)
+        what + within(phase)
+        for phase in phases
+        for what in (*(f"the gradient of {name}" for name in sorted(phase.trained)), *variables)
     ]
-    losses = [f"the loss{within(part)}" for part in parts]
+    losses = [f"the loss{within(phase)}" for phase in phases]
     found = ((losses, status.bad_loss), (guarded, status.fault))
     return [names[int(index)] for names, index in found if index >= 0]
 
@@ -175,10 +177,10 @@ def _first(flags: jax.Array) -> jax.Array:
     return jnp.where(flags.any(), flags.argmax(), -1)
 
 
-def _rates(part: Part, old: State, new: State) -> dict[str, Any]:
-    if part.rates:
-        return part.rates(old.step - old.skipped)
-    rate = wrapped.injected_rate(part.state_in(new.opt_state))
+def _rates(phase: PhaseSpec, old: State, new: State) -> dict[str, Any]:
+    if phase.rates:
+        return phase.rates(old.step - old.skipped)
+    rate = wrapped.injected_rate(phase.state_in(new.opt_state))
     return {} if rate is None else {"learning_rate": rate}
 
 

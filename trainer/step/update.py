@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from meshfit import trees
-from meshfit.model.blueprint import Arrays, Blueprint, strong
+from meshfit.model.spec import Arrays, ModelSpec, strong
 from meshfit.model.state import State
 from meshfit.step import phases
 from meshfit.step.objective import Objective
-from meshfit.step.phases import Part
+from meshfit.step.phases import PhaseSpec
 from meshfit.step.wrapped import has_updated
 
 
 class Changes(NamedTuple):
-    """What phases have done, which is no part of the state until the guard has let it through."""
+    """What phases have done, which is no phase of the state until the guard has let it through."""
 
     arrays: Arrays
     opt_states: dict[str, Any]
@@ -33,23 +33,23 @@ class Changes(NamedTuple):
 
 
 def optimize(
-    blueprint: Blueprint, part: Part, state: State, arrays: Arrays, grads: Arrays, loss: jax.Array
+    spec: ModelSpec, phase: PhaseSpec, state: State, arrays: Arrays, grads: Arrays, loss: jax.Array
 ) -> Changes:
-    params, before = blueprint.nest(arrays, part.trained), part.state_in(state.opt_state)
+    params, before = spec.nest(arrays, phase.trained), phase.state_in(state.opt_state)
     # For a complex weight, the way down is against the conjugate of what JAX gives.
-    downhill = jax.tree.map(jnp.conj, blueprint.nest(grads, part.trained))
-    updates, after = part.optimizer.update(
+    downhill = jax.tree.map(jnp.conj, spec.nest(grads, phase.trained))
+    updates, after = phase.optimizer.update(
         downhill, before, params, loss, clock=state.step - state.skipped
     )
     return Changes(
         trees.named(optax.apply_updates(params, updates)),
-        {part.name: after},
-        {part.name: has_updated(before, after, params)},
+        {phase.name: after},
+        {phase.name: has_updated(before, after, params)},
     )
 
 
 def commit(objective: Objective, state: State, changes: Changes) -> State:
-    blueprint, decay = objective.blueprint, objective.config.ema_decay
+    spec, decay = objective.spec, objective.config.ema_decay
     arrays = state.model_arrays() | changes.arrays
     flags = [flag for flag in changes.updated.values() if flag is not None]
     is_update = jnp.stack(flags).any() if len(flags) == len(changes.updated) else None
@@ -66,8 +66,8 @@ def commit(objective: Objective, state: State, changes: Changes) -> State:
     arrays |= {name: if_update(new, arrays[name]) for name, new in written.items()}
     new = dataclasses.replace(
         state,
-        params=blueprint.nest(arrays, blueprint.parameters),
-        variables=blueprint.nest(arrays, blueprint.variables),
+        params=spec.nest(arrays, spec.parameters),
+        variables=spec.nest(arrays, spec.variables),
         opt_state=phases.joined(changes.opt_states),
         ema=trees.map_named(averaged, state.ema),
         ema_variables=trees.map_named(averaged, state.ema_variables)

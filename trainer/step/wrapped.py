@@ -8,7 +8,7 @@ import optax
 
 from meshfit import trees
 from meshfit.errors import UsageError
-from meshfit.model.blueprint import strong
+from meshfit.model.spec import strong
 
 _REFUSED = {
     (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState): (

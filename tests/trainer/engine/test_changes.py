@@ -3,14 +3,18 @@
 import dataclasses
 import functools
 import gc
+import logging
+import re
 import sys
+import types
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import MLP, Weight, configure, regression, saved_steps, squared_error, w
+from support import MLP, Weight, configure, make, product, regression, saved_steps, squared_error, w
 
 import meshfit
 
@@ -114,17 +118,130 @@ def test_every_entry_takes_it_in():
     assert {device.id for device in trainer.state.step.devices()} == {7}
 
 
-def test_harmless_changes_trace_and_read_nothing_again():
+def test_what_traces_to_the_same_program_is_not_compiled_again(caplog):
     trainer = Counted()
-    trainer.fit()
-    before = dict(trainer.calls)
-    trainer.config.update(steps=5, log_every=2, checkpoint={"every": 3})
+    trainer.fit(), trainer.evaluate("train"), trainer.predict("train")
+    trainer.config.update(steps=5, log_every=2, checkpoint={"every": 3}, model={"unread": 1})
     trainer.notes = "unread"
-    trainer.fit()
-    assert trainer.calls == before
-    trainer.config.update(steps=6, optimizer={"learning_rate": 2.0}, model={"unread": 1})
-    trainer.fit()
+    with caplog.at_level("DEBUG", "jax"):
+        trainer.fit(), trainer.evaluate("train"), trainer.predict("train")
+        assert "Finished XLA compilation" not in caplog.text
+        trainer.config.update(steps=6, optimizer={"learning_rate": 2.0})
+        trainer.fit()
+        assert "Finished XLA compilation of jit(train_step)" in caplog.text
     assert w(trainer) == -7 and trainer.calls["data"] == 1
+
+
+def test_what_only_the_host_computes_is_taken_in_too():
+    def loss(model, x, ctx):
+        called = jax.pure_callback(lambda x, factor=factors[0]: x * factor, x, x)
+        total = meshfit.metrics.Sum(x, lambda total, factor=factors[1]: total * factor)
+        return {"loss": model.w + (called if factors[0] else x), names[0]: total}
+
+    factors, names = [0, 1], ["first"]
+    trainer = make(configure(devices=1), lambda _: Weight(), np.ones(4), loss)
+    assert trainer.evaluate("train") == {"examples": 4, "loss": 1, "first": 4}
+    factors[1], names[0] = 2, "second"
+    assert trainer.evaluate("train") == {"examples": 4, "loss": 1, "second": 8}
+    for factors[0] in (2, 3):
+        assert trainer.evaluate("train")["loss"] == factors[0]
+
+
+def test_a_large_table_that_the_loss_reads_is_edited_in_place():
+    table = np.ones(5_000_000, "f")
+    trainer = make(
+        configure(devices=1),
+        lambda _: Weight(),
+        np.zeros(4, int),
+        lambda m, i, _: m.w + jnp.asarray(table)[i],
+    )
+    assert trainer.evaluate("train")["loss"] == 1
+    table[0] = 2
+    assert trainer.evaluate("train")["loss"] == 2
+
+
+def test_a_long_list_is_replaced_twice_and_then_grows():
+    class Listed(Counted):
+        def make_data(self):
+            return {"train": {"x": np.float32(self.rows)}}
+
+        def loss(self, model, batch, ctx):
+            return model.w + batch["x"]
+
+    trainer = Listed()
+    trainer.config.batch_size, trainer.rows = 4096, [1.0] * 10_001
+    trainer.evaluate("train")
+    trainer.rows = [2 * x for x in trainer.rows]
+    trainer.rows = [x + 1 for x in trainer.rows]
+    assert trainer.evaluate("train")["loss"] == 3
+    trainer.rows += [3.0]
+    assert trainer.evaluate("train")["examples"] == 10_002
+
+
+def test_make_data_follows_a_module_that_it_names_but_not_that_ones_caches():
+    helpers, calls = types.ModuleType("helpers"), np.zeros(2**22)  # Too large to be looked into.
+    code = "SIZE, _cache = 2, {}\ndef load(): return [1.0] * (SIZE + len(_cache) * 0)"
+    exec(code, vars(helpers))
+    log = logging.getLogger(__name__)
+
+    class Loading(Counted):
+        def make_data(self):
+            calls[0] += 1
+            log.debug(re.compile("rows").pattern)
+            return {"train": {"x": np.asarray(helpers.load())}}
+
+    trainer = Loading()
+    assert len(trainer.data["train"]["x"]) == 2
+    helpers._cache[0], _, _ = 1, re.compile("another pattern"), logging.getLogger("another.logger")
+    assert len(trainer.data["train"]["x"]) == 2 and calls[0] == 1
+    helpers.SIZE = 3
+    assert len(trainer.data["train"]["x"]) == 3
+
+
+def test_an_untrained_state_follows_make_model_and_make_weights_but_not_a_random_draw():
+    start, given = [1.0], {}
+    trainer = make(configure(devices=1), lambda _: Weight(start[0]), {"x": np.ones(32)}, product)
+    assert w(trainer) == 1
+    start[0] = 2.0
+    assert w(trainer) == 2
+    trainer = make(trainer.config, lambda _: Weight(np.random.rand()), {"x": np.ones(32)}, product)
+    first = w(trainer)
+    trainer.fit()
+    assert w(trainer) == pytest.approx(first - 1)
+    trainer = make(
+        trainer.config, lambda _: Weight(), None, product, make_weights=lambda: given or None
+    )
+    assert w(trainer) == 0
+    given["w"] = np.float32(5)
+    assert w(trainer) == 5
+
+
+def test_the_step_is_known_without_a_trace_and_so_is_all_else_within_a_run():
+    traces = np.zeros(2**22)
+
+    class Looking(meshfit.Callback):
+        def on_step(self, run):
+            run.trainer.model, run.trainer.state, run.trainer.evaluate("train")
+            counts.append(traces[0])
+
+    def counting(function):
+        return lambda *args: (np.add.at(traces, 0, 1), function(*args))[1]
+
+    config, counts = configure(devices=2, steps=3, batch_size=8, microbatches=2), []
+    trainer = make(config, counting(MLP), regression(13), counting(squared_error))
+    assert (trainer.step, traces[0]) == (0, 0)
+    trainer.fit([Looking()])
+    assert (trainer.step, trainer.state.step) == (3, 3)
+    assert set(counts) == {traces[0]}
+
+
+def test_a_callback_that_edits_the_config_is_told_that_it_has_no_effect():
+    class Lower(meshfit.Callback):
+        def on_step(self, run):
+            run.trainer.config.optimizer.learning_rate = 0.0
+
+    with pytest.warns(UserWarning, match="config.optimizer.learning_rate changed during fit"):
+        Counted(steps=2).fit([Lower()])
 
 
 def test_a_harmless_key_counts_once_the_loss_reads_it():
@@ -179,7 +296,7 @@ def test_the_state_in_hand_outlasts_its_workdir_until_training_starts_elsewhere(
 
 
 @pytest.mark.filterwarnings("error:Something behind")
-def test_what_the_traced_methods_do_not_name_rebuilds_nothing():
+def test_a_base_class_is_followed_and_a_callback_that_changes_nothing_is_not_warned_of():
     traces, lines = [], []
 
     class Base(meshfit.Trainer):
@@ -203,9 +320,8 @@ def test_what_the_traced_methods_do_not_name_rebuilds_nothing():
 
     trainer = Heir(configure("fsdp", 2, precision="bfloat16"))
     trainer.fit()
-    count, trainer.config.steps = len(traces), 2
+    trainer.config.steps = 2
     trainer.fit()
-    assert len(traces) == count
     Base.loss = lambda self, model, batch, ctx: 0 * model(batch["x"])
     assert trainer.evaluate("train")["loss"] == 0
 

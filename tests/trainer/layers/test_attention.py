@@ -9,7 +9,7 @@ from support import assert_close
 
 import meshfit
 from meshfit.layers import attention, blockwise, kernels
-from meshfit.layers.pattern import Pattern
+from meshfit.layers.blockwise import Pattern
 
 
 def plain(q, k, v, causal=False, segments=None, window=None, scale=None):

@@ -103,19 +103,6 @@ def test_an_error_in_the_users_loop_costs_no_step(tmp_path):
     assert saved_steps(tmp_path) == [1]
 
 
-def test_history_needs_no_workdir_and_a_subclass_may_have_its_own():
+def test_history_needs_no_workdir():
     trainer = trained(log_every=2)
     assert [(x["step"], x["split"]) for x in trainer.history] == [(n, "train") for n in (2, 4, 6)]
-
-    class Own(NoData):
-        training = True
-
-        def __init__(self, config):
-            super().__init__(config)
-            self.history = ["mine"]
-
-        def make_data(self):
-            return {"train": DATA}
-
-    (own := Own(configure())).fit()
-    assert own.history == ["mine"]

@@ -81,10 +81,10 @@ def test_a_module_keeps_its_type_and_its_class_is_left_as_it_was():
         ones = {"kernel_init": nnx.initializers.ones, "rngs": rngs}
         return nnx.Sequential(*(cls(2, 2, **ones) for cls in (nnx.Linear, Twice, Heir)))
 
-    before = nnx.Linear.__call__, jax.lax.with_sharding_constraint
+    before = nnx.Linear.__call__, jax.lax.with_sharding_constraint.__code__
     trainer = make(configure("fsdp", 2, precision="bfloat16"), model, np.ones((32, 2)), loss)
     assert trainer.evaluate("train")["loss"] == 2 * 4 * 4
-    assert (nnx.Linear.__call__, jax.lax.with_sharding_constraint) == before
+    assert (nnx.Linear.__call__, jax.lax.with_sharding_constraint.__code__) == before
     assert "__call__" not in vars(Heir)
 
 
@@ -101,11 +101,11 @@ def test_a_function_that_the_user_jitted_follows_each_trainers_precision():
         assert trainer.evaluate("train")["loss"] == pytest.approx(expected, 1e-6)
 
 
-def test_a_constraint_reaches_the_compiler():
-    seen = []
+def test_a_constraint_reaches_the_compiler_under_any_name():
+    seen, constrain = [], jax.lax.with_sharding_constraint
 
     def loss(model, batch, ctx):
-        x = jax.lax.with_sharding_constraint(batch, jax.P(None, "data"))
+        x = constrain(batch, jax.P(None, "data"))
         jax.debug.inspect_array_sharding(x, callback=seen.append)
         return model.w * x
 

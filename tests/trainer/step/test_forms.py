@@ -7,7 +7,7 @@ from flax import nnx
 from support import MLP, assert_close, assert_same, logged, mlp, plain_mlp, regression, trained
 
 import meshfit
-from meshfit.strategies.compiling import unless_set_by_user
+from meshfit.strategies.xla_options import unless_set_by_user
 
 
 class Steps(meshfit.Callback):

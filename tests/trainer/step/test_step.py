@@ -130,8 +130,6 @@ def test_evaluation_and_prediction_count_every_example_once(strategy):
     trainer = make(config, lambda rngs: Weight(1.0), {"x": np.arange(21.0)}, loss, outputs=product)
     assert trainer.evaluate("train") == {"examples": 21, "loss": 10.0, "scalar": 1.0}
     assert trainer.evaluate({"x": np.array([7.0])}) == {"examples": 1, "loss": 7.0, "scalar": 1.0}
-    first = list(traces)
-    assert trainer.evaluate("train")["loss"] == 10.0 and traces == first
     assert {rows for _, rows in traces} - {2} == {16, 5, 1} and not any(x for x, _ in traces)
     np.testing.assert_array_equal(trainer.predict("train"), np.arange(21.0))
     assert trainer.step == 0

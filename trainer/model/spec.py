@@ -55,7 +55,7 @@ class Slot:
     expert_axis: int | None = None
 
 
-class Blueprint:
+class ModelSpec:
     """Builds the model from its arrays, and takes it apart again. Arrays go by path."""
 
     slots: dict[str, Slot]
@@ -147,6 +147,11 @@ class Blueprint:
     def _owners(self, names: Iterable[str]) -> set[tuple[Any, ...]]:
         paths = (self.slots[name].keys for name in names)
         return {keys[:i] for keys in paths for i in range(len(keys))}
+
+    def abstract_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of the parameters and the variables."""
+        stored = ((name, self.slots[name]) for name in (*self.parameters, *self.variables))
+        return {name: jax.ShapeDtypeStruct(slot.shape, slot.dtype) for name, slot in stored}
 
     def nest(self, arrays: Mapping[str, Any], names: Iterable[str]) -> dict[Any, Any]:
         """The named arrays as nested dicts, which is how users and Optax see them."""

@@ -15,9 +15,10 @@ from flax.core.scope import in_filter, union_filters
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from meshfit.errors import UsageError
-from meshfit.model import constraints, linen_keys, linen_modes, lora
+from meshfit.model import lora
 from meshfit.model import policy as policies
-from meshfit.model.linen_dense import DenseLayers, Path
+from meshfit.model.linen import fixed_keys, flax_layers
+from meshfit.model.linen.flax_layers import DenseLayers, Path
 
 
 def from_linen(
@@ -73,7 +74,7 @@ class Linen(_Scope):
         self._wrapped = _Wrapped(module, streams, {})
         self._rngs = nnx.Rngs(rngs.params())
         method = kwargs.pop("method", None) or "__call__"
-        kwargs = linen_modes.with_mode(module, method, args, kwargs, training=False)
+        kwargs = flax_layers.with_mode(module, method, args, kwargs, training=False)
         init: Any = functools.partial(module.init, method=method, **kwargs)
         variables = self._run(lambda keys: init(keys, *args), self._rngs(), {})
         for path, value in traverse_util.flatten_dict(variables).items():
@@ -121,11 +122,11 @@ class Linen(_Scope):
         stateful = {path[0] for path in places} - {"params", OVERWRITE_WITH_GRADIENT}
         is_training = not all(scope.deterministic for _, scope in self._scopes())
         apply = functools.partial(
-            (linen_modes.in_eval_mode(module) if self.deterministic else module).apply,
+            (flax_layers.in_eval_mode(module) if self.deterministic else module).apply,
             traverse_util.unflatten_dict(given),
             *args,
             method=method,
-            **linen_modes.with_mode(module, method, args, kwargs, not self.deterministic),
+            **flax_layers.with_mode(module, method, args, kwargs, not self.deterministic),
         )
         own = dict(rngs) if isinstance(rngs, Mapping) else {}
         key = self._key(rngs, (args, kwargs))
@@ -160,7 +161,7 @@ class Linen(_Scope):
         except errors.TraceContextError:
             policy = policies.active.get()
             call = next(policy.findings.fixed_keys) if policy else 0
-            return linen_keys.fixed_key(stream.default.key[...], call, arguments)
+            return fixed_keys.fixed_key(stream.default.key[...], call, arguments)
 
     def _run(self, function: Callable[[Any], Any], key: jax.Array, own: dict[str, Any]) -> Any:
         """Calls `function(keys)`, which initialises or applies the module."""
@@ -173,7 +174,6 @@ class Linen(_Scope):
             with (
                 contextlib.suppress(_MissingStreamError),
                 nn.intercept_methods(intercept),
-                constraints.imported_by(type(wrapped.module)),
                 policies.trace_key((policies.trace_key.value, modes, wrapped)),
             ):
                 return function(keys | own)
@@ -198,7 +198,7 @@ class Linen(_Scope):
             attributes = self._watchers(target, streams if is_lifted else None)
             given, named = args, kwargs
             if name == "__call__":
-                given, named, modes = linen_modes.for_layer(
+                given, named, modes = flax_layers.for_layer(
                     target, args, kwargs, self._is_in_eval_mode(target)
                 )
                 attributes |= modes

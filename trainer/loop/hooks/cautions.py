@@ -1,10 +1,42 @@
-"""Warns once if one device holds more than the others."""
+"""Hooks that warn: of a change that the run will not take in, and of an uneven device."""
 
 import warnings
 
 from meshfit.diagnosis.placement import bytes_off_the_mesh
+from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
+from meshfit.errors import some_of
 from meshfit.loop.run import Callback, Run
+
+
+class Staleness(Callback):
+    """Warns once if a callback changes the config, or something that the compiled step has read.
+
+    It looks when a training line is logged.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._has_warned = engine, False
+
+    def on_start(self, run: Run) -> None:
+        self._engine.methods.start()
+
+    def between_calls(self, run: Run) -> None:
+        if "train" not in run.metrics or self._has_warned:
+            return
+        keys = sorted(self._engine.snapshot.changed_keys(run.trainer.config))
+        changed = dict.fromkeys(
+            [*(f"config.{key}" for key in keys), *self._engine.methods.changed()]
+        )
+        if changed:
+            self._has_warned = True
+            warnings.warn(
+                f"Something behind {some_of(changed, 4)} changed during fit(), but the run keeps "
+                "what it first read until the next fit(). To vary a value in a run, compute it "
+                "from ctx.step, or keep it in an nnx.Variable that after_update writes.",
+                stacklevel=1,
+            )
+
 
 # Less than this is a few keys and counters, however small the model.
 _NEGLIGIBLE_BYTES = 2**16

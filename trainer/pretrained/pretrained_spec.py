@@ -1,14 +1,15 @@
 """The user's model with its adapters, and where its starting weights come from."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from meshfit.model.blueprint import Blueprint
 from meshfit.model.linear_layers import linear_layers
 from meshfit.model.lora import Matrix
+from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
 from meshfit.pretrained import adapting, promises, published
 from meshfit.pretrained.architecture import Architecture
@@ -20,15 +21,24 @@ from meshfit.weights.names import Name
 
 class Methods(Protocol):
     def make_model(self, rngs: nnx.Rngs) -> Any: ...
-    def make_weights(self) -> Any: ...
     def weight_names(self) -> Any: ...
 
 
-class Assembly:
-    """It holds no arrays, and reads no weights until it is asked for them."""
+class PretrainedSpec(ModelSpec):
+    """A model's spec that also knows its adapters, and where its starting weights come from.
 
-    def __init__(self, methods: Methods, config: ConfigDict, revisions: hub.Revisions) -> None:
+    It reads no weights until it is asked for them.
+    """
+
+    def __init__(
+        self,
+        methods: Methods,
+        make_weights: Callable[[], Any],
+        config: ConfigDict,
+        revisions: hub.Revisions,
+    ) -> None:
         self.config, self._methods, self._revisions = config, methods, revisions
+        self._make_weights = make_weights
         # Each of these goes by a module's path, and is filled in as the model is traced.
         self.decoders: dict[str, tuple[Architecture, hub.Origin]] = {}
         self.matrices: dict[str, Matrix] = {}
@@ -37,19 +47,18 @@ class Assembly:
         self._made: list[promises.Promise] = []
 
         freeze = (lambda: self._frozen) if config.lora.rank else config.freeze
-        self.blueprint = Blueprint(self._make_model, config.seed, freeze, config.eval_mode)
-        stored = {*self.blueprint.parameters, *self.blueprint.variables}
-        self.shapes = {n: slot.shape for n, slot in self.blueprint.slots.items() if n in stored}
+        super().__init__(self._make_model, config.seed, freeze, config.eval_mode)
+        self.shapes = {name: array.shape for name, array in self.abstract_arrays().items()}
         self.promised: dict[str, promises.Promise] = {}
         if self._made:
-            self.promised = promises.by_path(self._made, self.blueprint.initial_arrays.trace())
+            self.promised = promises.by_path(self._made, self.initial_arrays.trace())
         self.own_names = names.resolve(methods.weight_names() or {}, self.shapes)
 
     def _make_model(self, rngs: nnx.Rngs) -> Any:
         with self._revisions.applied(), promises.taken() as self._made:
             model = self._methods.make_model(rngs)
         if not isinstance(model, nnx.Module):
-            return model  # For the blueprint to refuse.
+            return model  # For `ModelSpec` to refuse.
         modules = {path_of(*keys): module for keys, module in nnx.iter_modules(model)}
         self.decoders = {
             p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Decoder)
@@ -67,7 +76,7 @@ class Assembly:
 
     def given_weights(self) -> dict[str, Any] | None:
         with self._revisions.applied():
-            weights = self._methods.make_weights()
+            weights = self._make_weights()
         return None if weights is None else placing.flattened(weights)
 
     def origin_of_weights(self) -> hub.Origin | None:

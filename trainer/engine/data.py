@@ -1,0 +1,67 @@
+"""A trainer's data: `make_data` is called once, and again only if something it read has changed."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from meshfit.console import notice
+from meshfit.data.fields import Fields
+from meshfit.data.sources import Source
+from meshfit.data.splits import Splits
+from meshfit.engine.watch import Watch
+from meshfit.errors import UsageError, some_of
+
+
+class Data:
+    """What `make_data` returned, as `Splits`."""
+
+    def __init__(self, trainer: object) -> None:
+        self.watch = Watch(trainer)
+        self._splits: Splits | None = None
+        self._noticed: set[str] = set()  # The fields that have been reported as left out.
+
+    @property
+    def splits(self) -> Splits:
+        if self._splits is None:
+            # `make_model` may be the first to ask, under a trace that the data must stay out of.
+            with jax.core.eval_context():
+                try:
+                    self._splits = Splits(self.watch.make_data(), self._noticed)
+                except FileNotFoundError as error:
+                    raise UsageError(f"make_data needs a file that is missing: {error}") from error
+            self.watch.start(*self._splits.read_live)
+        return self._splits
+
+    @property
+    def any_splits(self) -> Splits:
+        """`splits`, or none if the trainer has no `make_data` since its user feeds it."""
+        return self.splits if self.watch.overrides("make_data") else Splits({}, set())
+
+    def open(self, split: Any) -> tuple[Source, Fields]:
+        """A split, given by name or as a source."""
+        return (
+            self.splits[split] if isinstance(split, str) else Splits.unnamed(split, self._noticed)
+        )
+
+    def check(self) -> bool:
+        """Takes in splits that the user has replaced. True if `make_data` is due again."""
+        if self._splits and self._splits.were_replaced:
+            self._splits = Splits(self._splits.data, self._noticed)
+        return bool(self.watch.changed())
+
+    def drop(self, trainer: object, is_noticed: bool) -> None:
+        """Forgets the data. With `is_noticed`, it says why."""
+        if self._splits and is_noticed:
+            why = some_of(self.watch.changed(), 4) or "the config"
+            notice(f"make_data will be called again, after a change in {why}.")
+        self._splits, self.watch = None, Watch(trainer)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around any reading. What a source changes then is no reason to make the data again."""
+        try:
+            yield
+        finally:
+            self.watch.absorb()

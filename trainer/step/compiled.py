@@ -1,7 +1,7 @@
 """Reuses a compiled function when a new trace of it comes to the very same program."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,9 +22,9 @@ class CompiledFunctions:
     """The last function that was compiled for each purpose. It outlives the traces."""
 
     def __init__(self) -> None:
-        self._last: dict[Hashable, tuple[bytes | None, Any]] = {}
+        self._last: dict[tuple[Any, ...], tuple[bytes | None, Any]] = {}
 
-    def reusing(self, purpose: Hashable, function: Any) -> Callable[..., tuple[Any, PyTree]]:
+    def reusing(self, purpose: tuple[Any, ...], function: Any) -> Callable[..., tuple[Any, PyTree]]:
         """`function`, which is jitted and gives (state, result), or an earlier one like it.
 
         `purpose` must hold whatever else it is compiled for, such as the devices.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from ml_collections import ConfigDict
 
 from meshfit.configs import reads
+from meshfit.configs.credentials import LeftOut
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
 from meshfit.errors import UsageError, suggest
 
@@ -36,7 +37,10 @@ class Section(ConfigDict):
 
     def __getitem__(self, key: str) -> Any:
         reads.note(self, key)
-        return super().__getitem__(key)
+        value = super().__getitem__(key)
+        if isinstance(value, LeftOut) and reads.is_noting():
+            value.refuse()
+        return value
 
     def __contains__(self, key: str) -> bool:
         reads.note(self, key)

@@ -166,7 +166,7 @@ KEYS = {
         1000, v.optional(v.whole(0)), "Steps between saves. A finished run saves its last."
     ),
     "checkpoint.every_seconds": Key(
-        None, _NUMBER, "Also save when this long has passed since the last save."
+        1800.0, _NUMBER, "Also save when this long has passed since the last save."
     ),
     "checkpoint.keep": Key(3, _COUNT, "How many of the newest steps to keep. `None` keeps all."),
     "checkpoint.best": Key(

@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from meshfit.configs import limits
+from meshfit.configs.credentials import LeftOut
 from meshfit.configs.defaults import UnknownKeyError, flatten
 from meshfit.configs.keys import KEYS, OPEN_SECTIONS, SECTIONS
 from meshfit.configs.validation import read_key
@@ -76,6 +77,8 @@ def _cast_like(old: Any, name: str, text: str, value: Any) -> Any:
     """Casts `value`, parsed from `text`, to the type of `old`, the key's value in the file."""
     if old is None or value is None:
         return value
+    if isinstance(old, LeftOut):
+        return text
     if isinstance(old, bool):
         if value not in (True, False):
             raise UsageError(f"{name}={text} is not valid: it must be True or False.")

@@ -26,3 +26,7 @@ def noted() -> Iterator[Reads]:
 def note(section: ConfigDict, key: str | None) -> None:
     if (reads := _reads.get()) is not None:
         reads[id(section), key] = section
+
+
+def is_noting() -> bool:
+    return _reads.get() is not None

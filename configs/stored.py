@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,15 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from meshfit.configs import limits
+from meshfit.configs import credentials, limits
 from meshfit.configs.class_names import name_of, resolve
 from meshfit.configs.defaults import flatten
-from meshfit.configs.keys import KEYS
+from meshfit.configs.keys import KEYS, OPEN_SECTIONS
 from meshfit.configs.validation import complete
 from meshfit.errors import UsageError
 
 _NOTES = "__meshfit__"
+_OPEN = tuple(f"{section}." for section in OPEN_SECTIONS)
 
 
 def to_json(config: ConfigDict) -> dict[str, Any]:
@@ -60,6 +61,12 @@ def _encode(value: object, key: str, types: dict[str, str], depth: int = 0) -> A
         return {
             str(name): _encode(item, inner(name), types, depth + 1) for name, item in value.items()
         }
+    if isinstance(value, credentials.LeftOut):
+        types[key] = "secret"
+        return value.shown
+    if (shown := _shown(key, value)) is not value:
+        types[key] = "secret"
+        return shown
     if isinstance(value, tuple | list):
         if isinstance(value, list):
             types[key] = "list"
@@ -73,14 +80,19 @@ def _encode(value: object, key: str, types: dict[str, str], depth: int = 0) -> A
         return value
     if isinstance(value, os.PathLike | np.dtype):
         types[key] = "dtype" if isinstance(value, np.dtype) else "path"
-        return str(value)
+        return credentials.hide_in(str(value))
     if isinstance(value, np.ndarray) and value.size <= 1024 and value.dtype.kind in "biuf":
         types[key] = f"array:{value.dtype}"
         return value.tolist()
     types[key] = "opaque"
     # Addresses and set order differ between processes, which would look like a changed config.
     shown = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(shown))[:200]
+    return str(credentials.hide(key, re.sub(r" at 0x[0-9a-f]+", "", repr(shown))[:10_000]))[:200]
+
+
+def _shown(key: str, value: object) -> object:
+    """Only the user's own keys can hold a credential."""
+    return credentials.hide(key, value) if key.startswith(_OPEN) else value
 
 
 def from_json(saved: Mapping[str, Any]) -> ConfigDict:
@@ -113,6 +125,8 @@ def has_edited_workdir(saved: Mapping[str, Any]) -> bool:
 
 def _decode(value: Any, key: str, types: Mapping[str, str]) -> Any:
     kind = types.get(key, "")
+    if kind == "secret" and credentials.HIDDEN in str(value):  # Else the user has filled it in.
+        return credentials.LeftOut(key, value)
     if kind.startswith("array:"):
         return np.asarray(value, kind.removeprefix("array:"))
     if isinstance(value, dict):
@@ -145,12 +159,47 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     return {k: (a.get(k), b.get(k)) for k in sorted(a | b) if text(a.get(k)) != text(b.get(k))}
 
 
+def describe(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{key}: {a!r} -> {b!r}" for key, (a, b) in changes.items()]
+
+
 def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [f"{key}: {a!r} -> {b!r}" for key, (a, b) in differences(old, new).items()]
+    return describe(differences(old, new))
+
+
+def without_credentials(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config as it is written today. Format 1 kept them."""
+    types: dict[str, str] = {}
+    values = _encode({key: x for key, x in saved.items() if key != _NOTES}, "", types)
+    notes, secrets = saved.get(_NOTES, {}), {k: x for k, x in types.items() if x == "secret"}
+    return values | {_NOTES: notes | {"types": notes.get("types", {}) | secrets}}
 
 
 def flat_values(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(flatten({key: value for key, value in saved.items() if key != _NOTES}))
+    """A saved config's values by dotted key, to show or to compare."""
+    return dict(flatten({k: x for k, x in without_credentials(saved).items() if k != _NOTES}))
+
+
+def take_keys(config: ConfigDict, saved: Mapping[str, Any], keys: Iterable[str]) -> None:
+    """Gives some dotted keys of `config` the values that they have in a saved one."""
+    types, values = saved.get(_NOTES, {}).get("types", {}), flat_values(saved)
+    for key in keys:
+        kinds = {kind for name, kind in types.items() if f"{name}.".startswith(f"{key}.")}
+        value = values.get(key, KEYS[key].default if key in KEYS else None)
+        if "opaque" in kinds or ("name" in kinds and "<" in str(value)):
+            raise UsageError(
+                f"The checkpoint was trained with another {key}, {value!s:.200}, which cannot be "
+                "rebuilt from that text. Set it as it was, in the config file."
+            )
+        *path, last = key.split(".")
+        section = config
+        for name in path:
+            if not isinstance(section.get(name), ConfigDict):
+                with section.ignore_type():
+                    section[name] = {}
+            section = section[name]
+        with section.ignore_type():
+            section[last] = _decode(value, key, types)
 
 
 def read_config(file: Path | epath.Path) -> dict[str, Any]:

@@ -2,10 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, cast
 
-import jax
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
@@ -15,13 +14,14 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.cluster.failures import failing_together
 from meshfit.cluster.joining import initialize
-from meshfit.configs import stored
+from meshfit.configs import roles, stored
 from meshfit.configs.class_names import resolve
 from meshfit.configs.defaults import is_complete
 from meshfit.configs.validation import complete, read_key
+from meshfit.console import say
 from meshfit.diagnosis import placement, verification
 from meshfit.diagnosis.verification import Verification
-from meshfit.engine import inference
+from meshfit.engine import inference, loading
 from meshfit.engine.engine import Engine
 from meshfit.engine.watch import default, read_attribute
 from meshfit.errors import UsageError
@@ -35,8 +35,7 @@ from meshfit.planning.planner import Planner
 from meshfit.planning.plans import Plan
 from meshfit.reporting.writers import Writer
 from meshfit.step.phases import Phase
-from meshfit.strategies.arrangements import Widths
-from meshfit.strategies.registry import LEANEST
+from meshfit.trees import Json
 from meshfit.weights.reading import read_weights
 
 T = TypeVar("T", bound="Trainer")
@@ -88,6 +87,7 @@ class Trainer:
         """Any Optax optimizer, used as given. The default is built from `config.optimizer`."""
         return self._engine.default_optimizer
 
+    @default
     def make_weights(self) -> Mapping[str, Any] | None:
         """Arrays to start from, by path; each needs only a `shape` and slicing.
 
@@ -152,6 +152,26 @@ class Trainer:
         with engine.working(), engine.data.reading():
             return function(engine, source)
 
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        format: str = "safetensors",
+        only: str | Sequence[str] = (),
+        dtype: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the current model, as evaluation sees it. Every host must call it.
+
+        Args:
+            out: A file, or for "hub" and "adapter" a folder.
+            format: "safetensors", "hub" (for transformers), "adapter" (for peft) or "stablehlo".
+            only: Path patterns of the arrays to write.
+            dtype: "float32", "bfloat16" or "float16", to cast floats to.
+            overwrite: Replaces `out` even if it is not this run's own unedited output.
+        """
+        patterns = [only] if isinstance(only, str) else list(only)
+        export_model(self, exporting.Request(os.fspath(out), format, patterns, dtype), overwrite)
+
     @property
     def data(self) -> Mapping[str, Any]:
         """What `make_data` returned."""
@@ -189,27 +209,24 @@ class Trainer:
     @classmethod
     def load(cls, workdir: str | os.PathLike[str], step: int | str = "latest") -> Self:
         """A read-only trainer at a step of a run ("latest", "best" or a number), on the devices
-        at hand. It takes no lock, so the run may still be going.
+        at hand, with the config that trained that step. It takes no lock, so the run may go on.
 
         Called on `Trainer` itself, it imports the class that the saved config names.
         """
         initialize()
         folder = Workdir(workdir)
-        saved = folder.read_config()
-        if cls is Trainer:
-            stored.expose_trainer(saved)
-        config = stored.from_json(saved)
-        config.workdir = str(folder.path)
-        options = config.strategy
-        options.devices = ()
-        if options.name == "auto":
-            options.name = LEANEST
-        if jax.device_count() % Widths.of(options).product:
-            options.update(vars(Widths()))
-        subclass: Any = cls
-        if cls is Trainer:
-            subclass = trainer_class(config, "Call load on your subclass instead.")
-        return at_step(subclass(config), step)
+
+        def make(saved: Json | None) -> Self:
+            saved = saved or folder.read_config()
+            if cls is Trainer:
+                stored.expose_trainer(saved)
+            config = loading.for_these_devices(stored.from_json(saved), folder)
+            advice = "Call load on your subclass instead."
+            return (
+                cast(Self, trainer_class(config, advice)(config)) if cls is Trainer else cls(config)
+            )
+
+        return at_step(make, folder, step)
 
 
 def engine_of(trainer: Trainer, *, retrace: bool = True, together: bool = True) -> Engine:
@@ -240,34 +257,38 @@ def verify(trainer: Trainer) -> Verification:
         return verification.verify(engine.program, now.state, engine.splits, now.position, facts)
 
 
-def at_step(trainer: T, step: int | str) -> T:
-    """Makes a trainer a read-only view of a checkpoint, and restores it."""
-    engine = engine_of(trainer)
-    if engine.workdir is None:
-        raise UsageError("workdir is None, so there is no checkpoint to read. Set workdir.")
+def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str) -> T:
+    """A read-only trainer at a checkpoint. `make` gives one for that step's saved config."""
+    saved = loading.config_at(workdir, step)
+    engine = engine_of(trainer := make(saved))
     engine.loaded_step = step
-    engine.open(tidy=False)
+    held = engine.open(tidy=False)
+    # Damage, or a run that is still training, may have made another step the latest.
+    if saved and held.config and roles.changes_in_learning(saved, held.config, False):
+        step = held.step
+        del trainer, engine, held
+        return at_step(make, workdir, step)
     return trainer
 
 
-def write_predictions(trainer: Trainer, split: str, out: str) -> int:
-    """Returns the number of rows written."""
+def write_predictions(
+    trainer: Trainer, split: str, out: str, overwrite: bool, opened: Collection[str] = ()
+) -> int:
+    """Returns the number of rows written. `opened` has the files that the run has opened."""
 
-    def write(engine: Engine, source: Any) -> int:
+    def write(engine: Engine, source: inference.Split) -> int:
+        claim = engine.claim(overwrite, opened)
         with failing_together(), contextlib.closing(inference.predictions(engine, source)) as parts:
-            return write_parquet(parts, out) if hosts.is_lead() else sum(0 for _ in parts)
+            return write_parquet(parts, out, claim) if hosts.is_lead() else sum(0 for _ in parts)
 
     return trainer._pass_over(split, write)
 
 
-def export_model(trainer: Trainer, request: exporting.Request) -> str:
-    """Returns what was written, in words."""
+def export_model(trainer: Trainer, request: exporting.Request, overwrite: bool) -> None:
     engine = engine_of(trainer)
-    now = engine.progress
+    state, claim = engine.progress.state, engine.claim(overwrite)
     with engine.working():
-        return exporting.export(
-            request, engine.spec, engine.program, now.state, now.config, engine.example
-        )
+        say(exporting.export(request, claim, engine.spec, engine.program, state, engine.example))
 
 
 def trainer_class(config: ConfigDict, advice: str) -> type[Trainer]:

@@ -14,20 +14,38 @@ from flax import traverse_util
 
 from meshfit import trees
 from meshfit.configs import limits, stored
-from meshfit.errors import UsageError
+from meshfit.errors import RunError, UsageError, is_outage
 from meshfit.model.state import State
 from meshfit.store import store_of
 from meshfit.trees import Json, PyTree, Shaped
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The two Orbax items of a step.
 STATE, RECORD = "state", "meshfit"
 # Keys in `Record.hooks`: the best step, the steps that are never pruned, and the data's state.
 BEST_KEY, KEPT_KEY, DATA_KEY = "Saving", "Kept", "Data"
+# How TensorStore and XLA name the failures that say nothing about a file's content.
+_NOT_DAMAGE = (
+    *("PERMISSION_DENIED", "Permission denied", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"),
+    *("UNAVAILABLE", "DEADLINE_EXCEEDED", "Too many open files", "Input/output error", "Gloo"),
+)
 
 
 class DamageError(Exception):
     """A checkpoint's files are not what was written."""
+
+
+def is_damage(error: BaseException | None) -> bool:
+    """Whether a failed read may be due to what is in the files, and not to the way to them."""
+    while error:
+        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError | ImportError):
+            return False
+        if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+            return False
+        if is_outage(error) or any(sign in str(error) for sign in _NOT_DAMAGE):
+            return False
+        error = error.__cause__
+    return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +58,16 @@ class Record:
     hooks: Json  # Each hook's state, by its key.
     # The shape, dtype and checksum of each array, by path.
     arrays: dict[str, Json] = dataclasses.field(default_factory=dict)
+    # The digest of each array that is not in the step's own folder. See `frozen.py`.
+    frozen: dict[str, str] = dataclasses.field(default_factory=dict)
+    # What the run began from. See `weights/origins.py`.
+    origins: Json = dataclasses.field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
 
     def to_json(self) -> Json:
         # A deep copy too, which Orbax does not make before it writes in the background.
-        fields = {"format_version": FORMAT_VERSION, **vars(self)}
         what, fix = f"The record of step {self.step}", "Keep less in callbacks' states."
-        content = json.loads(limits.dump_json(fields, limits.RECORD_BYTES - 32, what, fix))
+        content = json.loads(limits.dump_json(vars(self), limits.RECORD_BYTES - 32, what, fix))
         return {**content, "crc32": _crc(content)}
 
 
@@ -74,7 +96,6 @@ def read_record(folder: epath.Path) -> Record:
         )
     if crc != _crc(content):
         raise DamageError("its record fails its checksum")
-    del content["format_version"]
     return Record(**content)
 
 
@@ -96,11 +117,20 @@ def refuse_colliding_names(state: State) -> None:
             )
 
 
-def tensorstore_spec(folder: epath.Path, name: str) -> Json:
-    """The TensorStore spec of a step's array, in Orbax's undocumented layout."""
+def read_slice(folder: epath.Path, name: str, index: Any = ...) -> np.ndarray:
+    """Reads part of a stored array to the host, from Orbax's undocumented layout."""
+    import tensorstore
+
     base = store_of(folder).kvstore(folder / STATE)
     kvstore = {"driver": "ocdbt", "base": base, "path": name.replace("/", ".")}
-    return {"driver": "zarr", "kvstore": kvstore}
+    try:
+        # A step never changes, so there is no need to ask the store twice.
+        spec = {"driver": "zarr", "kvstore": kvstore}
+        return tensorstore.open(spec, recheck_cached=False).result()[index].read().result()
+    except ValueError as error:
+        if not is_damage(error):
+            raise RunError(f"{folder} could not be read: {error!s:.300}") from error
+        raise DamageError(f"{name} is missing from it, or cannot be read") from error
 
 
 def _key_data(key: jax.Array | jax.ShapeDtypeStruct) -> Shaped:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,26 +11,24 @@ import jax.numpy as jnp
 from etils import epath
 
 from meshfit import trees
+from meshfit.checkpoints import frozen, steps
 from meshfit.checkpoints import record as records
-from meshfit.checkpoints import steps
-from meshfit.checkpoints.checksums import checksums
+from meshfit.checkpoints.checksums import checksums, digests
 from meshfit.checkpoints.record import DamageError, Record
 from meshfit.cluster import hosts
+from meshfit.configs import roles
 from meshfit.console import quiet_abandoned_transfers, quiet_libraries
-from meshfit.errors import RunError, UsageError, is_outage, some_of
+from meshfit.errors import RunError, UsageError, some_of
 from meshfit.model.state import State
 from meshfit.trees import Json, Shaped
-
-# How TensorStore and XLA name the failures that say nothing about a file's content.
-_NOT_DAMAGE = (
-    *("PERMISSION_DENIED", "Permission denied", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"),
-    *("UNAVAILABLE", "DEADLINE_EXCEEDED", "Too many open files", "Input/output error", "Gloo"),
-)
 
 
 class Target(NamedTuple):
     layout: State  # Shapes with shardings.
     config: Json  # As it would be saved, to explain a checkpoint that does not fit.
+    is_training: bool
+    # Makes the starting state again, for its frozen weights.
+    remake: Callable[[], State]
 
 
 def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State, Record] | None:
@@ -78,21 +77,60 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
         if name == source:
             wanted[name] = like.update(dtype=jnp.dtype(record.arrays[name]["dtype"]))
     records.refuse_other_shapes(record, wanted, target.config, folder)
-    arrays, problem = {}, None
-    try:
-        arrays = _read_arrays(folder, wanted)
-    except DamageError as error:
-        problem = str(error)
-    # Each host reads its own shards, so only one may have met the damage.
-    if problem := next(filter(None, hosts.exchange(problem)), None):
-        raise DamageError(problem)
-    sums, _ = checksums(arrays)
-    if wrong := [name for name, total in sums.items() if total != record.arrays[name]["checksum"]]:
-        raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
+    roles.refuse_misreading(record.config, target.config, folder, target.is_training)
+    shared = {name: wanted.pop(name) for name in record.frozen}
+    arrays = _read_frozen(folder, shared, record, target) if shared else {}
+    arrays |= _read_checked(folder, wanted, record)
     for name, (source, like) in derived.items():
         cast = functools.partial(jnp.array, dtype=like.dtype)  # A copy, since both are donated.
         arrays[name] = jax.jit(cast, out_shardings=like.sharding)(arrays[source])
     return records.to_state(arrays, target.layout), record
+
+
+def _read_frozen(
+    step: epath.Path, wanted: dict[str, Shaped], record: Record, target: Target
+) -> dict[str, jax.Array]:
+    """From the first sound copy, or else made again. Older steps would need the same weights."""
+    problems = []
+    for copy in map(epath.Path, hosts.from_lead(lambda: [*map(str, frozen.copies(step, record))])):
+        try:
+            arrays = _read_checked(copy, wanted, record)
+            if hosts.is_lead():
+                frozen.note_sound(copy)
+            return arrays
+        except DamageError as error:
+            frozen.note_damaged(copy)
+            problems.append(f"{copy} is damaged: {error}")
+    if not hosts.from_lead(step.exists):
+        raise DamageError("it was pruned as it was read")
+    problem = "; ".join(problems) or f"{step.parent / frozen.name_of(record)} is missing"
+    try:
+        remade = records.stored_arrays(target.remake())
+        arrays = {name: remade[name] for name in wanted}
+        cause = "" if digests(arrays) == record.frozen else "those are no longer the same"
+    except UsageError as error:
+        cause = str(error).rstrip(".")
+    if cause:
+        raise RunError(
+            f"{step} needs the run's frozen weights, but {problem}. They cannot be made again from "
+            f"the starting weights: {cause}. Nothing was moved. Bring back either of them."
+        )
+    if hosts.is_lead():
+        warnings.warn(f"{problem}. Using the starting weights, which match.", stacklevel=1)
+    return arrays
+
+
+def _read_checked(
+    folder: epath.Path, wanted: dict[str, Shaped], record: Record
+) -> dict[str, jax.Array]:
+    # Each host reads its own shards, so only one may meet the damage.
+    with hosts.raising_together(DamageError):
+        arrays = _read_arrays(folder, wanted)
+    with hosts.raising_together(DamageError):
+        sums, _ = checksums(arrays)
+        if wrong := [name for name in sums if sums[name] != record.arrays[name]["checksum"]]:
+            raise DamageError(f"the checksum of {some_of(wrong, 3)} is wrong")
+    return arrays
 
 
 def _read_arrays(folder: epath.Path, wanted: dict[str, Shaped]) -> dict[str, jax.Array]:
@@ -105,27 +143,13 @@ def _read_arrays(folder: epath.Path, wanted: dict[str, Shaped]) -> dict[str, jax
             return trees.named(handler.restore(folder / records.STATE, args=request))
         except Exception as error:
             quiet_abandoned_transfers()
-            if not _is_damage(error):
+            if not records.is_damage(error):
                 raise _unreadable(folder, error) from error
             try:
                 _open_every_file(folder)
             except OSError as cause:
                 raise _unreadable(folder, cause) from error
             raise DamageError(f"Orbax cannot read it ({_first_line(error)})") from error
-
-
-def _is_damage(error: BaseException | None) -> bool:
-    while error:
-        if isinstance(error, MemoryError | jax.errors.JaxRuntimeError | ImportError):
-            return False
-        if is_outage(error):
-            return False
-        if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
-            return False
-        if any(sign in str(error) for sign in _NOT_DAMAGE):
-            return False
-        error = error.__cause__
-    return True
 
 
 def _open_every_file(folder: epath.Path) -> None:

@@ -7,13 +7,16 @@ from collections.abc import Collection
 
 from etils import epath
 
-from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, read_record
+from meshfit.checkpoints.record import BEST_KEY, RECORD, STATE, DamageError, Record, read_record
 from meshfit.errors import UsageError, some_of
 from meshfit.store import absolute, store_of
 from meshfit.store.bucket import ORBAX_COMMITTED, ORBAX_METADATA
 from meshfit.trees import Json
 
 _OURS = {STATE, RECORD, ORBAX_METADATA, ORBAX_COMMITTED}
+# The name of a copy of the frozen weights: which weights, and a number if it is not the first.
+FROZEN = r"frozen-[0-9a-f]{12}(?:-\d+)?"
+_SAVED = rf"\d+|{FROZEN}"
 
 
 def _names(folder: epath.Path) -> set[str]:
@@ -35,7 +38,7 @@ def list_damaged(root: epath.Path) -> list[str]:
     return sorted(name for name in _names(root) if re.fullmatch(r"damaged-\d+(-\d+)?", name))
 
 
-def set_aside(root: epath.Path, step: int) -> str:
+def set_aside(root: epath.Path, step: int | str) -> str:
     names = (f"damaged-{step}-{n}" if n > 1 else f"damaged-{step}" for n in itertools.count(1))
     name = next(name for name in names if name not in _names(root))
     store_of(root).move_step(root / str(step), root / name)
@@ -44,14 +47,13 @@ def set_aside(root: epath.Path, step: int) -> str:
 
 def is_leftover(name: str) -> bool:
     """Whether a folder's name is that of a save or a prune in progress."""
-    return bool(re.fullmatch(r"\d+\.orbax-checkpoint-tmp.*|pruning-\d+", name))
+    return bool(re.fullmatch(rf"({_SAVED})\.orbax-checkpoint-tmp.*|pruning-({_SAVED})", name))
 
 
 def clear_leftovers(root: epath.Path) -> None:
     """Removes what a killed save or prune left. Call it only with the lock held."""
-    unfinished = [
-        str(step) for step in _numbered(root) if store_of(root).is_unfinished(root / str(step))
-    ]
+    saved = [*map(str, _numbered(root)), *(n for n in _names(root) if re.fullmatch(FROZEN, n))]
+    unfinished = [name for name in saved if store_of(root).is_unfinished(root / name)]
     for name in [*filter(is_leftover, _names(root)), *unfinished]:
         store_of(root).remove_folder(root / name)
 
@@ -63,12 +65,18 @@ def prune(root: epath.Path, keep: int | None, spare: Collection[int | None]) -> 
             store_of(root).remove_step(folder)
 
 
-def read_best(root: epath.Path) -> Json | None:
-    """The best step's `metric`, `value` and `step`, from the newest sound checkpoint."""
-    for step in reversed(list_steps(root)):
+def newest_record(root: epath.Path) -> Record | None:
+    """The record of the newest step that has a sound one."""
+    listed = list_steps(root)
+    for step in reversed(listed):
         with contextlib.suppress(DamageError):
-            return read_record(root / str(step)).hooks.get(BEST_KEY)
-    return None
+            return read_record(root / str(step))
+    return None if list_steps(root) == listed else newest_record(root)  # A live run has pruned.
+
+
+def read_best(root: epath.Path) -> Json | None:
+    """The best step's `metric`, `value` and `step`."""
+    return record.hooks.get(BEST_KEY) if (record := newest_record(root)) else None
 
 
 def describe_best(best: Json) -> str:

@@ -1,8 +1,7 @@
-"""The files of a run directory, other than its checkpoints."""
+"""A run directory: where its files are, and its lock."""
 
 import contextlib
 import uuid
-import warnings
 from collections.abc import Iterator
 
 from etils import epath
@@ -32,6 +31,7 @@ class Workdir:
         # One line each time that training starts: the devices, the layout, what changed.
         self.starts = self.path / "starts.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.origins = self.path / "origins"  # The small files of the models that it began from.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Workdir) and other.path == self.path
@@ -60,6 +60,11 @@ class Workdir:
                     f"workdir={str(self.path)!r} has a {file.name} that meshfit did not write. "
                     "Choose another workdir, or move that file."
                 )
+
+    def identity(self) -> str:
+        """Text that tells this run from its copies, and from one that takes its place later."""
+        starts = read_lines(self.starts)
+        return f"{self.path} {starts[0].get('time') if starts else ''}"
 
     def last_start(self) -> Json:
         return hosts.from_lead(lambda: [{}, *read_lines(self.starts)][-1])
@@ -93,7 +98,7 @@ class Workdir:
         try:
             self.refuse_foreign_files()
             self.store.make_folder(self.checkpoints)
-            is_locked = self.store.lock(self.path, held)
+            self.store.lock(self.path, held)
             steps.clear_leftovers(self.checkpoints)
             self.store.require_saving(self.checkpoints)
         except OSError as error:
@@ -108,7 +113,3 @@ class Workdir:
                 f"workdir={str(self.path)!r} is in use by {holder}. Stop that run, or choose "
                 "another workdir."
             ) from None
-        if not is_locked:
-            warnings.warn(
-                f"{self.path} cannot be locked. Keep other runs out of it yourself.", stacklevel=1
-            )

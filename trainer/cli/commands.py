@@ -1,23 +1,29 @@
 """What each command does. Each returns its exit status, and imports only what it needs."""
 
+import contextlib
 import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from ml_collections import ConfigDict
 
 import meshfit
 from meshfit.cluster.launch import run_job
 from meshfit.configs.overrides import apply_override, parse_value
+from meshfit.configs.validation import read_key
 from meshfit.console import say
 from meshfit.errors import UsageError
 
 if TYPE_CHECKING:
     from meshfit.trainer import Trainer
+    from meshfit.trees import Json
 
 
-def _make_trainer(arguments: Namespace) -> "Trainer":
+def _read_config(arguments: Namespace) -> ConfigDict:
     if arguments.cpu_devices:
         os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(arguments.cpu_devices))
     # As `python -m` would, so that a config can import the user's own modules.
@@ -27,25 +33,56 @@ def _make_trainer(arguments: Namespace) -> "Trainer":
     config = meshfit.load_config(arguments.config)
     for key, text in arguments.overrides:
         apply_override(config, key, text)
+    return config
+
+
+def _make_trainer(config: ConfigDict) -> "Trainer":
     from meshfit.trainer import trainer_class
 
     return trainer_class(config, "In get_config(), set config.trainer to yours.")(config)
 
 
-def _load_trainer(arguments: Namespace) -> "Trainer":
-    trainer = _make_trainer(arguments)
+def _load_trainer(config: ConfigDict, arguments: Namespace) -> "Trainer":
+    """At the step that was asked for, as the model that was trained there."""
+    from meshfit.checkpoints.workdir import Workdir
+    from meshfit.engine.loading import with_the_model_of
     from meshfit.trainer import at_step
 
-    return at_step(trainer, arguments.step)
+    if not (workdir := read_key("workdir", config.workdir)):
+        raise UsageError("workdir is None, so there is no checkpoint to read. Set workdir.")
+    overridden = [key for key, _ in arguments.overrides]
+
+    def make(saved: "Json | None") -> "Trainer":
+        return _make_trainer(with_the_model_of(saved, config, overridden) if saved else config)
+
+    return at_step(make, Workdir(workdir), arguments.step)
+
+
+@contextlib.contextmanager
+def _files_opened(out: str) -> Iterator[set[str]]:
+    """Yields a set of the files named as `out` is that Python code opens in the `with` block."""
+    opened, name = set[str](), os.path.basename(os.path.normpath(out))
+    watched = [name] if os.path.exists(out) else []
+
+    def note(event: str, given: tuple[object, ...]) -> None:
+        if event == "open" and watched and isinstance(path := given[0], str | os.PathLike):
+            opened.update([os.path.abspath(path)] if name in str(path) else [])
+
+    if watched:  # A hook cannot be removed again.
+        sys.addaudithook(note)
+    try:
+        yield opened
+    finally:
+        watched.clear()
 
 
 def train(arguments: Namespace) -> int:
-    _make_trainer(arguments).fit()
+    _make_trainer(_read_config(arguments)).fit()
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
-    trainer = _load_trainer(arguments)
+    trainer = _load_trainer(_read_config(arguments), arguments)
     from meshfit.reporting.writers import strict
 
     for split in arguments.split or [name for name in trainer.data if name != "train"] or ["train"]:
@@ -57,10 +94,12 @@ def evaluate(arguments: Namespace) -> int:
 def predict(arguments: Namespace) -> int:
     if not arguments.out.endswith(".parquet"):
         raise UsageError(f"--out {arguments.out} must end in .parquet, the format that it writes.")
-    trainer = _load_trainer(arguments)
+    with _files_opened(arguments.out) as opened:
+        trainer = _load_trainer(_read_config(arguments), arguments)
+        trainer.data  # noqa: B018 (It opens its files.)
     from meshfit.trainer import write_predictions
 
-    count = write_predictions(trainer, arguments.split, arguments.out)
+    count = write_predictions(trainer, arguments.split, arguments.out, arguments.overwrite, opened)
     say(f"Wrote {count:,} rows from step {trainer.step} to {arguments.out}.")
     return 0
 
@@ -69,7 +108,7 @@ def verify(arguments: Namespace) -> int:
     # On a laptop there would be nothing to compare. Accelerators are not affected.
     if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-    trainer = _make_trainer(arguments)
+    trainer = _make_trainer(_read_config(arguments))
     result = meshfit.verify(trainer)
     say(str(result))
     return 0 if result.ok else 1
@@ -80,7 +119,7 @@ def plan(arguments: Namespace) -> int:
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
         # Device ids mean nothing on a slice that is not there.
         arguments.overrides.append(("strategy.devices", "None"))
-    trainer = _make_trainer(arguments)
+    trainer = _make_trainer(_read_config(arguments))
     memory = arguments.memory and parse_value(arguments.memory)
     result = meshfit.plan(trainer, memory, arguments.topology)
     say(json.dumps(result.to_json(), indent=2) if arguments.json else str(result))
@@ -88,25 +127,12 @@ def plan(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    out, kind = arguments.out, arguments.format
-    is_folder = kind in ("hub", "adapter")
-    if (kind == "safetensors") != out.endswith(".safetensors"):
-        raise UsageError(
-            f"--out {out} does not suit --format {kind}. Only the format safetensors writes a file "
-            "that ends in .safetensors; hub and adapter write a folder."
-        )
-    if "://" in out and (is_folder or not out.startswith("gs://")):
-        raise UsageError(
-            f"--out {out}: export writes to a disk, or a single file to gs://, where it appears "
-            "whole or not at all. Export to a disk, and upload that."
-        )
-    if arguments.only and kind == "stablehlo":
-        raise UsageError("--only does not apply to stablehlo, which has what outputs() uses.")
-    trainer = _load_trainer(arguments)
+    config = _read_config(arguments)
     from meshfit.export.exporting import Request
     from meshfit.trainer import export_model
 
-    say(export_model(trainer, Request(out, kind, arguments.only, arguments.dtype)))
+    request = Request(arguments.out, arguments.format, arguments.only, arguments.dtype)
+    export_model(_load_trainer(config, arguments), request, arguments.overwrite)
     return 0
 
 
@@ -120,6 +146,6 @@ def report(arguments: Namespace) -> int:
     from meshfit.reporting.report import write_report
 
     out = Path(arguments.out).expanduser()
-    write_report(arguments.workdirs, out)
+    write_report(arguments.workdirs, out, arguments.overwrite)
     say(f"Wrote {out}.")
     return 0

@@ -23,6 +23,7 @@ _CONFIG_COMMANDS = {
     "predict": "Write a checkpoint's outputs for a split, as Parquet.",
     "export": "Write a checkpoint's model, for transformers, peft or serving.",
 }
+_OVERWRITE = "replace --out even if it is not an earlier, unedited output of this command"
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -71,6 +72,8 @@ def _add_flags(command: str, parser: argparse.ArgumentParser) -> None:
     add("--cpu-devices", type=_whole, metavar="N", help="run on N virtual CPU devices")
     if command in ("evaluate", "export", "predict"):
         add("--step", default="latest", help="latest (default), best or a number")
+    if command in ("export", "predict"):
+        add("--overwrite", action="store_true", help=_OVERWRITE)
     if command == "evaluate":
         add("--split", action="append", help="default: every split but train")
     elif command == "predict":
@@ -112,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     report = subparsers.add_parser("report", help="Write one HTML page about one or more runs.")
     report.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     report.add_argument("--out", required=True, metavar="FILE.html")
+    report.add_argument("--overwrite", action="store_true", help=_OVERWRITE)
     return parser
 
 

@@ -7,11 +7,15 @@ import time
 
 class Doing(enum.StrEnum):
     OWN_CODE = "running its own code"
+    OWN_LOOP = "waiting for the next call of train_on"
     DATA = "waiting for data"
     HOSTS = "waiting for the other hosts"
     DEVICES = "waiting for its devices"
     COMPILING = "compiling"
     SAVING = "saving"
+
+
+BUSY = (Doing.DEVICES, Doing.COMPILING, Doing.SAVING)
 
 
 class CutShort(BaseException):
@@ -24,6 +28,7 @@ class Activity:
     def __init__(self) -> None:
         self._stack = [(Doing.OWN_CODE, 0.0)]
         self.wants_cut = False
+        self.longest_wait: float | None = None  # For a call of training steps, in seconds.
 
     def __call__(self, kind: Doing) -> "Activity":
         self._next = kind
@@ -34,6 +39,8 @@ class Activity:
 
     def __exit__(self, *_: object) -> None:
         self._stack.pop()
+        if self._stack[-1][0] is Doing.OWN_LOOP:  # The user's loop has just got something done.
+            self._stack[-1] = Doing.OWN_LOOP, time.monotonic()
 
     def now(self) -> tuple[Doing, float]:
         """What the thread is doing, and for how many seconds. A save outranks what is inside it."""
@@ -44,7 +51,7 @@ class Activity:
     @property
     def can_be_cut(self) -> bool:
         """Whether it is safe to interrupt the thread: not while state is changed or written."""
-        return all(kind in (Doing.OWN_CODE, Doing.DATA, Doing.HOSTS) for kind, _ in self._stack)
+        return not any(kind in BUSY for kind, _ in self._stack)
 
     def cut_if_wanted(self) -> None:
         if self.wants_cut and self.can_be_cut:

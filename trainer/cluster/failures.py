@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -64,7 +65,7 @@ def failing_together() -> Iterator[Heartbeat | None]:
     try:
         yield heartbeat
     except BaseException as error:
-        if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
+        if isinstance(error, SystemExit) and error.code in (os.EX_TEMPFAIL, 128 + signal.SIGTERM):
             raise  # The hosts have agreed to stop.
         if _may_be_a_failed_collective(error) and (cause := _cause_elsewhere(heartbeat, error)):
             raise RunError(f"{cause} Run the same command again to resume.") from error

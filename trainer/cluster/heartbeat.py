@@ -26,6 +26,7 @@ class Heartbeat(threading.Thread):
         self.folder = f"meshfit/watch/{next(_numbers)}"
         self._store, self._on_failure, self._activity = hosts.client(), on_failure, activity.own()
         self._host, self._hosts = jax.process_index(), hosts.count()
+        self._heard: dict[int, tuple[tuple[int, str, float], float]] = {}
 
     def read(self, key: str) -> Any:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -45,6 +46,14 @@ class Heartbeat(threading.Thread):
             (after[host][1], after[host][2]) if after.get(host, ()) > before.get(host, ()) else None
             for host in range(self._hosts)
         ]
+
+    def last_heard(self) -> list[tuple[str, float]]:
+        """The (activity, seconds) of each host that has spoken lately. It does not wait."""
+        now = time.monotonic()
+        for host, beat in self._beats().items():
+            if beat != self._heard.get(host, (None,))[0]:
+                self._heard[host] = beat, now
+        return [beat[1:] for beat, when in self._heard.values() if now - when < _SILENT_SECONDS]
 
     def _beats(self) -> dict[int, tuple[int, str, float]]:
         with contextlib.suppress(jax.errors.JaxRuntimeError):

@@ -4,6 +4,7 @@ They need no device, so they work before the devices are up, from any thread, an
 waiting for the steps in flight.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -117,3 +118,15 @@ def from_lead(function: Callable[[], T]) -> T:
         raise
     exchange((value, "", ""))
     return value
+
+
+@contextlib.contextmanager
+def raising_together(kind: type[Exception]) -> Iterator[None]:
+    """If the `with` block raises a `kind` on any host, it does so on all of them."""
+    message = ""
+    try:
+        yield
+    except kind as error:
+        message = str(error)
+    if message := next(filter(None, exchange(message)), ""):
+        raise kind(message)

@@ -104,8 +104,6 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
             coordinator_bind_address=job.coordinator if on_loopback else None,
         )
     except RuntimeError as error:
-        if job.launcher == "Kubernetes" and lacks_headless_service(error):
-            raise UsageError(str(error)) from None  # JAX's message has the lines to add.
         if not _is_too_late(error):
             raise
         if job.launcher == "a TPU VM" and jax.process_count() == 1:
@@ -122,10 +120,6 @@ def _connect(job: jobs.Job, timeout: float) -> bool:
 def local_device_ids() -> list[int] | None:
     """An empty list stops JAX from giving each process of a Slurm or MPI job a single GPU."""
     return None if "JAX_LOCAL_DEVICE_IDS" in os.environ else []
-
-
-def lacks_headless_service(error: RuntimeError) -> bool:
-    return "headless service" in str(error)
 
 
 def _is_too_late(error: RuntimeError) -> bool:

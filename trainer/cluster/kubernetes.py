@@ -1,5 +1,6 @@
 """Asks the API server which pods make up this one's job."""
 
+import contextlib
 import os
 import socket
 import time
@@ -17,9 +18,13 @@ _BY_HAND = f"set {jobs.COORDINATOR} and {jobs.PROCESSES}"
 
 
 def complete(job: jobs.Job, timeout: float) -> jobs.Job:
-    """Fills in `job` from the API server. JAX's own detection counts only one Job's pods, so
-    each Job of a JobSet would train alone."""
-    pod, batch_job = _pod_and_job(timeout)
+    """Fills in `job` from the API server, and waits until the first pod has an address.
+
+    JAX's own detection would have each Job of a JobSet train alone, fails if a finished pod had
+    this one's address, and waits under a minute for the first pod.
+    """
+    deadline = time.monotonic() + timeout
+    pod, batch_job = _pod_and_job(deadline)
     size, index = batch_job.spec.parallelism, int(os.environ["JOB_COMPLETION_INDEX"])
     if size != batch_job.spec.completions:
         raise UsageError(
@@ -27,9 +32,25 @@ def complete(job: jobs.Job, timeout: float) -> jobs.Job:
             "pods at a time, but all must train together. Set parallelism to completions. If each "
             f"pod is a run of its own, set {jobs.PROCESSES}=1."
         )
-    labels = batch_job.metadata.labels or {}
+    count, before, first_pod = _place_of(batch_job, pod.spec.subdomain, job)
+    if size * count == 1 or job.coordinator:
+        return jobs.Job(job.launcher, size * count, size * before + index, job.coordinator)
+    _wait_for(first_pod, deadline)
+    coordinator = f"{first_pod}:{os.environ.get('JAX_COORDINATOR_PORT', _PORT)}"
+    return jobs.Job(job.launcher, size * count, size * before + index, coordinator)
+
+
+def _place_of(batch_job: Any, subdomain: str | None, job: jobs.Job) -> tuple[int, int, str]:
+    """How many Jobs train together, how many come before this one, and the first pod's name."""
+    labels, name = batch_job.metadata.labels or {}, batch_job.metadata.name
     if _JOBSET + "jobset-name" not in labels:
-        return jobs.Job(job.launcher, size, index, job.coordinator, detection=None)
+        if not (subdomain or job.coordinator or batch_job.spec.parallelism == 1):
+            raise UsageError(
+                f"The pods of the Job {name} cannot find each other. Add a headless service "
+                f"(clusterIP: None, with the selector job-name: {name}), and give its name as "
+                "`subdomain` in the pods' spec, as examples/kubernetes.yaml does."
+            )
+        return 1, 0, f"{name}-0.{subdomain}"
     name, role = labels[_JOBSET + "jobset-name"], labels[_JOBSET + "replicatedjob-name"]
     replicas = int(labels[_JOBSET + "replicatedjob-replicas"])
     if int(labels.get(_JOBSET + "global-replicas", replicas)) > replicas:
@@ -38,13 +59,22 @@ def complete(job: jobs.Job, timeout: float) -> jobs.Job:
             f"together. To join the others, {_BY_HAND}, and {jobs.PROCESS_ID} for each.",
             stacklevel=1,
         )
-    port = os.environ.get("JAX_COORDINATOR_PORT", _PORT)
-    coordinator = job.coordinator or f"{name}-{role}-0-0.{pod.spec.subdomain or name}:{port}"
-    first = size * int(labels[_JOBSET + "job-index"])
-    return jobs.Job(job.launcher, size * replicas, first + index, coordinator)
+    return replicas, int(labels[_JOBSET + "job-index"]), f"{name}-{role}-0-0.{subdomain or name}"
 
 
-def _pod_and_job(timeout: float) -> tuple[Any, Any]:
+def _wait_for(name: str, deadline: float) -> None:
+    while time.monotonic() < deadline:
+        with contextlib.suppress(socket.gaierror):
+            socket.getaddrinfo(name, None)
+            return
+        time.sleep(1)
+    raise UsageError(
+        f"The job's first pod, {name}, got no address in time. If it is still pending, raise "
+        "MESHFIT_JOIN_TIMEOUT. Otherwise check the headless service."
+    )
+
+
+def _pod_and_job(deadline: float) -> tuple[Any, Any]:
     try:
         from kubernetes import client, config
     except ImportError:
@@ -55,7 +85,7 @@ def _pod_and_job(timeout: float) -> tuple[Any, Any]:
     try:
         config.load_incluster_config()
         namespace = _NAMESPACE.read_text().strip()
-        pod = _own_pod(client.CoreV1Api(), namespace, time.monotonic() + timeout)
+        pod = _own_pod(client.CoreV1Api(), namespace, deadline)
         name = pod.metadata.labels["job-name"]
         return pod, client.BatchV1Api().read_namespaced_job(name, namespace)
     except (client.ApiException, config.ConfigException) as error:
@@ -72,6 +102,8 @@ def _own_pod(api: Any, namespace: str, deadline: float) -> Any:
     address = socket.gethostbyname(socket.gethostname())
     while time.monotonic() < deadline:
         found = api.list_namespaced_pod(namespace, field_selector=f"status.podIP={address}").items
+        # A pod that has finished keeps the address that it had.
+        found = [pod for pod in found if pod.status.phase not in ("Succeeded", "Failed")]
         if len(found) == 1:
             return found[0]
         if found:

@@ -1,9 +1,9 @@
-"""Before the first step, checks that every host is there, has devices and wants the same run."""
+"""Before the first step, checks that every host is there and has devices."""
 
 import os
 import socket
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypedDict
 
 import jax
@@ -55,14 +55,3 @@ def check(answers: Sequence[Answer]) -> None:
             else "JAX is running without them: install meshfit's cuda extra."
         )
         warnings.warn(f"Visible but unused: {some_of(unused)}. {fix}", stacklevel=2)
-
-
-def require_agreement(values: Mapping[str, object], fix: str) -> None:
-    """Raises on every host unless all give the same `values`."""
-    first, *others = hosts.exchange({key: repr(value) for key, value in values.items()})
-    for host, other in enumerate(others, start=1):
-        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
-            parts = (
-                f"{k} is {first.get(k)} on host 0 but {other.get(k)} on host {host}" for k in keys
-            )
-            raise UsageError(f"The hosts disagree: {some_of(parts, 4)}. {fix}")

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from meshfit.cluster import hosts
 from meshfit.cluster.activity import Doing, doing
 from meshfit.data.fields import Fields, not_finite, where
-from meshfit.data.mixtures import MixedOrder
+from meshfit.data.mixtures import MixedOrder, Mixture
 from meshfit.data.order import Order
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
@@ -64,6 +64,9 @@ class Loader:
             self._cursor = Cursor(source.raw, fields.split, shards, position)
         elif source.mixture:
             self._order: Any = MixedOrder(source.mixture, config.seed, config.shuffle, origin)
+        elif origin:  # It goes on from its place in an earlier mixture.
+            alone = Mixture(dict.fromkeys(origin["shares"], source), origin["shares"])
+            self._order = MixedOrder(alone, config.seed, config.shuffle, origin)
         else:
             self._order = Order(len(source.raw), config.seed, training and config.shuffle)
         self._read_ahead: dict[int, Any] = {}

@@ -56,7 +56,23 @@ def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -
     if last and last["shares"] == mixture.shares:
         return dict(last)
     counts = counts_at(last, position) if last else {}
-    return {"position": position, "counts": counts, "shares": mixture.shares}
+    return {**(last or {}), "position": position, "counts": counts, "shares": mixture.shares}
+
+
+def origin_of_split(part: str, last: Mapping[str, Any] | None, position: int) -> Json:
+    """The origin of a split that was no mixture, as if it had been one of `part` alone.
+
+    A part's order is seeded by its name. Under "seeded_as" is the name that it began with.
+    """
+    if last is None:
+        return {"position": 0, "counts": {}, "shares": {part: 1.0}, "seeded_as": {part: ""}}
+    (name,), counts, seeded = last["shares"], counts_at(last, position), last.get("seeded_as", {})
+    return {
+        "position": position,
+        "counts": counts | {part: counts[name]},
+        "shares": {part: 1.0},
+        "seeded_as": seeded | {part: seeded.get(name, name)},
+    }
 
 
 def counts_at(origin: Mapping[str, Any], position: int) -> dict[str, int]:
@@ -95,8 +111,9 @@ class MixedOrder:
         self, mixture: Mixture, seed: int, shuffle: bool, origin: Mapping[str, Any] | None = None
     ) -> None:
         self._mixture, self._origin = mixture, origin or origin_of(mixture, None, 0)
+        seeded = self._origin.get("seeded_as", {})
         self._orders = {
-            name: Order(length, seed + (zlib.crc32(name.encode()) << 32), shuffle)
+            name: Order(length, seed + (zlib.crc32(seeded.get(name, name).encode()) << 32), shuffle)
             for name, length in mixture.lengths.items()
         }
 

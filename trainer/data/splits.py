@@ -8,15 +8,17 @@ from ml_collections import ConfigDict
 
 from meshfit.configs.defaults import default_config
 from meshfit.configs.validation import with_changes
+from meshfit.data import comparing
 from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
-from meshfit.data.mixtures import Mixture, origin_of
+from meshfit.data.mixtures import Mixture, origin_of, origin_of_split
 from meshfit.data.selections import Subset
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.table import is_table, to_host
-from meshfit.errors import UsageError, suggest
+from meshfit.errors import UsageError, some_of, suggest
 from meshfit.strategies import Strategy
+from meshfit.trees import Json
 
 
 def example_of(
@@ -44,6 +46,18 @@ def _no_training_split(got: str) -> UsageError:
     )
 
 
+def _part_with(length: int, parts: Mapping[str, int], fix: str) -> str | None:
+    """Which part of a mixture is the 'train' split of another start, going by its length."""
+    alike = [name for name, own in parts.items() if own == length]
+    if len(alike) > 1 and "train" not in alike:
+        raise UsageError(
+            f"The 'train' split has joined or left a mixture, and should go on from its place. But "
+            f"it could be any of the parts {some_of(alike)}, which all have {length:,} examples. "
+            f"{fix}"
+        )
+    return "train" if "train" in alike else next(iter(alike), None)
+
+
 class Splits:
     """A user's own loop needs no "train" among them, so that is missed only when asked for."""
 
@@ -54,6 +68,7 @@ class Splits:
         self.sources = {name: open_source(source, name) for name, source in self.data.items()}
         self.fields = {name: Fields(name, noticed) for name in self.sources}
         self._opened = self._identities()
+        self._compared: set[str] = set()
 
     @staticmethod
     def unnamed(source: Any, noticed: set[str]) -> tuple[Source, Fields]:
@@ -73,6 +88,12 @@ class Splits:
     def read_live(self) -> list[Any]:
         """The user's own objects that examples are taken from as they are needed."""
         return [raw for x in self.data.values() for raw in _raws(x) if not is_table(raw)]
+
+    def compare_hosts(self, name: str) -> None:
+        """Raises unless all hosts have the same examples in a split. It is checked once."""
+        if name not in self._compared:
+            comparing.require_the_same(self[name][0], name)
+            self._compared.add(name)
 
     def example(self, name: str, config: ConfigDict, devices: Sequence[Any]) -> Any:
         return example_of(*self[name], config, devices, training=name == "train")
@@ -101,9 +122,24 @@ class Splits:
 
     def state(self, last: Mapping[str, Any], position: int) -> dict[str, Any]:
         """What a checkpoint keeps of the data. `last` is the same, from the run so far."""
-        mixture = self.sources["train"].mixture if "train" in self.sources else None
-        origin = mixture and origin_of(mixture, last.get("mix"), position)
-        return {"lengths": self.lengths, "mix": origin}
+        return {"lengths": self.lengths, "mix": self._origin(last, position)}
+
+    def _origin(self, last: Mapping[str, Any], position: int) -> Json | None:
+        """Where the parts of "train" stand, also as a split joins a mixture or is left of one."""
+        source, origin = self.sources.get("train"), last.get("mix")
+        if source is None or source.is_stream:
+            return None
+        before = last.get("lengths", {}) if position else {}
+        if mixture := source.mixture:
+            if length := before.get("train"):
+                part = _part_with(length, mixture.lengths, "Call that part 'train'.")
+                origin = part and origin_of_split(part, origin, position)
+            return origin_of(mixture, origin, position)
+        if not (origin and position) or "train" in before:
+            return origin if position else None
+        parts = {name: before[f"train/{name}"] for name in origin["shares"]}
+        part = _part_with(len(source.raw), parts, "Make it a mixture of that part alone.")
+        return origin_of(Mixture({part: source}, {part: 1}), origin, position) if part else None
 
     @contextlib.contextmanager
     def training_loader(

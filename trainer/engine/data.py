@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from meshfit.console import notice
+from meshfit.data import comparing
 from meshfit.data.fields import Fields
 from meshfit.data.sources import Source
 from meshfit.data.splits import Splits
@@ -40,10 +41,14 @@ class Data:
         return self.splits if self.watch.overrides("make_data") else Splits({}, set())
 
     def open(self, split: Any) -> tuple[Source, Fields]:
-        """A split, given by name or as a source."""
-        return (
-            self.splits[split] if isinstance(split, str) else Splits.unnamed(split, self._noticed)
-        )
+        """A split, given by name or as a source, that is the same on every host."""
+        with self.reading():
+            if isinstance(split, str):
+                self.splits.compare_hosts(split)
+                return self.splits[split]
+            source, fields = Splits.unnamed(split, self._noticed)
+            comparing.require_the_same(source, fields.split)
+            return source, fields
 
     def check(self) -> bool:
         """Takes in splits that the user has replaced. True if `make_data` is due again."""

@@ -7,29 +7,35 @@ import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 import optax
+from etils import epath
 from ml_collections import ConfigDict
 
+from meshfit.analysis import constants
 from meshfit.analysis.analysis import Analysis
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
-from meshfit.checkpoints.record import DATA_KEY
+from meshfit.checkpoints.record import DATA_KEY, Record
+from meshfit.checkpoints.restoring import Target
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hardware, hosts, joining
-from meshfit.configs import reads
+from meshfit.configs import reads, roles, stored
 from meshfit.configs.defaults import default_config
 from meshfit.configs.validation import with_changes
+from meshfit.console import notice
 from meshfit.data.splits import Splits
+from meshfit.engine import beginning
 from meshfit.engine import progress as progresses
 from meshfit.engine.data import Data
 from meshfit.engine.progress import Progress
 from meshfit.engine.snapshot import Snapshot
 from meshfit.engine.watch import Watch, is_inside_a_method
 from meshfit.errors import RunError, UsageError, outages_explained
+from meshfit.export.owning import Claim
 from meshfit.model.state import State
 from meshfit.planning import auto
 from meshfit.planning.planner import Subject
@@ -41,7 +47,7 @@ from meshfit.step.program import Program
 from meshfit.step.reports import Report
 from meshfit.strategies import Strategy, registry
 from meshfit.trees import Batch, Example, Json
-from meshfit.weights.hub import Revisions
+from meshfit.weights.origins import Origins
 
 # The engine that was last made from each config, or trained on it, by the config's id.
 _owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
@@ -71,7 +77,8 @@ class Engine:
         self._is_fitting = False
         self._progress: Progress | None = None
         self._weights = Watch(trainer)
-        self._compiled = CompiledFunctions()
+        self._said: list[str] = []
+        self._compiled = CompiledFunctions(constants.require_the_same)
         self._claim(trainer.config)
         joining.turn_off_unsafe_cache()
 
@@ -114,13 +121,13 @@ class Engine:
         if stale[0] or any(had_ceded or key.startswith("data.") for key in changed):
             self.data.drop(trainer, is_noticed=not self.is_fresh)
             retrace = True
-        if stale[1] or not all(map(Snapshot.is_harmless, changed)):
+        if stale[1] or not all(map(roles.is_harmless, changed)):
             vars(self).pop("choice", None)
             self._weights = Watch(trainer)
             if self.is_fresh:
                 self._progress = None  # Nothing is lost, and the seed or init_from may be new.
         if {"workdir", "resume_from"} & changed:
-            vars(self).pop("revisions", None)
+            vars(self).pop("origins", None)
         if retrace or changed or had_ceded:
             self._forget_traces()
         if "workdir" in changed or for_training:
@@ -217,6 +224,18 @@ class Engine:
         left = round(self.config.epochs * len(source.raw)) - position
         return step + math.ceil(left / self.config.batch_size)
 
+    def claim(self, overwrite: bool, opened: Collection[str] = ()) -> Claim:
+        """For writing out what this run has trained. It is known to read the files `opened`."""
+        workdir, config = self.workdir, stored.flat_values(self.snapshot.saved)
+        given = [
+            x for key, x in config.items() if roles.is_under(key, "model", "data", "init_from")
+        ]
+        named = [x for x in jax.tree.leaves(given) if isinstance(x, str) and x.isprintable() and x]
+        models = [x["name"] for x in self.progress.origins.get("models", {}).values()]
+        inputs = [*opened, *named, *models, *(x.name for x in self.origins.found.values())]
+        identity = workdir.identity() if workdir else self.progress.identity
+        return Claim(identity, "this run's own output", overwrite, inputs, workdir and workdir.path)
+
     def last_start(self) -> Json:
         """The last line of `starts.jsonl`, of this run or of the one that it was forked from."""
         workdir = (self._progress and self._progress.parent) or self.workdir
@@ -240,13 +259,30 @@ class Engine:
         return watch
 
     @functools.cached_property
-    def revisions(self) -> Revisions:
-        parent = self.config.resume_from and Workdir(steps.locate(self.config.resume_from)[0])
-        return Revisions([run.starts for run in (self.workdir, parent) if run])
+    def origins(self) -> Origins:
+        engine = weakref.proxy(self)
+        return Origins([run.starts for run in self.snapshot.runs], lambda: engine.recall_origins())
+
+    def recall_origins(self) -> tuple[Json, list[epath.Path]]:
+        """What the run began from, and the folders that have the files of that."""
+        held = self._progress
+        return beginning.recall(self.snapshot, held.origins if held and held.step else None)
+
+    def _new_spec(self) -> PretrainedSpec:
+        self.origins.found.clear()
+        return PretrainedSpec(self.methods, self._weights.make_weights, self.config, self.origins)
 
     @functools.cached_property
     def spec(self) -> PretrainedSpec:
-        return PretrainedSpec(self.methods, self._weights.make_weights, self.config, self.revisions)
+        return self._new_spec()
+
+    def recipe(self, origins: Json, is_checked: bool = False) -> str | None:
+        """`beginning.recipe`. With `is_checked`, None if a second trace draws other weights."""
+        if self.methods.overrides("make_weights") or "drawn" not in origins:
+            return None
+        specs = [self.spec, *([self._new_spec()] if is_checked and origins["drawn"] else [])]
+        found = {beginning.recipe(spec, origins["drawn"], self.devices[0]) for spec in specs}
+        return found.pop() if len(found) == 1 else None
 
     @functools.cached_property
     def schedule(self) -> optax.Schedule:
@@ -365,19 +401,43 @@ class Engine:
             if listed and listed[-1] > held.step:
                 self._progress = held = None
         with self.working():
-            if held:
-                held = progresses.moved(held, program)
-            elif workdir:
-                held = progresses.restore(program, self.snapshot, workdir, self.loaded_step, tidy)
-            if not held and self.config.resume_from:
-                held = progresses.fork(program, self.snapshot)
-            if not held:
-                state = program.create(self.spec.starting_weights(program.layout))
-                # A run moves on at once, so only a state that may wait needs to know its source.
-                source = None if tidy else self._source()
-                held = Progress(state, weakref.ref(program), workdir, source=source)
-        self._progress = held
+            self._progress = held = self._moved_or_made(held, program, tidy)
+        if not tidy and held.config:
+            self._say_what_differs(held, held.config)
         return held
+
+    def _moved_or_made(self, held: Progress | None, program: Program, tidy: bool) -> Progress:
+        saved, workdir = self.snapshot.saved, self.workdir
+        if held:
+            held = progresses.moved(held, program)
+            if held.config:
+                roles.refuse_misreading(held.config, saved, f"step {held.step}", tidy)
+            return held
+        target = Target(
+            program.layout, saved, tidy, lambda: beginning.first_state(program, self.spec)[0]
+        )
+        if workdir and (
+            held := progresses.restore(program, target, workdir, self.loaded_step, tidy)
+        ):
+            return held
+        if self.config.resume_from:
+            return progresses.fork(program, self.snapshot, target)
+        state, origins = beginning.first_state(program, self.spec)
+        # A run moves on at once, so only a state that may wait needs to know its source.
+        source = None if tidy else self._source()
+        return Progress(state, weakref.ref(program), workdir, origins=origins, source=source)
+
+    def changes_in_learning(self, before: Json) -> roles.Changes:
+        """Where the config differs from a saved one in what would be learned."""
+        return roles.changes_in_learning(before, self.snapshot.saved, bool(self.spec.statistics))
+
+    def _say_what_differs(self, held: Progress, trained_with: Json) -> None:
+        """Outside a run, which says so as it starts. Each difference is said once."""
+        changes = self.changes_in_learning(trained_with)
+        changes.pop("resume_from", None)
+        if (lines := stored.describe(changes)) and lines != self._said:
+            notice(f"Changed in the config since step {held.step} was trained: {'; '.join(lines)}")
+        self._said = lines
 
     def _source(self) -> object:
         return self.program.initial_digest(), self.spec.promised
@@ -413,14 +473,19 @@ class Engine:
             step=held.step + count,
             position=position,
             is_saved=False,
+            config=self.snapshot.saved if held.step + count else None,
             parent=None,
         )
 
     def note_start(self, data: Json) -> None:
-        self._note(config=self.snapshot.saved, hooks={**self.progress.hooks, DATA_KEY: data})
+        held = self.progress
+        origins = beginning.complete(
+            held.origins, self.spec, held.state, functools.partial(self.recipe, is_checked=True)
+        )
+        self._note(origins=origins, hooks={**held.hooks, DATA_KEY: data})
 
-    def note_saved(self) -> None:
-        self._note(is_saved=True)
+    def note_saved(self, record: Record) -> None:
+        self._note(is_saved=True, record=record)
 
     def note_hooks(self, states: Json) -> None:
         self._note(hooks=states)

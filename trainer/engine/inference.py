@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
 from meshfit.data.splits import example_of
 from meshfit.engine.engine import Engine
-from meshfit.engine.stepper import MOST_IN_FLIGHT
+from meshfit.engine.stepper import MOST_IN_FLIGHT, SLOW_SECONDS
 from meshfit.errors import UsageError
 from meshfit.metrics.totals import Accumulator, Entry, require_room
 from meshfit.step.routes import Call, example_in
@@ -86,23 +87,29 @@ def _batch_size(method: str, engine: Engine, split: Split) -> int:
 
 def _results(method: str, engine: Engine, split: Split) -> Iterator[tuple[Any, int]]:
     """Each batch's result on the host, and its number of examples."""
+    engine.snapshot.require_the_same_on_every_host()
     program, state = engine.program, engine.progress.state
     shards = Shards(program.strategy, _batch_size(method, engine, split))
     in_flight: collections.deque[tuple[Any, int]] = collections.deque()
+    most = 1
     loader = Loader(*split, shards, engine.config, training=False)
     with (
         contextlib.closing(loader),
         prefetched(loader.evaluation_blocks(), loader.cancelled) as blocks,
     ):
         for index, (block, rows) in enumerate(blocks):
-            if len(in_flight) == MOST_IN_FLIGHT:
-                yield _fetch(in_flight.popleft())
+            while len(in_flight) >= most:
+                began = time.perf_counter()
+                result = _fetch(in_flight.popleft())
+                most = 1 if time.perf_counter() - began > SLOW_SECONDS else MOST_IN_FLIGHT
+                yield result
             if engine.between_batches:
                 engine.between_batches()
             if split[1].ruined:
                 call = Call.of(method, False, example_in(block), len(rows))
                 split[1].refuse_ruined(engine.analysis.fields_read(call))
-            in_flight.append((program.read(method, state, block, rows, index), len(rows)))
+            with doing(Doing.COMPILING if index == 0 else Doing.DEVICES):
+                in_flight.append((program.read(method, state, block, rows, index), len(rows)))
     if not in_flight:
         raise UsageError(f"{where(split[1].split)} is empty. Give it examples or drop it.")
     yield from map(_fetch, in_flight)

@@ -1,15 +1,15 @@
 """Where a run stands, and how that is restored, forked or moved to other devices."""
 
 import dataclasses
+import uuid
 import weakref
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 
 from meshfit import trees
 from meshfit.checkpoints import restoring, steps
-from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY
+from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY, Record
+from meshfit.checkpoints.restoring import Target
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.console import notice
@@ -17,6 +17,7 @@ from meshfit.engine.snapshot import Snapshot
 from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
 from meshfit.step.program import Program
+from meshfit.trees import Json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +27,14 @@ class Progress:
     workdir: Workdir | None  # Of the run that this is part of.
     step: int = 0
     position: int = 0  # Examples consumed.
-    hooks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    hooks: Json = dataclasses.field(default_factory=dict)
     is_saved: bool = False
-    config: dict[str, Any] | None = None  # As saved, that of the last training.
+    config: Json | None = None  # As saved, that of the last step.
+    origins: Json = dataclasses.field(default_factory=dict)  # See `beginning.py`.
+    record: Record | None = None  # Of the last checkpoint that was restored or saved.
     parent: Workdir | None = None  # The run that it was forked from, until it takes a step.
-    log: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Without a workdir.
+    log: list[Json] = dataclasses.field(default_factory=list)  # Without a workdir.
+    identity: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # Without one too.
     source: object = None  # What an untrained state was made from, to compare.
 
     @property
@@ -39,7 +43,7 @@ class Progress:
         return self.state.step.is_deleted()
 
 
-def fork(program: Program, snapshot: Snapshot) -> Progress:
+def fork(program: Program, snapshot: Snapshot, target: Target) -> Progress:
     """From `resume_from`, which is only read."""
     path, which = steps.locate(given := snapshot.config.resume_from)
     parent = Workdir(path)
@@ -48,7 +52,7 @@ def fork(program: Program, snapshot: Snapshot) -> Progress:
             f"resume_from={given!r} has no checkpoint. Give a run's workdir, or "
             "WORKDIR/checkpoints/STEP. For weights alone, use init_from."
         )
-    found = restore(program, snapshot, parent, which, tidy=False)
+    found = restore(program, target, parent, which, tidy=False)
     assert found
     # Those steps are the other run's.
     hooks = {key: x for key, x in found.hooks.items() if key not in (BEST_KEY, KEPT_KEY)}
@@ -58,10 +62,10 @@ def fork(program: Program, snapshot: Snapshot) -> Progress:
 
 
 def restore(
-    program: Program, snapshot: Snapshot, workdir: Workdir, which: int | str | None, tidy: bool
+    program: Program, target: Target, workdir: Workdir, which: int | str | None, tidy: bool
 ) -> Progress | None:
     """`which` is "latest", "best" or a step. None is the latest, if there is any."""
-    root, target = workdir.checkpoints, restoring.Target(program.layout, snapshot.saved)
+    root = workdir.checkpoints
     if which in (None, "latest"):
         found = restoring.restore_newest(root, target, tidy)
     else:
@@ -74,7 +78,9 @@ def restore(
         return None
     state, record = found
     place = record.step, record.position, record.hooks
-    return Progress(state, weakref.ref(program), workdir, *place, True, record.config)
+    return Progress(
+        state, weakref.ref(program), workdir, *place, True, record.config, record.origins, record
+    )
 
 
 def moved(progress: Progress, program: Program) -> Progress:

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from meshfit.checkpoints import steps
 from meshfit.checkpoints.workdir import Workdir
+from meshfit.cluster import agreement, hosts
 from meshfit.configs import stored
 from meshfit.configs.defaults import flatten
 from meshfit.configs.validation import validate
@@ -14,21 +16,6 @@ from meshfit.engine.fingerprints import Fingerprinter
 from meshfit.step import optimizers
 from meshfit.strategies import registry
 from meshfit.trees import Json
-
-# Keys that neither the first weights nor the choice of a strategy depend on.
-_HARMLESS = (
-    "steps",
-    "epochs",
-    "log_every",
-    "eval_every",
-    "writers",
-    "shuffle",
-    "steps_per_call",
-    "workdir",
-    "stall_seconds",
-    "trainer",
-)
-_HARMLESS_SECTIONS = ("checkpoint.", "loader.", "profile.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +41,17 @@ class Snapshot:
             stored.dump(saved)  # Refuses now what could not be read back.
         return cls(config, saved, devices, workdir, _values(given))
 
+    @property
+    def runs(self) -> list[Workdir]:
+        """The run that the config names, and then the one that it is forked from."""
+        parent = self.config.resume_from and Workdir(steps.locate(self.config.resume_from)[0])
+        return [run for run in (self.workdir, parent) if run]
+
+    def require_the_same_on_every_host(self) -> None:
+        if hosts.count() > 1:
+            values = stored.flat_values(self.saved)
+            agreement.require_equal(values, "Start every process with the same config.")
+
     def changed_keys(self, given: ConfigDict) -> set[str]:
         old, new = self._values, _values(given)
         return {key for key in old | new if old.get(key) != new.get(key)}
@@ -61,10 +59,6 @@ class Snapshot:
     def names_the_run_of(self, given: ConfigDict) -> bool:
         """Whether `given` still has the same `workdir` and `resume_from`."""
         return all(self._values[k] == Fingerprinter()(given[k]) for k in ("workdir", "resume_from"))
-
-    @staticmethod
-    def is_harmless(key: str) -> bool:
-        return key in _HARMLESS or key.startswith(_HARMLESS_SECTIONS)
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:

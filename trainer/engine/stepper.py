@@ -25,6 +25,8 @@ from meshfit.step.step import describe_faults
 
 # Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
 MOST_IN_FLIGHT = 4
+# A call that takes longer is waited for at once, since work in flight delays a save on SIGTERM.
+SLOW_SECONDS = 1.0
 
 
 @dataclasses.dataclass
@@ -66,7 +68,7 @@ class Stepper:
         self._span = functools.cache(
             lambda *ends: engine.program.replicate(np.array(ends, np.int32))
         )
-        self._is_warm = False
+        self._is_warm = self._is_slow = False
         self._compiled: set[Any] = set()
         self._activity = activity.own()
 
@@ -91,11 +93,18 @@ class Stepper:
         span = slice(self._used, self._used + count)
         ends = self._span(span.start, span.stop) if self.per_call > 1 else None
         shapes = tuple(x.shape for x in jax.tree.leaves(self._block))
-        with self._activity(Doing.DEVICES if shapes in self._compiled else Doing.COMPILING):
+        is_new, sent = shapes not in self._compiled, time.perf_counter()
+        with self._activity(Doing.COMPILING if is_new else Doing.DEVICES):
             with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
                 self.last_report = self._engine.take_steps(self._block, ends, count)
             self._used += count
             self._in_flight.append((self.last_report, span))
+        if is_new or self._is_slow:
+            # Not read yet: hosts may differ in what is slow, and must read at the same calls.
+            with self._activity(Doing.DEVICES):
+                jax.block_until_ready(self.last_report)
+        self._is_slow = is_new  # So that the next call is timed without its compile.
+        self._note_wait(time.perf_counter() - sent)
         self._compiled.add(shapes)
         # A call of several steps is long enough to hide the host's work, and delays a signal.
         most = MOST_IN_FLIGHT if self.per_call == 1 else 2
@@ -125,8 +134,14 @@ class Stepper:
 
     def _read(self, calls: int) -> None:
         for _ in range(calls):
+            began = time.perf_counter()
             with self._activity(Doing.DEVICES):
                 self._add(*self._in_flight.popleft())
+            self._note_wait(time.perf_counter() - began)
+
+    def _note_wait(self, seconds: float) -> None:
+        self._is_slow |= seconds > SLOW_SECONDS
+        self._activity.longest_wait = max(self._activity.longest_wait or 0, seconds)
 
     def _add(self, report: Report, span: slice) -> None:
         report = report.on_host(span)

@@ -7,21 +7,15 @@ import jax.numpy as jnp
 
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
+from meshfit.export.bases import base_of
+from meshfit.export.drafts import drafted
+from meshfit.export.owning import Claim
 from meshfit.export.pieces import Pieces
-from meshfit.export.writing import drafted
 from meshfit.pretrained import published
-from meshfit.pretrained.decoder import GENERATION_CONFIG
-from meshfit.trees import Json, is_in, path_of
+from meshfit.trees import is_in, path_of
 from meshfit.weights import hub
 from meshfit.weights.names import Name
-
-# The files that are copied from the starting model.
-_COMPANIONS = (
-    *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
-    *("tokenizer.model*", "spiece.model", "sentencepiece.bpe.model", "preprocessor_config.json"),
-    *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
+from meshfit.weights.origins import COMPANIONS, GENERATION_CONFIG
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +25,12 @@ class _Model:
     paths: list[str]  # Without adapters.
     names: dict[str, Name]
     origin: hub.Origin | None  # Of its config and tokenizer.
-    is_decoder: bool
+    decoder: str | None  # Its path, if it is one.
 
 
-def write_hub(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> int:
+def write_hub(pieces: Pieces, paths: list[str], out: Path, claim: Claim, step: int) -> int:
     """Writes a model for `transformers`, with adapters merged. Returns the number of arrays."""
-    model = _find_model(pieces, paths, out)
+    model = _find_model(pieces, paths)
     if model.origin is None:
         raise UsageError(
             "--format hub takes the config and the tokenizer from the model that the run began "
@@ -52,16 +46,15 @@ def write_hub(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> in
     config = published.read_config(model.origin)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
     companions = _companions(model.origin)
-    with drafted(out, manifest) as draft:
+    with drafted(out, claim, step, companions) as draft:
         draft.add_json(hub.CONFIG, config)
-        draft.add_copies(companions)
         draft.add_shards(arrays)
     return len(arrays)
 
 
-def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -> int:
+def write_adapter(pieces: Pieces, paths: list[str], out: Path, claim: Claim, step: int) -> int:
     """Writes LoRA adapters for `peft`. Returns the number of arrays."""
-    spec, model = pieces.spec, _find_model(pieces, paths, out)
+    spec, model = pieces.spec, _find_model(pieces, paths)
     if not (kernels := [path for path in model.paths if path in pieces.adapters]):
         raise UsageError(
             "--format adapter needs a model that was trained with lora.rank, and this has no "
@@ -83,10 +76,12 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -
         module, _, leaf = piece.name.rpartition(".")
         inner = f"{module}.base_layer.{leaf}" if module in targets else piece.name
         arrays.append(dataclasses.replace(piece, name=inner))
-    options, base = spec.config.lora, _base(pieces, model)
+    left = [path for path in model.paths if path not in kept and path in model.names]
+    base = base_of(spec, {path: pieces.arrays[path] for path in left}, model.decoder)
+    options = spec.config.lora
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if model.is_decoder else None,
+        "task_type": "CAUSAL_LM" if model.decoder is not None else None,
         "base_model_name_or_path": base and base.name,
         "revision": base and base.commit,
         "r": options.rank,
@@ -101,16 +96,15 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, manifest: Json) -
         table = next(piece for piece in arrays if piece.name == "model.embed_tokens.weight")
         arrays.append(dataclasses.replace(table, name="lm_head.weight"))
     arrays = [dataclasses.replace(x, name=f"base_model.model.{x.name}") for x in arrays]
-    companions = model.origin.files(_COMPANIONS) if model.origin else {}
-    with drafted(out, manifest) as draft:
+    companions = model.origin.files(COMPANIONS) if model.origin else {}
+    with drafted(out, claim, step, companions) as draft:
         draft.add_json("adapter_config.json", config)
-        draft.add_copies(companions)
         draft.add_arrays("adapter_model.safetensors", arrays)
     return len(arrays)
 
 
 def _companions(origin: hub.Origin) -> dict[str, Path]:
-    files = origin.files(_COMPANIONS)
+    files = origin.files(COMPANIONS)
     if not files.keys() - {GENERATION_CONFIG}:
         notice(
             f"The export has no tokenizer, since none was found with {origin.name}. Add yours with "
@@ -128,29 +122,14 @@ def _module_names(path: str, names: dict[str, Name]) -> list[str]:
     return [name.rpartition(".")[0] for name in names[path].published]
 
 
-def _base(pieces: Pieces, model: _Model) -> hub.Origin | None:
-    """The published model that the adapters were trained on top of, if there is one."""
-    spec = pieces.spec
-    if base := spec.origin_of_weights():
-        return base
-    is_published = not spec.config.init_from and spec.promised.keys() >= {*model.paths}
-    if is_published and not spec.given_weights():
-        return model.origin
-    notice(
-        "The adapter names no base model, as the run did not begin from a published one. Load it "
-        "onto the same weights, or use --format hub."
-    )
-    return None
-
-
-def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
+def _find_model(pieces: Pieces, paths: list[str]) -> _Model:
     spec = pieces.spec
     adapters = {path for pair in pieces.adapters.values() for path in pair}
     own = [path for path in paths if path not in adapters]
     tables = {decoder: spec.names_in(decoder) for decoder in spec.decoders}
     found = [decoder for decoder, names in tables.items() if names.keys() & own]
     if not found:
-        model = _Model(own, spec.own_names, spec.origin_of_weights(), False)
+        model = _Model(own, spec.own_names, spec.origin_of_weights(), None)
     else:
         trains = [d for d in found if any(is_in(d, p) for p in spec.trainable)]
         decoder, *others = trains or found
@@ -162,9 +141,7 @@ def _find_model(pieces: Pieces, paths: list[str], out: Path) -> _Model:
         _require_as_published(pieces, decoder, own)
         if left := [p for p in paths if p in spec.trainable and not is_in(decoder, p)]:
             notice(f"Left out, as they are not part of the decoder: {some_of(left)}.")
-        model = _Model(list(tables[decoder]), tables[decoder], spec.decoders[decoder][1], True)
-    if any(x and x.name == str(out) for x in (model.origin, spec.origin_of_weights())):
-        raise UsageError(f"--out {out} is the model that this run began with. Give a new folder.")
+        model = _Model(list(tables[decoder]), tables[decoder], spec.decoders[decoder][1], decoder)
     return model
 
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from meshfit import trees
 from meshfit.errors import UsageError
+from meshfit.export.owning import Claim
 from meshfit.export.writing import replace_file
 from meshfit.trees import Batch
 
 _BYTES_IN_A_GROUP = 16 * 2**20
 
 
-def write_parquet(batches: Iterable[Batch], out: str) -> int:
+def write_parquet(batches: Iterable[Batch], out: str, claim: Claim) -> int:
     """Writes `batches` to `out`, which is replaced only at the end. Returns the number of rows."""
     import pyarrow.parquet as pq
 
@@ -26,9 +27,11 @@ def write_parquet(batches: Iterable[Batch], out: str) -> int:
                 writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
                 writer.write_table(table)
                 rows += len(table)
+            assert writer  # An empty split has been refused.
+            writer.add_key_value_metadata({"meshfit": claim.stamp})
         return rows
 
-    return replace_file(out, write)
+    return replace_file(out, claim, write)
 
 
 def _row_groups(batches: Iterable[Batch]) -> Iterator[Any]:

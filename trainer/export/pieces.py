@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshfit.configs.roles import lora_scale
 from meshfit.errors import UsageError
 from meshfit.export.writing import Piece, to_host
 from meshfit.model.lora import DOWN, UP
-from meshfit.pretrained.adapting import scale_of
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.trees import path_of, wide
 from meshfit.weights.names import Name
@@ -88,7 +87,7 @@ class Pieces:
         layers, _, _ = self.spec.matrices[path.rpartition("/")[0]].split(kernel.shape)
         rank = down.shape[-1]
         change = down.reshape(*layers, -1, rank) @ up.reshape(*layers, rank, -1)
-        change *= scale_of(self.spec.config.lora)
+        change *= lora_scale(self.spec.config.lora)
         return kernel.astype(wide(kernel.dtype)) + change.reshape(kernel.shape)
 
     def _published_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
@@ -106,16 +105,18 @@ class Pieces:
             return shape
         if len(shape) == 2:
             return shape[::-1]
-        if (original := self._given.get(name.published[0])) is None:
+        if (original := self._given_shapes.get(name.published[0])) is None:
             raise UsageError(
                 f"weight_names transposes {path} {shape}, and only the starting weights can say "
                 "how its axes merge into two. Set init_from to them."
             )
-        return tuple(np.shape(original))
+        return tuple(original)
 
     @functools.cached_property
-    def _given(self) -> Mapping[str, Any]:
-        return self.spec.given_weights() or {}
+    def _given_shapes(self) -> Mapping[str, Sequence[int]]:
+        if "given" in (recorded := self.spec.origins.recorded):
+            return recorded["given"]
+        return {name: np.shape(x) for name, x in (self.spec.given_weights() or {}).items()}
 
 
 _TRANSPOSED = Name((), is_transposed=True)

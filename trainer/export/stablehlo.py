@@ -1,6 +1,7 @@
 """`outputs` as a StableHLO program that holds its weights, and takes any number of rows."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from meshfit import trees
 from meshfit.analysis import jaxprs
 from meshfit.analysis.analysis import Analysis
 from meshfit.errors import UsageError
+from meshfit.export.owning import Claim
 from meshfit.export.pieces import Pieces
 from meshfit.export.writing import on_the_lead, write_file
 from meshfit.model.site import Site
@@ -18,6 +20,7 @@ from meshfit.step.objective import Inputs, Objective
 from meshfit.step.program import Program
 from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.routes import Call
+from meshfit.trees import Example
 from meshfit.units import format_bytes
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -32,7 +35,9 @@ class _AnyDevice(NamedTuple):
     device_kind: str = "cpu"
 
 
-def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, out: str) -> str:
+def write_stablehlo(
+    pieces: Pieces, program: Program, example: Example, step: int, out: str, claim: Claim
+) -> str:
     """Returns what the program takes, in words."""
     call = Call.of("outputs", False, example, max(program.config.batch_size, 2))
     if cause := Analysis(program.methods, program.spec, program.config).why_not_in_parts(call, 1):
@@ -75,12 +80,14 @@ def write_stablehlo(pieces: Pieces, program: Program, example: Any, step: int, o
 
     inputs = _portable(taken)
 
-    def write(file: Any) -> None:
+    def write(file: Path) -> None:
         (rows,) = jax.export.symbolic_shape("batch")
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), inputs)
-        file.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(batch).serialize())
+        exported = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(batch)
+        # The container is read by offsets from its start, so what follows it does no harm.
+        file.write_bytes(exported.serialize() + claim.stamp.encode())
 
-    write_file(out, write)
+    write_file(out, claim, write)
     return str(
         jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]", inputs)
     )

@@ -1,4 +1,4 @@
-"""Says what is different since a run last trained."""
+"""Says what is different since a run last trained, and refuses what would be another run."""
 
 import contextlib
 import warnings
@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfit.checkpoints.record import DATA_KEY
+from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
-from meshfit.configs import stored
+from meshfit.configs import roles, stored
 from meshfit.console import say
 from meshfit.engine.engine import Engine
-from meshfit.errors import UsageError
+from meshfit.errors import UsageError, some_of
+from meshfit.trees import Json
 
 
 def report_changes(engine: Engine, opening: str) -> list[str]:
@@ -26,6 +28,44 @@ def report_changes(engine: Engine, opening: str) -> list[str]:
             say(f"A resume ignores {key}. To start from there, use a new workdir.")
     last = progress.hooks.get(DATA_KEY, {})
     return changes + _data_changes(last, engine.data.any_splits.state(last, progress.position))
+
+
+def refuse_another_seed(engine: Engine) -> None:
+    progress, seed = engine.progress, engine.config.seed
+    is_a_resume = progress.step and not progress.parent
+    if engine.workdir and is_a_resume and progress.config and progress.config["seed"] != seed:
+        raise UsageError(
+            f"{engine.workdir.path} was trained with seed={progress.config['seed']}, and "
+            f"seed={seed} would be another experiment. Give it a new workdir, with resume_from "
+            f"set to this one if it should go on from step {progress.step}."
+        )
+
+
+def refuse_another_experiment(engine: Engine) -> None:
+    """For a start with nothing to train, whose result would pass for that of its own config."""
+    before, step, workdir = engine.progress.config, engine.step, engine.workdir
+    changes = engine.changes_in_learning(before) if before and step else {}
+    if engine.progress.parent:
+        changes = {k: x for k, x in changes.items() if k not in ("resume_from", "init_from")}
+    if not (before and changes):
+        return
+    if workdir and engine.progress.is_saved:
+        hosts.from_lead(lambda: _put_back(workdir, before))
+    key = "steps" if engine.config.epochs is None else "epochs"
+    where, new = (
+        (workdir.path, "give it a new workdir") if workdir else ("This trainer", "make one")
+    )
+    raise UsageError(
+        f"{where} has nothing left to train at step {step}, but was trained with another config: "
+        f"{some_of(stored.describe(changes))}. For a new experiment, {new}. To go on with this "
+        f"config, raise {key}. To use the result as it is, undo the change."
+    )
+
+
+def _put_back(workdir: Workdir, config: Json) -> None:
+    """A start that only a callback or the end of a stream has stopped has saved its config."""
+    if workdir.config.exists() and roles.changes_in_learning(config, workdir.read_config(), False):
+        workdir.write_config(stored.without_credentials(config))
 
 
 def _last_config(engine: Engine) -> Mapping[str, Any]:
@@ -51,6 +91,12 @@ def _data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
             if hosts.is_lead():
                 warnings.warn(f"The split {name!r} was {a}, and is now {b}. {effect}", stacklevel=1)
     before, now = (_shares(state.get("mix")) for state in (old, new))
+    was_alone = "train" not in new["lengths"] and old.get("lengths", {}).get("train")
+    if was_alone and new["mix"] and "seeded_as" not in new["mix"]:
+        say(
+            f"No part of the mixture has the {was_alone:,} examples that 'train' had, so each "
+            "starts from its beginning."
+        )
     if old and before != now:
         changes.append(f"the mixture: {before} -> {now}")
         say(f"Changed in {changes[-1]}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from meshfit.cluster.activity import Doing, doing
 from meshfit.console import say
 from meshfit.data.feed import Feed
 from meshfit.data.shards import Shards
@@ -16,6 +17,7 @@ from meshfit.errors import UsageError
 from meshfit.loop import starting
 from meshfit.loop.loop import Loop
 from meshfit.reporting import summary
+from meshfit.trees import Batch
 from meshfit.units import format_table
 
 
@@ -32,7 +34,11 @@ class Feeding:
         while True:
             yield self._block, 1
 
-    def take_step(self, batch: Any) -> Mapping[str, Any]:
+    def take_step(self, batch: Batch) -> Mapping[str, Any]:
+        with doing(Doing.OWN_CODE):
+            return self._take_step(batch)
+
+    def _take_step(self, batch: Batch) -> Mapping[str, Any]:
         if self._block is not None:
             raise UsageError("train_on cannot be called from a callback. Call it from your loop.")
         feed = self._feed

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshfit.checkpoints.record import BEST_KEY
-from meshfit.checkpoints.saving import Saver
 from meshfit.checkpoints.steps import describe_best
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
-from meshfit.cluster.activity import CutShort
+from meshfit.cluster.activity import CutShort, Doing, doing
 from meshfit.cluster.roll_call import Answer
 from meshfit.configs import stored
 from meshfit.console import say
@@ -19,10 +18,9 @@ from meshfit.data.shards import Shards
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.errors import NonFiniteError, RunError, UsageError
-from meshfit.loop import starting
+from meshfit.loop import changes, checkpointing, starting
 from meshfit.loop.bad_batch import describe_bad_batch
 from meshfit.loop.best import Best
-from meshfit.loop.changes import report_changes
 from meshfit.loop.checkpointing import Saving
 from meshfit.loop.decision import Decision
 from meshfit.loop.feeding import Feeding
@@ -53,17 +51,26 @@ def fitting(
     with contextlib.ExitStack() as stack:
         answers, heartbeat = starting.enter(engine, stack, is_fed)
         engine.open(tidy=True)
+        first_step = engine.step
+        changes.refuse_another_seed(engine)
+        if first_step >= engine.total_steps():
+            changes.refuse_another_experiment(engine)
+        checkpointing.mend_frozen_weights(engine)
         if not (is_fed or _has_work(engine)):
             yield None
             return
         interrupts, nodes = Interrupts(), [answer["node"] for answer in answers]
-        watchdog = Watchdog(interrupts, heartbeat, nodes, engine.config.stall_seconds)
+        watchdog = Watchdog(interrupts, heartbeat, nodes, engine)
         stack.enter_context(interrupts.held())
         stack.enter_context(watchdog.watching())
         loop = _make_loop(trainer, engine, stack, callbacks, answers, interrupts, is_fed)
         with _keeping_progress(loop, engine, watchdog, is_fed):
             loop.start()
-            yield loop
+            with doing(Doing.OWN_LOOP) if is_fed else contextlib.nullcontext():
+                yield loop
+            is_over = (loop.run.finished or not is_fed) and not loop.decision.signal
+            if is_over and engine.step == first_step:
+                changes.refuse_another_experiment(engine)
             loop.end()
     if best := engine.progress.hooks.get(BEST_KEY):
         say(f"Best so far: {describe_best(best)}.")
@@ -76,7 +83,7 @@ def _has_work(engine: Engine) -> bool:
     if progress.step < total or is_unsaved or _EVALUATION_KEY in progress.hooks:
         return True
     key = "steps" if engine.config.epochs is None else "epochs"
-    report_changes(
+    changes.report_changes(
         engine, f"Already at step {progress.step} of {total}. Raise {key} to train further."
     )
     return False
@@ -91,7 +98,7 @@ def _make_loop(
     interrupts: Interrupts,
     is_fed: bool,
 ) -> Loop:
-    config, last_config = engine.config, engine.progress.config
+    config = engine.config
     shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
     feeding = Feeding(engine, shards) if is_fed else None
     stepper = (
@@ -110,7 +117,7 @@ def _make_loop(
         _EVALUATION_KEY: Evaluation(engine, run.held_out, decision),
         **_other_hooks(engine, stack, stepper, callbacks, display),
     }
-    loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run, last_config))
+    loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run))
     loop.set_states(engine.progress.hooks)
     if feeding:
         feeding.loop = loop
@@ -125,13 +132,13 @@ def _keeping_progress(
     try:
         try:
             yield
-            watchdog.outcome = _saved(engine.workdir)
+            watchdog.note_saved(_saved(engine.workdir))
         finally:
             watchdog.disarm()
     except CutShort:
         if watchdog.meet(engine.step):
             loop.save_now()
-            watchdog.outcome = f"It is at step {engine.step}. {_saved(engine.workdir)}"
+            watchdog.note_saved(f"It is at step {engine.step}. {_saved(engine.workdir)}")
         raise
     except BadStepError as error:
         parts = [str(error)]
@@ -201,15 +208,12 @@ def _other_hooks(
     return hooks
 
 
-def _start_saving(
-    engine: Engine, stack: contextlib.ExitStack, run: Run, last_config: Any
-) -> Saving | None:
+def _start_saving(engine: Engine, stack: contextlib.ExitStack, run: Run) -> Saving | None:
     if engine.workdir is None:
         return None
-    options, trained = engine.config.checkpoint, engine.program.spec.trainable
-    best = Best(options.best, run, "checkpoint.best") if options.best else None
-    saver = stack.enter_context(Saver(engine.workdir.checkpoints, options.keep, trained))
-    return Saving(engine, saver, best, last_config)
+    metric = engine.config.checkpoint.best
+    best = Best(metric, run, "checkpoint.best") if metric else None
+    return Saving(engine, stack.enter_context(checkpointing.make_saver(engine)), best)
 
 
 def _saved(workdir: Workdir | None) -> str:
@@ -221,7 +225,7 @@ def _conclude(loop: Loop, workdir: Workdir | None, signal: int) -> None:
     if signal:
         resumes = " The same command resumes." if workdir else ""
         say(f"Interrupted at step {run.step}. {saved}{resumes}")
-        raise exception_for(signal)
+        raise exception_for(signal, is_saved=workdir is not None)
     if not run.finished and run.is_lead:
         warnings.warn(
             f"The 'train' stream ended at step {run.step} of {run.steps}, with too few examples "

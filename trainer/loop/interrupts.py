@@ -14,10 +14,13 @@ from meshfit.console import in_notebook
 
 
 class Preempted(SystemExit):
-    """`fit` stopped for SIGTERM and saved. Uncaught, it exits with 75 (EX_TEMPFAIL): requeue."""
+    """`fit` stopped for SIGTERM and saved. Uncaught, it exits with 75 (EX_TEMPFAIL): requeue.
 
-    def __init__(self) -> None:
-        super().__init__(os.EX_TEMPFAIL)
+    If it could not save, the status is 143, as for any process that SIGTERM ends.
+    """
+
+    def __init__(self, is_saved: bool = True) -> None:
+        super().__init__(os.EX_TEMPFAIL if is_saved else 128 + signal.SIGTERM)
 
 
 class Interrupts:
@@ -78,5 +81,5 @@ def _keep_from_children() -> None:
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
-def exception_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else Preempted()
+def exception_for(number: int, is_saved: bool) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Preempted(is_saved)

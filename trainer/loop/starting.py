@@ -10,14 +10,13 @@ from meshfit.analysis.survey import Survey, choose_steps_per_call
 from meshfit.checkpoints.lines import add_lines, read_lines
 from meshfit.checkpoints.record import DATA_KEY, refuse_colliding_names
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.cluster import failures, hosts, roll_call
+from meshfit.cluster import agreement, failures, hosts, roll_call
 from meshfit.cluster.heartbeat import Heartbeat
-from meshfit.configs import stored
 from meshfit.configs.validation import with_changes
 from meshfit.console import quiet_libraries, say
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
-from meshfit.engine import inference
+from meshfit.engine import beginning, inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Stepper
 from meshfit.errors import RunError
@@ -25,6 +24,7 @@ from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
 from meshfit.metrics.totals import require_room
 from meshfit.reporting import summary
+from meshfit.trees import Example, Json
 
 
 def enter(
@@ -35,23 +35,21 @@ def enter(
     for context in (engine.fitting, engine.working, quiet_libraries):
         stack.enter_context(context())
     answers = roll_call.take(engine.devices)
-    roll_call.require_agreement(
-        stored.flat_values(engine.snapshot.saved), "Start every process with the same config."
-    )
+    engine.snapshot.require_the_same_on_every_host()
     if workdir := engine.workdir:
         stack.enter_context(workdir.locked())
     if not is_fed:
         engine.splits["train"]  # Raises if there is none.
-    roll_call.require_agreement(
-        {f"the length of split {name!r}": n for name, n in engine.data.any_splits.lengths.items()},
-        "Give every host the whole dataset; each reads only its own rows.",
-    )
+    splits = engine.data.any_splits
+    agreement.require_equal({"the splits": list(splits.sources)}, "Give every host all of them.")
+    for name in splits.sources:
+        splits.compare_hosts(name)
     if workdir:
         refuse_colliding_names(engine.program.layout)
     return answers, heartbeat
 
 
-def _data_state(engine: Engine) -> dict[str, Any]:
+def _data_state(engine: Engine) -> Json:
     progress = engine.progress
     return engine.data.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
 
@@ -72,13 +70,13 @@ def start_reading(
     return Stepper(engine, facts, loader.fields, ahead, per_call)
 
 
-def survey(engine: Engine, example: Any) -> Survey:
-    roll_call.require_agreement(
+def survey(engine: Engine, example: Example) -> Survey:
+    agreement.require_equal(
         {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
         "Give every example the same fields, shapes and dtypes.",
     )
-    roll_call.require_agreement(
-        {f"the revision of {name}": commit for name, commit in engine.revisions.used.items()},
+    agreement.require_equal(
+        {f"the revision of {name}": commit for name, commit in engine.origins.revisions.items()},
         "Name one, as in org/name@commit.",
     )
     facts = engine.analysis.survey(example)
@@ -99,7 +97,7 @@ def _call_basis(engine: Engine) -> list[Any]:
 
 
 def _steps_per_call(
-    engine: Engine, facts: Survey, example: Any, callbacks: Sequence[Callback]
+    engine: Engine, facts: Survey, example: Example, callbacks: Sequence[Callback]
 ) -> int:
     source, config = engine.splits["train"][0], engine.config
     # Looped and unlooped steps can differ in the last bit, so a run keeps what it began with.
@@ -115,7 +113,7 @@ def announce(
     engine: Engine, shards: Shards, answers: list[roll_call.Answer], stepper: Stepper
 ) -> None:
     """Says what will happen and what has changed, and notes this start in the workdir."""
-    saved, step, workdir = engine.snapshot.saved, engine.step, engine.workdir
+    step, workdir = engine.step, engine.workdir
     per_call, facts = stepper.per_call, stepper.facts
     route = engine.program.training_route(facts.example) if facts else None
     say(summary.describe_start(engine.program, shards, answers, per_call, route))
@@ -128,17 +126,18 @@ def announce(
             step,
             changes=changes,
             auto=engine.choice,
-            revisions=engine.revisions.used,
+            revisions=engine.origins.revisions,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
         )
-        hosts.from_lead(lambda: _record_start(workdir, saved, start))
+        hosts.from_lead(lambda: _record_start(engine, workdir, start))
 
 
-def _record_start(workdir: Workdir, config: dict[str, Any], start: dict[str, Any]) -> None:
+def _record_start(engine: Engine, workdir: Workdir, start: Json) -> None:
     read_lines(workdir.starts)  # A file that is refused must not be added to first.
     try:
-        workdir.write_config(config)
+        beginning.write_files(engine.progress.origins, engine.recall_origins()[1], workdir)
+        workdir.write_config(engine.snapshot.saved)
         add_lines(workdir.starts, [start])
     except OSError as error:
         raise RunError(f"Writing to {workdir.path} failed: {error}.") from error

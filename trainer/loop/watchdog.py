@@ -4,13 +4,14 @@ First it cuts the main thread's wait short, which leaves room for a save. Failin
 """
 
 import contextlib
+import math
 import os
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from jax.experimental import multihost_utils
 
@@ -18,13 +19,17 @@ from meshfit.cluster import activity, failures, hosts
 from meshfit.cluster.activity import CutShort, Doing
 from meshfit.cluster.heartbeat import Heartbeat
 from meshfit.console import say
+from meshfit.engine.engine import Engine
 from meshfit.errors import RunError, some_of
 from meshfit.loop.interrupts import Interrupts, Preempted
 
 _WARNING_SECONDS = 60
 # After SIGTERM the run has the first of these to stop by itself. The others follow the cut.
 _PATIENCE_SECONDS, _MEETING_SECONDS, _LAST_SECONDS = 15, 6, 10
-_WAITS = (Doing.DATA, Doing.DEVICES, Doing.HOSTS)
+# Devices count as hung after so many times their longest wait so far. A first step, which may
+# compile too, has nothing to be compared with.
+_LONGEST_WAITS, _FIRST_STEP_SECONDS = 5, 1800
+_WAITS = (Doing.DATA, Doing.DEVICES, Doing.HOSTS, Doing.OWN_LOOP)
 
 
 class Watchdog:
@@ -33,19 +38,20 @@ class Watchdog:
         interrupts: Interrupts,
         heartbeat: Heartbeat | None,
         nodes: list[str],
-        stall_seconds: float | None,
+        engine: Engine,
     ) -> None:
-        self.outcome = "The steps since the last checkpoint could not be saved."
-        self._interrupts, self._heartbeat, self._stall_seconds = (
-            interrupts,
-            heartbeat,
-            stall_seconds,
-        )
-        self._nodes = nodes
+        self._outcome = "The steps since the last checkpoint could not be saved."
+        self._interrupts, self._heartbeat, self._nodes = interrupts, heartbeat, nodes
+        self._stall_seconds, self._has_workdir = engine.config.stall_seconds, bool(engine.workdir)
+        self._is_saved = False
         self._activity, self._done = activity.own(), threading.Event()
         self._is_armed, self._has_met = True, heartbeat is None
         self._warned: set[Doing] = set()
         self._stall = ""
+        self._activity.longest_wait = None
+
+    def note_saved(self, outcome: str) -> None:
+        self._outcome, self._is_saved = outcome, self._has_workdir
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,7 +65,7 @@ class Watchdog:
             if self._stall:
                 raise RunError(self._message()) from None
             say(self._message())
-            raise Preempted from None
+            raise Preempted(self._is_saved) from None
         finally:
             self.disarm()
             self._done.set()
@@ -78,7 +84,7 @@ class Watchdog:
 
     def _message(self) -> str:
         cause = self._stall or "Stopped for SIGTERM, without waiting any longer."
-        return f"{cause} {self.outcome} Run the same command again to resume."
+        return f"{cause} {self._outcome} Run the same command again to resume."
 
     def _run(self) -> None:
         while not self._done.wait(0.25):
@@ -102,18 +108,36 @@ class Watchdog:
         deadline, has_asked = cut_at + _LAST_SECONDS, False
         while not self._done.wait(0.1):
             now, own = time.monotonic(), self._activity
-            if own.now()[0] is Doing.SAVING:
-                deadline = max(deadline, now + _LAST_SECONDS)
+            if own.now()[0] is Doing.SAVING or (not self._stall and self._is_getting_on()):
+                cut_at = cut_at if has_asked else max(cut_at, now + _PATIENCE_SECONDS / 3)
+                deadline = max(deadline, max(now, cut_at) + _LAST_SECONDS)
             elif now > deadline:
                 self._exit()
             elif now > cut_at and self._is_armed and (own.wants_cut or not has_asked):
                 own.wants_cut = has_asked = True
                 self._interrupts.break_in()
 
+    def _is_getting_on(self) -> bool:
+        """Whether some host's devices are at work that is likely to end, and none lacks data."""
+        longest = self._activity.longest_wait
+        limit = _FIRST_STEP_SECONDS if longest is None else _LONGEST_WAITS * longest
+        everyone = [
+            self._activity.now(),
+            *(self._heartbeat.last_heard() if self._heartbeat else ()),
+        ]
+        if any(kind == Doing.DATA and seconds > _PATIENCE_SECONDS for kind, seconds in everyone):
+            return False
+        limits = {
+            Doing.DEVICES: limit,
+            Doing.COMPILING: _FIRST_STEP_SECONDS,
+            Doing.SAVING: math.inf,
+        }
+        return any(seconds < limits.get(Doing(kind), 0) for kind, seconds in everyone)
+
     def _exit(self) -> NoReturn:
         doing = "" if self._stall else f" This host was {self._activity.now()[0]}."
         print(f"meshfit: error: {self._message()}{doing}", file=sys.stderr, flush=True)
-        status = 1 if self._stall else os.EX_TEMPFAIL
+        status = 1 if self._stall else cast(int, Preempted(self._is_saved).code)
         if self._heartbeat:
             failures.leave(status, patience=2)
         os._exit(status)
@@ -122,13 +146,17 @@ class Watchdog:
         """Without `stall_seconds` it warns instead, once for each kind of wait."""
         kind, seconds = own = self._activity.now()
         limit = self._stall_seconds or _WARNING_SECONDS
-        if kind not in _WAITS or seconds < limit or kind in self._warned:
+        # A loop of the user's own may rightly take long, unless they have said otherwise.
+        is_excused = kind in self._warned or (kind is Doing.OWN_LOOP and not self._stall_seconds)
+        if kind not in _WAITS or seconds < limit or is_excused:
             return None
         everyone = self._heartbeat.listen() if self._heartbeat else [own]
         # One host that compiles, saves or runs a callback keeps the others waiting rightly.
         if any(x and (x[0] not in _WAITS or x[1] < limit) for x in everyone):
             return None
-        causes = [host for host, x in enumerate(everyone) if not x or x[0] == Doing.DATA]
+        causes = [
+            host for host, x in enumerate(everyone) if not x or x[0] in (Doing.DATA, Doing.OWN_LOOP)
+        ]
         stall = "The run has stalled: " + some_of(
             f"host {host} ({self._nodes[host]}) "
             + (f"has been {x[0]} for {x[1]:.0f} s" if (x := everyone[host]) else "is silent")

@@ -1,12 +1,16 @@
 """The user's model with its adapters, and where its starting weights come from."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from meshfit.cluster import hosts
+from meshfit.configs.roles import lora_scale
 from meshfit.model.linear_layers import linear_layers
 from meshfit.model.lora import Matrix
 from meshfit.model.spec import ModelSpec
@@ -16,7 +20,17 @@ from meshfit.pretrained.architecture import Architecture
 from meshfit.pretrained.decoder import Decoder
 from meshfit.trees import path_of
 from meshfit.weights import hub, names, placing
+from meshfit.weights.from_runs import PrunedError
 from meshfit.weights.names import Name
+from meshfit.weights.origins import Origins
+
+# A run that is still training may prune the step that is being read. Then its newest is read.
+_READINGS = 5
+
+
+class StartingWeights(NamedTuple):
+    arrays: dict[str, jax.Array]  # On the devices, by path.
+    given: dict[str, list[int]]  # The shapes of what `make_weights` gave, by its own names.
 
 
 class Methods(Protocol):
@@ -35,9 +49,9 @@ class PretrainedSpec(ModelSpec):
         methods: Methods,
         make_weights: Callable[[], Any],
         config: ConfigDict,
-        revisions: hub.Revisions,
+        origins: Origins,
     ) -> None:
-        self.config, self._methods, self._revisions = config, methods, revisions
+        self.config, self._methods, self.origins = config, methods, origins
         self._make_weights = make_weights
         # Each of these goes by a module's path, and is filled in as the model is traced.
         self.decoders: dict[str, tuple[Architecture, hub.Origin]] = {}
@@ -55,7 +69,7 @@ class PretrainedSpec(ModelSpec):
         self.own_names = names.resolve(methods.weight_names() or {}, self.shapes)
 
     def _make_model(self, rngs: nnx.Rngs) -> Any:
-        with self._revisions.applied(), promises.taken() as self._made:
+        with self.origins.applied(), promises.taken() as self._made:
             model = self._methods.make_model(rngs)
         if not isinstance(model, nnx.Module):
             return model  # For `ModelSpec` to refuse.
@@ -75,27 +89,39 @@ class PretrainedSpec(ModelSpec):
         return {path_of(decoder, path): name for path, name in table.items()}
 
     def given_weights(self) -> dict[str, Any] | None:
-        with self._revisions.applied():
+        with self.origins.applied():
             weights = self._make_weights()
         return None if weights is None else placing.flattened(weights)
 
     def origin_of_weights(self) -> hub.Origin | None:
-        """The repository or folder that `init_from` names."""
-        with self._revisions.applied():
+        """The repository or folder that `init_from` named when the run began."""
+        if "init_from" in (recorded := self.origins.recorded):
+            return recorded["init_from"] and self.origins.kept(recorded["init_from"])
+        with self.origins.applied():
             return hub.around(self.config.init_from) if self.config.init_from else None
 
-    def starting_weights(self, layout: State) -> dict[str, jax.Array]:
-        """On the devices: what `make_weights` gives, and the published weights for the rest."""
-        given, layouts = self.given_weights(), layout.model_arrays()
-        if given is None and not self.promised:
-            return {}
-        if given:
-            table = {p: name for path in self.decoders for p, name in self.names_in(path).items()}
-            table = {path: name for path, name in table.items() if path in self.shapes}
-            given = names.renamed(given, table | self.own_names, self.shapes)
-            given = placing.by_path(given, self.shapes)
-            if not given.keys() & self.shapes.keys():
-                return placing.place_weights(given, layouts)  # Which refuses them.
-        given = given or {}
-        due = {path: promise for path, promise in self.promised.items() if path not in given}
-        return placing.place_weights(published.keep_promises(due, self.shapes) | given, layouts)
+    def by_path(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Renames weights from their published names to the model's paths."""
+        table = {p: name for path in self.decoders for p, name in self.names_in(path).items()}
+        table = {path: name for path, name in table.items() if path in self.shapes}
+        renamed = names.renamed(given, table | self.own_names, self.shapes)
+        return placing.by_path(renamed, self.shapes)
+
+    def starting_weights(self, layout: State) -> StartingWeights:
+        """What `make_weights` gives, and the published weights for the rest."""
+        for _ in range(_READINGS - 1):
+            with contextlib.suppress(PrunedError):
+                return self._read_starting_weights(layout.model_arrays())
+        return self._read_starting_weights(layout.model_arrays())
+
+    def _read_starting_weights(self, layouts: Mapping[str, Any]) -> StartingWeights:
+        with hosts.raising_together(PrunedError):
+            named = self.given_weights()
+        if named is None and not self.promised:
+            return StartingWeights({}, {})
+        given, scale = self.by_path(named or {}), lora_scale(self.config.lora)
+        if not given or given.keys() & self.shapes.keys():  # Or else they are refused below.
+            due = {path: promise for path, promise in self.promised.items() if path not in given}
+            given = published.keep_promises(due, self.shapes) | given
+        shapes = {name: list(np.shape(array)) for name, array in (named or {}).items()}
+        return StartingWeights(placing.place_weights(given, layouts, scale), shapes)

@@ -17,8 +17,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.workdir import Workdir
-from meshfit.configs import stored
+from meshfit.configs import credentials, stored
 from meshfit.errors import UsageError
+from meshfit.export.owning import Claim
+from meshfit.export.writing import replace_file
 from meshfit.trees import Json
 from meshfit.units import format_bytes
 
@@ -102,7 +104,7 @@ class _Run:
         return _Curve([x["step"] for x in lines], values, self.colour, resumes)
 
 
-def write_report(workdirs: Sequence[str], out: Path) -> None:
+def write_report(workdirs: Sequence[str], out: Path, overwrite: bool = False) -> None:
     folders = [Workdir(path) for path in workdirs]
     names = [folder.path.name for folder in folders]
     if len(set(names)) < len(names):
@@ -111,12 +113,11 @@ def write_report(workdirs: Sequence[str], out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out {out} must end in .html.")
     sections = [_overview, _curves, _latest, _resumes, _config, _memory]
-    page = "\n".join([_HEAD, *(section(runs) for section in sections), "</html>"])
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, "utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(f"--out {out} cannot be written: {error.strerror}.") from None
+    claim = Claim("report", "a report", overwrite)
+    parts = [_HEAD, *(section(runs) for section in sections), f"</html><!-- {claim.stamp} -->"]
+    replace_file(
+        str(out), claim, lambda file: file.write_text("\n".join(parts), "utf-8", "replace")
+    )
 
 
 def _table(head: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -192,12 +193,19 @@ def _resumes(runs: Sequence[_Run]) -> str:
     def row(run: _Run, start: Json) -> tuple[object, ...]:
         time = start.get("time", "")[:19].replace("T", " ")
         strategy, devices = start.get("strategy", ""), start.get("devices", "")
-        changes = "\n".join(start.get("changes", ()))
+        changes = "\n".join(map(_without_credentials, start.get("changes", ())))
         return run.label, start["step"], time, strategy, devices, changes
 
     rows = [row(run, start) for run in runs for start in run.starts]
     head = ("run", "from step", "time (UTC)", "strategy", "devices", "config changes")
     return "<h2>Starts and resumes</h2>" + _table(head, rows)
+
+
+def _without_credentials(change: str) -> str:
+    """A run in format 1 noted their values, in lines of the form "key: old -> new"."""
+    key, _, values = change.partition(": ")
+    shown = [credentials.hide(key, value.strip("'")) for value in values.split(" -> ")]
+    return f"{key}: changed" if credentials.HIDDEN in str(shown) else change
 
 
 def _config(runs: Sequence[_Run]) -> str:

@@ -13,8 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints.lines import add_lines, encode, parse_lines, read_lines
+from meshfit.checkpoints.lines import add_lines, encode, parse_lines
 from meshfit.checkpoints.workdir import Workdir
+from meshfit.configs import credentials
 from meshfit.data.tfrecord import checksum
 from meshfit.errors import UsageError
 from meshfit.store import store_of
@@ -186,8 +187,10 @@ class WeightsAndBiases:
                 "writers has 'wandb', which is not installed. Install meshfit's wandb extra."
             ) from None
         self._wandb = wandb
-        # From the first start, so that a resumed run continues the same W&B run.
-        first = workdir and f"{workdir.path} {read_lines(workdir.starts)[0]['time']}"
+        first = workdir and workdir.identity()  # So that a resume continues the same W&B run.
+        # W&B's metadata has the command line and the code, either of which may hold them.
+        has_credentials = credentials.HIDDEN in str(list(config.values()))
+        options = {"x_disable_meta": True, "save_code": False} if has_credentials else {}
         self._run = wandb.init(
             id=(uuid.uuid5(uuid.NAMESPACE_URL, first) if first else uuid.uuid4()).hex[:16],
             resume="allow",
@@ -195,7 +198,7 @@ class WeightsAndBiases:
             name=workdir.path.name if workdir else None,
             dir=workdir.store.local_path(workdir.path) if workdir else None,
             config=dict(config),
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", **options),
         )
         # Our own axis, since W&B's may not go back after a resume.
         self._run.define_metric("*", step_metric="step")

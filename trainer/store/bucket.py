@@ -3,7 +3,6 @@
 import atexit
 import functools
 import json
-import os
 import shutil
 import tempfile
 import threading
@@ -14,14 +13,12 @@ from pathlib import Path
 
 from etils import epath
 
-from meshfit.errors import outages_explained
-from meshfit.store import objects
-from meshfit.store.lease import Lease
+from meshfit.errors import OutageError, UsageError, outages_explained
+from meshfit.store import lease, objects
 
 # The two files that Orbax adds to a step's folder, the second once the step is complete.
 ORBAX_METADATA, ORBAX_COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
 _SECONDS_BETWEEN_UPLOADS = 5
-_leases: dict[epath.Path, Lease] = {}
 
 
 class Bucket:
@@ -40,7 +37,7 @@ class Bucket:
         return str(copy)
 
     def upload(self, source: Path, file: epath.Path) -> None:
-        self.require_lock(file)
+        lease.require(file)
         with outages_explained(file):
             objects.connect(file).put_file(str(source), str(file))
 
@@ -60,11 +57,24 @@ class Bucket:
         pass
 
     def write_whole(self, path: epath.Path, content: bytes) -> None:
-        self.require_lock(path)
+        lease.require(path)
         objects.write(path, content)
 
+    def write_file(self, path: epath.Path, content: bytes) -> None:
+        objects.write(path, content)
+
+    def remove_file(self, path: epath.Path) -> None:
+        objects.remove(path)
+
+    def write_times(self, folder: epath.Path) -> dict[str, float]:
+        return {name: objects.written_at(x) for name, x in objects.listing(folder).items()}
+
+    def signature(self, folder: epath.Path) -> list[object]:
+        files = objects.request("find", folder, detail=True).items()
+        return sorted([name, x["size"], x.get("updated")] for name, x in files)
+
     def open_log(self, path: epath.Path, is_text: bool) -> "Log":
-        return Log(path, functools.partial(self.require_lock, path))
+        return Log(path, functools.partial(lease.require, path))
 
     def is_unfinished(self, step: epath.Path) -> bool:
         names = self.names(step)
@@ -76,40 +86,44 @@ class Bucket:
             return True
 
     def move_step(self, step: epath.Path, target: epath.Path) -> None:
-        self.require_lock(step)
+        lease.require(step)
         for file in _files(step):
             objects.request("cp_file", file, str(target / file.relative_to(step)))
         self.remove_step(step)
 
     def remove_step(self, step: epath.Path) -> None:
         """Deletes the commit markers first, so that a kill cannot leave half of a checkpoint."""
-        self.require_lock(step)
+        lease.require(step)
         for marker in (ORBAX_METADATA, ORBAX_COMMITTED):
             objects.remove(step / marker)
         self.remove_folder(step)
 
     def remove_folder(self, folder: epath.Path) -> None:
-        self.require_lock(folder)
+        lease.require(folder)
         if _files(folder):
             objects.request("rm", folder, recursive=True)
 
     def kvstore(self, folder: epath.Path) -> str:
         return f"{folder}/"
 
-    def lock(self, folder: epath.Path, held: ExitStack) -> bool:
-        lease = _leases[folder] = Lease(folder, os.environ.get("MESHFIT_ATTEMPT", ""))
-        held.callback(_leases.pop, folder)
-        held.callback(lease.release)
-        return True
-
-    def require_lock(self, path: epath.Path) -> None:
-        """Raises if `path` is in a folder whose lease this process has held and lost."""
-        for folder in path.parents:
-            if lease := _leases.get(folder):
-                lease.require()
+    def lock(self, folder: epath.Path, held: ExitStack) -> None:
+        lease.take(self, folder, held)
 
     def require_saving(self, root: epath.Path) -> None:
-        """Nothing to check: writing the lease has shown that the bucket is writable."""
+        first, second = (root.parent / ".parts" / f"probe-{n}" for n in (1, 2))
+        try:
+            objects.write(first, b"?")
+            objects.request("merge", second, [str(first), str(first)])
+        except OutageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"The bucket of {root.parent} cannot join objects ({error!s:.200}), which the log "
+                "needs. Zonal buckets cannot: use a regional one."
+            ) from None
+        finally:
+            objects.remove(first)
+        objects.remove(second)
 
 
 def orbax_has_committed(metadata: bytes) -> bool:

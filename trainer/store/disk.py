@@ -12,6 +12,7 @@ from pathlib import Path
 from etils import epath
 
 from meshfit.errors import InUseError, UsageError
+from meshfit.store import lease
 
 _VISIBLE_WITHIN_SECONDS = 10
 
@@ -68,9 +69,32 @@ class Disk:
 
     def write_whole(self, path: epath.Path, content: bytes) -> None:
         """Replaces a file atomically. If it is a link, the link's target is left alone."""
+        lease.require(path)
         partial = path.parent / f".{path.name}.partial"
         partial.write_bytes(content)
         partial.replace(path)
+
+    def write_file(self, path: epath.Path, content: bytes) -> None:
+        """Writes in place, whoever holds the lock."""
+        self.make_folder(path.parent)
+        path.write_bytes(content)
+
+    def remove_file(self, path: epath.Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def write_times(self, folder: epath.Path) -> dict[str, float]:
+        """When each file in a folder was last written, in seconds."""
+        times = {}
+        for name in self.names(folder):
+            # Opened, since a network file system may otherwise answer from its cache.
+            with suppress(FileNotFoundError), open(folder / name, "rb") as file:
+                times[name] = os.fstat(file.fileno()).st_mtime
+        return times
+
+    def signature(self, path: epath.Path) -> list[object]:
+        """A value that changes when a file at or under `path` is written, added or removed."""
+        files = filter(Path.is_file, [Path(path), *sorted(Path(path).rglob("*"))])
+        return [[str(x), x.stat().st_size, x.stat().st_mtime_ns] for x in files]
 
     def open_log(self, path: epath.Path, is_text: bool) -> "Log":
         return Log(path, is_text)
@@ -79,6 +103,7 @@ class Disk:
         return False  # Orbax gives a step its name only once it is whole.
 
     def move_step(self, step: epath.Path, target: epath.Path) -> None:
+        lease.require(step)
         os.rename(step, target)
 
     def remove_step(self, step: epath.Path) -> None:
@@ -96,14 +121,14 @@ class Disk:
         """The folder as a TensorStore key-value store."""
         return {"driver": "file", "path": f"{folder}/"}
 
-    def lock(self, folder: epath.Path, held: ExitStack) -> bool:
-        """Locks a workdir until `held` closes or the process ends. False if locks do not work."""
+    def lock(self, folder: epath.Path, held: ExitStack) -> None:
+        """Locks a workdir until `held` closes or the process ends."""
         file = held.enter_context(open(folder / ".lock", "a+"))  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
-                return False
+                return lease.take(self, folder, held)  # As on many Lustre mounts.
             file.seek(0)
             raise InUseError(file.read() or "another run") from None
         # Explicit, since a child forked meanwhile would keep the lock past our close.
@@ -111,10 +136,6 @@ class Disk:
         file.truncate(0)
         with suppress(OSError):
             os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
-        return True
-
-    def require_lock(self, path: epath.Path) -> None:
-        """Raises if the lock over `path` has been lost, which cannot happen on a disk."""
 
     def require_saving(self, root: epath.Path) -> None:
         """Checks that a folder in `root` can be renamed, which is how a save is committed."""
@@ -140,6 +161,7 @@ class Log:
         self._path, self._is_text = path, is_text
 
     def write(self, content: bytes) -> None:
+        lease.require(self._path)
         with open(self._path, "ab+") as file:
             file.seek(max(file.tell() - 1, 0))
             # A torn line must not swallow this one.

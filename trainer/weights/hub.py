@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Protocol
 from urllib.parse import unquote
 
 from etils import epath
 
-from meshfit.checkpoints.lines import read_lines
 from meshfit.errors import UsageError
 from meshfit.weights import tensor_files
 from meshfit.weights.lazy import Lazy
@@ -25,32 +25,30 @@ _ADDRESS = re.compile(
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-class Revisions:
-    """Pins each repository to the commit that a run first used, whatever is pushed later."""
+class Origin(Protocol):
+    """A published model: a `Folder`, a `Repository`, or what a run has kept of either."""
 
-    def __init__(self, starts: Sequence[epath.Path]) -> None:
-        """`starts` are the `starts.jsonl` files of this run, then of any that it resumes from."""
-        self._starts = starts
-        self.used: dict[str, str] = {}
-
-    def of(self, name: str) -> str | None:
-        if name in self.used:
-            return self.used[name]
-        known = (start.get("revisions", {}) for file in self._starts for start in read_lines(file))
-        return next((commits[name] for commits in known if name in commits), None)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        token = _revisions.set(self)
-        try:
-            yield
-        finally:
-            _revisions.reset(token)
+    @property
+    def name(self) -> str: ...
+    @property
+    def commit(self) -> str | None: ...
+    def file(self, name: str) -> Path | None: ...
+    def files(self, patterns: Sequence[str]) -> dict[str, Path]: ...
+    def weights(self) -> dict[str, Lazy]: ...
 
 
-_revisions: contextvars.ContextVar[Revisions | None] = contextvars.ContextVar(
-    "revisions", default=None
-)
+class Memory(Protocol):
+    """What a run remembers of the models that it uses. See `origins.Origins`."""
+
+    revisions: dict[str, str]
+    found: dict[str, Origin]
+
+    def commit_of(self, name: str) -> str | None: ...
+    def kept(self, address: str) -> Origin | None: ...
+
+
+# That of the trainer whose method is running.
+memory: contextvars.ContextVar[Memory | None] = contextvars.ContextVar("memory", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +64,8 @@ class Folder:
         return {str(path.relative_to(self.name)): path for path in found}
 
     def weights(self) -> dict[str, Lazy]:
+        if not os.path.isdir(self.name):
+            raise UsageError(f"The weights in {self.name} are needed, but that folder is gone.")
         return tensor_files.read_folder(epath.Path(self.name))
 
 
@@ -105,11 +105,16 @@ class Repository:
         raise _no_file(self.name, file or tensor_files.SINGLE)
 
 
-Origin = Folder | Repository
-
-
 def find(name_or_folder: epath.PathLike) -> Origin:
-    """Resolves a model's name. A folder of that name wins, as in `transformers`."""
+    """The model of that name, as the run first saw it. A folder wins, as in `transformers`."""
+    if (known := memory.get()) is None:
+        return _find_now(name_or_folder)
+    address = os.fspath(name_or_folder)
+    known.found[address] = known.kept(address) or _find_now(name_or_folder)
+    return known.found[address]
+
+
+def _find_now(name_or_folder: epath.PathLike) -> Origin:
     text = os.fspath(name_or_folder)
     if text.startswith(SCHEME):
         return _open(text)[0]
@@ -149,10 +154,10 @@ def _open(address: str) -> tuple[Repository, str | None]:
         )
     name, revision, file = parts.group("name", "revision", "file")
     revision = revision and unquote(revision)  # As in refs%2Fpr%2F1.
-    key, revisions = f"{name}@{revision}" if revision else name, _revisions.get()
-    commit = (revisions and revisions.of(key)) or _commit(name, revision, file)
-    if revisions:
-        revisions.used[key] = commit
+    key, known = f"{name}@{revision}" if revision else name, memory.get()
+    commit = (known and known.commit_of(key)) or _commit(name, revision, file)
+    if known:
+        known.revisions[key] = commit
     return Repository(name, commit), file
 
 

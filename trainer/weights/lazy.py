@@ -17,6 +17,9 @@ class Lazy:
     read: Callable[[Index], np.ndarray]
     # Set for an array from a checkpoint, with the dtype that it was computed in.
     checksum: tuple[int, str] | None = None
+    # What any adapters among these weights were multiplied by in training, if that is known.
+    lora_scale: float | None = None
+    is_a_runs: bool = False  # Then its name is a path of ours, and never a published one.
 
     def __getitem__(self, index: Index) -> np.ndarray:
         return self.read(index)

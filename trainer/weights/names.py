@@ -84,7 +84,7 @@ def read(name: Name, given: Mapping[str, Any], shape: tuple[int, ...]) -> Lazy:
 
 def renamed(given: Mapping[str, Any], names: Mapping[str, Name], shapes: Shapes) -> dict[str, Any]:
     """Renames `given` weights to the model's paths, except unlisted ones and a run's own."""
-    foreign = {n: x for n, x in given.items() if not (isinstance(x, Lazy) and x.checksum)}
+    foreign = {n: x for n, x in given.items() if not (isinstance(x, Lazy) and x.is_a_runs)}
     found = {path: name for path, name in names.items() if foreign.keys() & name.published}
     used = {key for name in found.values() for key in name.published}
     kept = {name: array for name, array in given.items() if name not in used}

@@ -9,10 +9,12 @@ import numpy as np
 from flax import traverse_util
 
 from meshfit import trees
-from meshfit.checkpoints.checksums import checksums
+from meshfit.checkpoints.checksums import checksums, digests
+from meshfit.cluster import agreement, hosts
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.model.lora import DOWN, UP
+from meshfit.weights.from_runs import PrunedError
 from meshfit.weights.lazy import Lazy
 
 
@@ -31,7 +33,9 @@ def by_path(given: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
     return {n if n in paths else n.replace(".", "/"): array for n, array in given.items()}
 
 
-def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+def place_weights(
+    given: Mapping[str, Any], wanted: Mapping[str, Any], lora_scale: float | None
+) -> dict[str, jax.Array]:
     """Reads `given` into the shardings of `wanted`, and reports missing and unused arrays."""
     found = {name: array for name, array in given.items() if name in wanted}
     missing, unused = [n for n in wanted if n not in given], [n for n in given if n not in wanted]
@@ -55,6 +59,14 @@ def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[s
             "would lose what those have learned. Set the lora keys as in that run, or start from "
             "its export with --format hub."
         )
+    for name, array in found.items():
+        before = array.lora_scale if isinstance(array, Lazy) else None
+        if before and before != lora_scale and _is_adapter(name, wanted):
+            rank = wanted[f"{name.rpartition('/')[0]}/{DOWN}".lstrip("/")].shape[-1]
+            raise UsageError(
+                f"The starting weights have adapters that were trained with lora.alpha="
+                f"{before * rank:g}, and would be another model with any other. Set it so."
+            )
     adapters = {name for name in missing if _is_adapter(name, wanted)}
     rest = f", and {len(adapters)} new ones for adapters" if adapters else ""
     notice(f"Starting from {len(found)} of the model's {len(wanted) - len(adapters)} arrays{rest}.")
@@ -62,7 +74,43 @@ def place_weights(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[s
         notice(f"Missing from the starting weights, so initialised afresh: {some_of(missing)}.")
     if unused:
         notice(f"Unused in the starting weights: {some_of(unused)}.")
-    return _place_checked(found, wanted)
+    placed = _place_checked(found, wanted)
+    if hosts.count() > 1:
+        _require_the_same(found, placed)
+    return placed
+
+
+def _require_the_same(given: Mapping[str, Any], placed: Mapping[str, jax.Array]) -> None:
+    """Compares every shard that two hosts hold, and two corners of what each was given."""
+    # What comes from a run has passed its checksums.
+    names = [name for name, x in given.items() if not (isinstance(x, Lazy) and x.is_a_runs)]
+    corners = {name: agreement.sketch(_corners(given[name])) for name in names}
+    differing = agreement.differing(corners)
+    shards = {f"{n} {x.index}": x.data for n in names for x in placed[n].addressable_shards}
+    own: dict[str, str] = {}
+    for device in {x.device for x in shards.values()}:
+        own |= digests({key: x for key, x in shards.items() if x.device == device})
+    first, *others = hosts.exchange(own)
+    for host, other in enumerate(others, start=1):
+        unlike = (key for key in first.keys() & other.keys() if first[key] != other[key])
+        differing |= {key.rpartition(" (slice")[0] or key[:-3]: host for key in sorted(unlike)}
+    agreement.refuse(
+        "the starting weights",
+        differing,
+        "One may have a stale copy of the file, or make_weights may draw without a seed. Give "
+        "every host the same weights.",
+    )
+
+
+def _corners(array: Any) -> np.ndarray:
+    array = _sliceable(array)
+    ends = [[slice(0, min(n, 8)), slice(max(n - 8, 0), n)] for n in np.shape(array)]
+    return np.stack([np.asarray(array[tuple(each[i] for each in ends)]) for i in (0, 1)])
+
+
+def _sliceable(array: Any) -> Any:
+    is_other = isinstance(array, jax.Array | list) or not hasattr(array, "__getitem__")
+    return np.asarray(array) if is_other else array
 
 
 def _is_adapter(name: str, paths: Collection[str]) -> bool:
@@ -70,9 +118,9 @@ def _is_adapter(name: str, paths: Collection[str]) -> bool:
     return leaf in (DOWN, UP) and trees.path_of(layer, "kernel") in paths
 
 
-def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    if isinstance(array, jax.Array) or not hasattr(array, "__getitem__") or isinstance(array, list):
-        array = np.asarray(array)
+def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Reads one array into the dtype and the sharding of `like`. Every host calls it."""
+    array = _sliceable(array)
     slices: dict[str, np.ndarray] = {}
 
     def read(index: tuple[slice, ...]) -> np.ndarray:
@@ -81,7 +129,8 @@ def _place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
             slices[key] = np.array(array[index], like.dtype)
         return slices[key]
 
-    return trees.from_host(like.shape, like.sharding, read)
+    with hosts.raising_together(PrunedError):
+        return trees.from_host(like.shape, like.sharding, read)
 
 
 def _place_checked(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
@@ -91,12 +140,12 @@ def _place_checked(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[
     for name, array in found.items():
         like = wanted[name]
         if name not in known or known[name][1] == str(like.dtype):
-            placed[name] = _place(array, like)
+            placed[name] = place(array, like)
             continue
         # A checksum is of the stored bits. One array at a time, since those may be wider.
         dtype = jnp.dtype(known[name][1])
         with jax.enable_x64(jax.dtypes.canonicalize_dtype(dtype) != dtype or jax.enable_x64.value):
-            as_stored = _place(array, like.update(dtype=dtype))
+            as_stored = place(array, like.update(dtype=dtype))
             sums |= checksums({name: as_stored})[0]
             placed[name] = as_stored.astype(like.dtype)
     if uncast := {name: placed[name] for name in known if name not in sums}:

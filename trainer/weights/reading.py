@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from meshfit.checkpoints import record as records
-from meshfit.checkpoints import steps
 from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
-from meshfit.weights import hub, tensor_files
+from meshfit.weights import from_runs, hub, tensor_files
 from meshfit.weights.lazy import Index, Lazy
 
 
@@ -27,8 +25,8 @@ def read_weights(path: epath.PathLike) -> dict[str, Any]:
     if str(path).startswith(hub.SCHEME):
         return hub.read_address(str(path))
     found, given = absolute(path), epath.Path(path)
-    if (found.parent.name, found.name) == ("checkpoints", "best") and not found.exists():
-        found = found.parent / str(steps.find_step(found.parent, "best"))
+    if step := from_runs.agreed_step_at(path):
+        return from_runs.read_step(step)
     if found.is_dir():
         return _read_folder(found)
     # The Hub's cache links each file to a blob, which has neither its suffix nor its siblings.
@@ -43,13 +41,6 @@ def read_weights(path: epath.PathLike) -> dict[str, Any]:
 
 
 def _read_folder(folder: epath.Path) -> dict[str, Lazy]:
-    if (folder / "checkpoints").exists():
-        listed = steps.list_steps(folder / "checkpoints")
-        if not listed:
-            raise UsageError(f"{folder} has no checkpoint to start from. Train it first.")
-        return _read_checkpoint(folder / "checkpoints" / str(listed[-1]))
-    if (folder / records.RECORD).exists():
-        return _read_checkpoint(folder)
     if (folder / "snapshots").exists():
         raise UsageError(
             f"{folder} is the Hub's cache of every revision of a model. Give one of the folders "
@@ -82,35 +73,3 @@ def _read_npz(file: Path) -> dict[str, Lazy]:
         return whole(name)[index]
 
     return {name: Lazy(shape, functools.partial(read, name)) for name, shape in shapes.items()}
-
-
-def _read_checkpoint(folder: epath.Path) -> dict[str, Lazy]:
-    import tensorstore
-
-    try:
-        record = records.read_record(folder)
-    except records.DamageError as error:
-        raise UsageError(
-            f"{folder} is damaged: {error}. Start from another step's folder."
-        ) from None
-
-    def read(name: str, index: Index) -> np.ndarray:
-        spec = records.tensorstore_spec(folder, name)
-        try:
-            # A step never changes, so there is no need to ask the store twice.
-            opened = tensorstore.open(spec, read=True, recheck_cached=False).result()
-            return opened[index].read().result()
-        except ValueError as error:
-            raise UsageError(f"{name} cannot be read from {folder}: {error!s:.200}") from None
-
-    # The average comes last: where there is one, it is the model that the run produced.
-    return {
-        name.removeprefix(field): Lazy(
-            tuple(about["shape"]),
-            functools.partial(read, name),
-            (about["checksum"], about["dtype"]),
-        )
-        for field in ("params/", "variables/", "ema/", "ema_variables/")
-        for name, about in record.arrays.items()
-        if name.startswith(field) and all(about["shape"])
-    }

@@ -13,6 +13,7 @@ from meshfit.store import store_of
 from meshfit.weights.lazy import Index, Lazy
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+LORA_SCALE = "meshfit_lora_scale"  # In the metadata of an export with adapters.
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_ADVICE = (
     "Loading a pickle can run any code, so meshfit does not. If you trust it, load it in PyTorch "
@@ -129,7 +130,7 @@ def read_file(file: epath.Path) -> dict[str, Lazy]:
             part[index] if part.get_shape() and all(part.get_shape()) else opened.get_tensor(name)
         )
 
-    return {
-        name: Lazy(tuple(opened.get_slice(name).get_shape()), functools.partial(read, name))
-        for name in opened.keys()  # noqa: SIM118
-    }
+    noted = (opened.metadata() or {}).get(LORA_SCALE)
+    scale = float(noted) if noted else None
+    shapes = {name: opened.get_slice(name).get_shape() for name in opened.keys()}  # noqa: SIM118
+    return {n: Lazy(tuple(x), functools.partial(read, n), None, scale) for n, x in shapes.items()}

@@ -1,0 +1,86 @@
+"""Finds the published model that an adapter belongs on, and checks that it still does."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from meshfit.checkpoints.checksums import digests
+from meshfit.console import notice
+from meshfit.errors import UsageError, some_of
+from meshfit.pretrained import published
+from meshfit.pretrained.architecture import Architecture, architecture_of
+from meshfit.pretrained.pretrained_spec import PretrainedSpec
+from meshfit.trees import Json
+from meshfit.weights import hub, origins, placing
+
+_WAY_OUT = "Use --format hub, which has the whole model."
+
+
+def base_of(
+    spec: PretrainedSpec, relied_on: Mapping[str, jax.Array], decoder: str | None
+) -> hub.Origin | None:
+    """The model that the run began from, if it was a published one.
+
+    `relied_on` are the arrays, by path, that the adapter leaves to its base. `decoder` is the
+    path of the decoder that it adapts, if it adapts one.
+    """
+    recorded = spec.origins.recorded
+    if changed := _changed_in_training(recorded, relied_on):
+        raise UsageError(
+            f"{some_of(changed, 3)} changed in training, but would not be in the adapter. {_WAY_OUT}"
+        )
+    size, origin = (None, None) if decoder is None else spec.decoders[decoder]
+    if base := spec.origin_of_weights():
+        pass
+    elif origin and spec.promised.keys() >= relied_on.keys() and not _was_given(spec, recorded):
+        base = origin
+    else:
+        notice(
+            "The adapter names no base model, as the run did not begin from a published one. Load "
+            "it onto the same weights, or use --format hub."
+        )
+        return None
+    now = base.source if isinstance(base, origins.Kept) else base
+    if not (now.commit or now.file(hub.CONFIG)) and "digests" in recorded:
+        notice(f"The adapter's base, {now.name}, is gone. Load it onto a copy of that model.")
+    elif unlike := _differences(spec, base, now, size, relied_on):
+        raise UsageError(
+            f"The adapter would name {now.name} as its base, but that is not what it was trained "
+            f"on: it differs in {some_of(unlike, 3)}. Put it back as it was. Or: {_WAY_OUT}"
+        )
+    return base
+
+
+def _was_given(spec: PretrainedSpec, recorded: Json) -> bool:
+    return bool(recorded["given"] if "given" in recorded else spec.given_weights())
+
+
+def _changed_in_training(recorded: Json, arrays: Mapping[str, jax.Array]) -> list[str]:
+    before = {name.partition("/")[2]: x for name, x in recorded.get("digests", {}).items()}
+    now = digests({path: array for path, array in arrays.items() if path in before})
+    return [path for path, digest in now.items() if digest != before[path]]
+
+
+def _differences(
+    spec: PretrainedSpec,
+    then: hub.Origin,
+    now: hub.Origin,
+    size: Architecture | None,
+    arrays: Mapping[str, jax.Array],
+) -> Sequence[str]:
+    """Where the model that is published `now` differs from the one with these `arrays`."""
+    config = published.read_config(now)
+    if architecture_of(config, now.name) != size if size else config != published.read_config(then):
+        return [hub.CONFIG]
+    weights = spec.by_path(published.published_weights(now, size) if size else now.weights())
+
+    def is_the_same(path: str, array: jax.Array) -> bool:
+        like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        if path not in weights or weights[path].shape != array.shape:
+            return False
+        return (
+            len({*digests({"ours": array, "its": placing.place(weights[path], like)}).values()})
+            == 1
+        )
+
+    return [path for path, array in arrays.items() if not is_the_same(path, array)]

@@ -1,4 +1,7 @@
-"""A way to split the work: a strategy, and the widths of its mesh."""
+"""Arrangements: a strategy together with its widths.
+
+A *width* is the number of devices along one mesh axis, such as `strategy.tensor`.
+"""
 
 import dataclasses
 import math
@@ -8,15 +11,14 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from meshfit.configs.class_names import name_of
-from meshfit.errors import UsageError
 
-# The widths that a strategy has to declare. Each is also the name of its mesh axis.
+# The widths that work only if `Strategy.supported_widths` lists them. Each names its mesh axis.
 DECLARED_WIDTHS = ("stages", "experts", "sequence")
 
 
 @dataclasses.dataclass(frozen=True)
 class Widths:
-    """Each is a key of `config.strategy`. The devices that they leave over split the batch."""
+    """The widths in `config.strategy`. The devices that they leave over split the batch."""
 
     replicas: int = 1
     tensor: int = 1
@@ -33,13 +35,18 @@ class Widths:
         return math.prod(vars(self).values())
 
     @property
+    def used(self) -> dict[str, int]:
+        """The widths that are above 1."""
+        return {key: n for key, n in vars(self).items() if n > 1}
+
+    @property
     def declared(self) -> dict[str, int]:
-        """Those of `DECLARED_WIDTHS` that are above 1."""
-        return {key: n for key, n in vars(self).items() if key in DECLARED_WIDTHS and n > 1}
+        """The widths of `DECLARED_WIDTHS` that are above 1."""
+        return {key: n for key, n in self.used.items() if key in DECLARED_WIDTHS}
 
 
 class Axis(NamedTuple):
-    """A mesh axis, as a `PartitionSpec` names it. It is false, and None, if it splits nothing."""
+    """A mesh axis. One that splits nothing has the name None, and is false."""
 
     name: str | None = None
     width: int = 1
@@ -78,38 +85,27 @@ class Arrangement:
 
     @property
     def name(self) -> str:
-        """As it would be written in a config."""
+        """The strategy's name, as a config file would have it."""
         return name_of(self.strategy) or str(self.strategy)
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `config.strategy`."""
+        """The keys of `config.strategy` that choose this arrangement."""
         return {"name": self.strategy, **vars(self.widths)}
 
     @property
     def changes(self) -> dict[str, Any]:
-        """The same, by dotted key."""
+        """`options` by dotted key, for `with_changes`."""
         return {f"strategy.{key}": value for key, value in self.options.items()}
 
     def __str__(self) -> str:
-        widths = [f"{key}={n}" for key, n in vars(self.widths).items() if n > 1]
+        widths = [f"{key}={n}" for key, n in self.widths.used.items()]
         return " ".join([getattr(self.strategy, "__name__", self.name), *widths])
 
 
 def nearest_widths(key: str, width: int, *sizes: int) -> str:
-    """Advice: the widths on either side of `width` that divide all of `sizes`."""
+    """A sentence that offers the widths on either side of `width` that divide all of `sizes`."""
     common = math.gcd(*sizes)
     works = [n for n in range(1, common + 1) if common % n == 0]
     nearest = [n for n in works if n < width][-1:] + [n for n in works if n > width][:1]
     return f"Use strategy.{key}={' or '.join(map(str, nearest))}."
-
-
-def check_heads(heads: int, sequence: int, tensor: int, devices: int) -> None:
-    """`layers.attention` shares out the query heads that `tensor` leaves on a device."""
-    own = heads if heads % tensor else heads // tensor
-    if own % sequence:
-        left = f" that strategy.tensor={tensor} leaves of its {heads}" if own < heads else ""
-        raise UsageError(
-            f"strategy.sequence={sequence} does not divide the {own} query heads of attention"
-            f"{left}. " + nearest_widths("sequence", sequence, own, devices)
-        )

@@ -1,38 +1,37 @@
 """Checks that a strategy keeps the contract, against arithmetic done in NumPy."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from meshfit.configs.defaults import default_config
 from meshfit.configs.validation import with_changes
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
 from meshfit.strategies.registry import make_strategy
+from meshfit.trees import PyTree
 
-_ROLES: Sequence[Role] = ("parameter", "gradient", "optimizer", "variable")
 _AWKWARD_SHAPES = [(), (1,), (0, 4), (7,), (1001, 1003), (50257, 768), (3, 3, 16, 32)]
 
 
 def check_strategy(strategy: str | type[Strategy], **options: Any) -> None:
     """Raises `AssertionError`, naming the method at fault, unless `strategy` keeps the contract.
 
-    `options` are keys of `config.strategy`. The trial model has the parameters "up/kernel"
-    (24 × 48) and "down/kernel" (48 × 24), annotated for tensor parallelism.
+    Args:
+        strategy: A registered name, "module:Class", or the class.
+        **options: Keys of `config.strategy`. The trial model has the parameters "up/kernel"
+            (24 × 48) and "down/kernel" (48 × 24), annotated for tensor parallelism.
     """
     changes = {f"strategy.{key}": value for key, value in {"name": strategy, **options}.items()}
     built = make_strategy(with_changes(default_config(), changes).strategy)
-    _require(
-        len(built.devices) > 1,
-        "The check needs several devices. Set JAX_NUM_CPU_DEVICES=8 before importing jax.",
-    )
-    _require(
-        sorted(d.id for d in built.mesh.devices.flat) == sorted(d.id for d in built.devices),
-        "make_mesh must use each of self.devices once.",
-    )
-    for role in _ROLES:
+    ids = sorted(device.id for device in built.devices)
+    advice = "Set JAX_NUM_CPU_DEVICES=8 before importing jax."
+    _require(len(ids) > 1, f"The check needs several devices. {advice}")
+    in_mesh = sorted(device.id for device in built.mesh.devices.flat)
+    _require(in_mesh == ids, "make_mesh must use each of self.devices once.")
+    for role in get_args(Role):
         for shape in _AWKWARD_SHAPES:
             array = ArrayInfo("odd/kernel", shape, np.dtype("float32"), role)
             try:
@@ -44,21 +43,21 @@ def check_strategy(strategy: str | type[Strategy], **options: Any) -> None:
     _check_steps(built)
 
 
-def _require(condition: Any, message: str) -> None:
+def _require(condition: object, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 
 
-def _close(got: Any, expected: np.ndarray, message: str) -> None:
+def _close(got: ArrayLike, expected: np.ndarray, message: str) -> None:
     got = np.asarray(got)
     _require(got.shape == expected.shape and np.allclose(got, expected, 1e-3, 1e-4), message)
 
 
 def _check_axis_name(strategy: Strategy) -> None:
-    """BatchNorm, random draws and padding all go by it."""
+    """Checks `axis_name` against what `compile` does. BatchNorm and random draws rely on it."""
     count, name = strategy.shards, strategy.axis_name
 
-    def look(state: Any, shards: jax.Array, extra: None) -> Any:
+    def look(state: PyTree, shards: jax.Array, extra: None) -> tuple[None, jax.Array]:
         if name is None:
             _require(
                 len(shards) == count,
@@ -71,7 +70,7 @@ def _check_axis_name(strategy: Strategy) -> None:
             _require(jax.lax.axis_size(name) == count and len(shards) == 1, message)
         except NameError:
             raise AssertionError(message) from None
-        return None, jax.lax.psum(jnp.abs(shards[0] - strategy.first_shard()), name)
+        return None, jax.lax.psum(jnp.abs(shards[0] - jax.lax.axis_index(name)), name)
 
     state = _place(np.zeros((), np.float32), strategy.replicated)
     numbers = _place(np.arange(count, dtype=np.float32), strategy.batch_sharding)
@@ -93,10 +92,10 @@ def _check_steps(strategy: Strategy) -> None:
     batch = _place(x.reshape(strategy.shards, 2, 24), strategy.batch_sharding)
     rate = _place(np.array(0.01, np.float32), strategy.replicated)
 
-    def step(state: Any, batch: jax.Array, rate: jax.Array) -> Any:
+    def step(state: PyTree, batch: jax.Array, rate: jax.Array) -> PyTree:
         rows = batch.reshape(-1, 24)
 
-        def loss(state: Any) -> jax.Array:
+        def loss(state: PyTree) -> jax.Array:
             # Each row meets the whole batch, so the gradient has to flow back through gather.
             y = rows @ state["up"] @ state["down"]
             return (y * strategy.gather(y).mean(0)).sum()
@@ -115,21 +114,16 @@ def _check_steps(strategy: Strategy) -> None:
         _close(gathered, x, "gather must return every device's rows, in order.")
         _require(all(a.is_deleted() for a in before.values()), "compile must donate the state.")
         up, down = expected["up"], expected["down"]
-        pull = np.outer(x.sum(0), 2 * (x @ up @ down).mean(0))
-        expected = {"up": up - 0.01 * pull @ down.T, "down": down - 0.01 * up.T @ pull}
+        shared = np.outer(x.sum(0), 2 * (x @ up @ down).mean(0))  # The gradient of up @ down.
+        expected = {"up": up - 0.01 * shared @ down.T, "down": down - 0.01 * up.T @ shared}
         for name, array in state.items():
-            _require(
-                array.sharding.is_equivalent_to(shardings[name], array.ndim),
-                "compile must return the state in the layout that it came in.",
-            )
+            is_kept = array.sharding.is_equivalent_to(shardings[name], array.ndim)
+            _require(is_kept, "compile must return the state in the layout that it came in.")
             for shard in array.addressable_shards:
-                _close(
-                    shard.data,
-                    expected[name][shard.index],
-                    f"The update on {shard.device} is wrong: check sum, and gather's gradient.",
-                )
+                fault = f"The update on {shard.device} is wrong: check sum, and gather's gradient."
+                _close(shard.data, expected[name][shard.index], fault)
 
-    def read(state: Any, batch: jax.Array, extra: None) -> Any:
+    def read(state: PyTree, batch: jax.Array, extra: None) -> tuple[None, jax.Array]:
         return None, jnp.sum(state["up"])
 
     _, total = strategy.compile(read, shardings, donate=False)(state, batch, None)

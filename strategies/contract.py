@@ -1,4 +1,4 @@
-"""What a strategy is. It places work; it owns no loop, optimizer or checkpoint."""
+"""The `Strategy` base class. A strategy only places: it owns no loop, optimizer or checkpoint."""
 
 import dataclasses
 import functools
@@ -9,12 +9,15 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from meshfit.errors import UsageError
 from meshfit.strategies import xla_options
 from meshfit.strategies.arrangements import DECLARED_WIDTHS, Axes, Widths, nearest_widths
+from meshfit.trees import PyTree
 
+# For each width that splits a layer of ours: what it counts, and that layer.
 _LAYERS = {"stages": ("layers", "Stack"), "experts": ("experts", "Experts")}
 
 Role = Literal["parameter", "gradient", "optimizer", "variable"]
@@ -22,13 +25,13 @@ Role = Literal["parameter", "gradient", "optimizer", "variable"]
 
 @dataclasses.dataclass(frozen=True)
 class ArrayInfo:
-    """An array that needs a layout. It does not exist yet."""
+    """Describes an array of the state, for `Strategy.layout`."""
 
     # Such as "blocks/0/up/kernel". An array that mirrors a parameter (its gradient, its moments,
     # its moving average) has that parameter's path.
     path: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     role: Role
     # The axis names in the model's own Flax sharding annotation, if it has one.
     annotation: tuple[Any, ...] | None = None
@@ -38,7 +41,7 @@ class ArrayInfo:
 
     @property
     def own_axes(self) -> dict[str, int]:
-        """Those two, under the name of the mesh axis that splits each."""
+        """`layer_axis` and `expert_axis`, by the name of the mesh axis that splits each."""
         axes = {"stages": self.layer_axis, "experts": self.expert_axis}
         return {name: axis for name, axis in axes.items() if axis is not None}
 
@@ -58,18 +61,15 @@ class Strategy:
     # `make_mesh` gives an axis of that name, and `layout` follows `ArrayInfo.own_axes`.
     supported_widths: tuple[str, ...] = ()
 
-    def __init__(self, devices: Sequence[Any], options: ConfigDict) -> None:
+    def __init__(self, devices: Sequence[jax.Device], options: ConfigDict) -> None:
         """`options` is `config.strategy`."""
         self.devices = tuple(devices)
         self.options = options
 
     def make_mesh(self) -> Mesh:
-        """Arranges `self.devices`."""
+        """A mesh of all of `self.devices`."""
         if self.options.tensor > 1:
-            raise UsageError(
-                f"strategy.tensor={self.options.tensor} is not supported by "
-                f"{type(self).__name__}. Use strategy.name='fsdp', or set strategy.tensor=1."
-            )
+            raise self._unsupported("tensor")
         return Mesh(np.array(self.devices), self.batch_axes)
 
     def layout(self, array: ArrayInfo) -> PartitionSpec:
@@ -80,17 +80,21 @@ class Strategy:
         """Raises `UsageError` if the options do not suit this model. Called before `layout`."""
 
     def unused_options(self) -> tuple[str, ...]:
-        """Keys of `options` that it reads, but that change nothing. Setting one gets a warning, as
-        does setting one that it never reads."""
+        """The keys of `options` that this strategy reads but ignores. Setting one is warned of."""
         return ()
 
-    def compile(self, function: Callable[..., Any], shardings: Any, donate: bool) -> Any:
+    def compile(self, function: Callable[..., Any], shardings: PyTree, donate: bool) -> Any:
         """Compiles `function(state, batch, extra) -> (state, result)`.
 
-        `state` has `shardings`. If `donate` is false, None comes back in its place. The arrays of
-        `batch` have a leading axis of shards, of which `function` must see those it is to work
-        on. `extra` and `result` are the same on every device. The return value is called like
-        `function`, with global arrays, and has `lower`.
+        The arrays of `batch` have a leading axis of shards, of which `function` must see those it
+        is to work on. `extra` and `result` are the same on every device.
+
+        Args:
+            shardings: Those of `state`, going in and coming out.
+            donate: Whether to donate `state`. If not, `function` returns None in its place.
+
+        Returns:
+            Something that is called like `function`, with global arrays, and has `lower`.
         """
         return jax.jit(
             function,
@@ -104,33 +108,35 @@ class Strategy:
         """XLA options for the default `compile`. Those in XLA_FLAGS are left out."""
         return {}
 
-    def sum(self, tree: Any) -> Any:
-        """Turns sums over the rows in sight into sums over the whole batch."""
+    def sum(self, tree: PyTree) -> PyTree:
+        """All-reduces sums over this device's rows. Global arrays need nothing."""
         return tree
 
     def gather(self, rows: jax.Array) -> jax.Array:
-        """Turns the rows in sight into the whole batch's rows, in order and differentiably."""
+        """All-gathers this device's rows into the whole batch, in order and differentiably."""
         return rows
 
-    # The rest follows from the above.
+    # Subclasses need not override the rest.
 
     @functools.cached_property
     def mesh(self) -> Mesh:
         mesh = self.make_mesh()
-        # Only these are read here, so that an option which the strategy ignores is still noticed.
-        for key in DECLARED_WIDTHS:
-            if (width := self.options[key]) == 1:
-                continue
-            if key not in self.supported_widths or mesh.shape.get(key) != width or self.axis_name:
-                raise UsageError(
-                    f"strategy.{key}={width} is not supported by {type(self).__name__}. Use "
-                    f"strategy.name='fsdp', or set strategy.{key}=1."
-                )
+        # Reading only these keeps the warning for any other option that the strategy never reads.
+        for key in (key for key in DECLARED_WIDTHS if self.options[key] > 1):
+            is_split = key in self.supported_widths and mesh.shape.get(key) == self.options[key]
+            if self.axis_name or not is_split:
+                raise self._unsupported(key)
         return mesh
+
+    def _unsupported(self, key: str, why: str = "") -> UsageError:
+        return UsageError(
+            f"strategy.{key}={self.options[key]} is not supported by {type(self).__name__}{why}. "
+            f"Use strategy.name='fsdp', or set strategy.{key}=1."
+        )
 
     @property
     def shards(self) -> int:
-        """How many parts a batch is split into."""
+        """How many ways a batch's rows are split over devices."""
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
 
     @property
@@ -142,6 +148,7 @@ class Strategy:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def sharding(self, array: ArrayInfo) -> NamedSharding:
+        """`layout(array)` on the mesh. Raises `UsageError` if it does not fit."""
         spec = self.layout(array)
         try:
             sharding = NamedSharding(self.mesh, spec)
@@ -155,7 +162,7 @@ class Strategy:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        """Which mesh axes split the model. One that merely has a declared width's name does not."""
+        """The mesh axes that split the model. A plug-in's own axis called "experts" does not."""
         unused = [key for key in DECLARED_WIDTHS if self.options[key] == 1]
         return Axes.of({name: n for name, n in self.mesh.shape.items() if name not in unused})
 
@@ -165,37 +172,30 @@ class Strategy:
         for key, (noun, layer) in _LAYERS.items():
             if (width := self.options[key]) == 1:
                 continue
-            given, undo = f"strategy.{key}={width}", f"set strategy.{key}=1"
             counts = {a: a.shape[a.own_axes[key]] for a in parameters if key in a.own_axes}
             if not counts:
                 raise UsageError(
-                    f"{given}, but the model has no meshfit.layers.{layer} to split. Build its "
-                    f"{noun} with one, or {undo}."
+                    f"strategy.{key}={width}, but the model has no meshfit.layers.{layer} to "
+                    f"split. Build its {noun} with one, or set strategy.{key}=1."
                 )
             room = devices * width // Widths.of(self.options).product
             for array, count in counts.items():
                 if count % width:
                     raise UsageError(
-                        f"{given} does not divide the {count} {noun} of {array.path}. "
-                        + nearest_widths(key, width, room, *counts.values())
+                        f"strategy.{key}={width} does not divide the {count} {noun} of "
+                        f"{array.path}. {nearest_widths(key, width, room, *counts.values())}"
                     )
                 if key not in jax.tree.leaves(tuple(self.layout(array))):
-                    raise UsageError(
-                        f"{given} is not supported by {type(self).__name__}, whose layout does not "
-                        f"split {array.path} over {key!r}. Use strategy.name='fsdp', or {undo}."
-                    )
+                    why = f", whose layout does not split {array.path} over {key!r}"
+                    raise self._unsupported(key, why)
 
-    def constrain(self, tree: Any, shardings: Any) -> Any:
+    def constrain(self, tree: PyTree, shardings: PyTree) -> PyTree:
         """Asks the compiler for a layout. Code mapped over devices has no layouts to ask for."""
         return tree if self.axis_name else jax.lax.with_sharding_constraint(tree, shardings)
 
-    def first_shard(self) -> jax.Array | int:
-        """The index of the first shard in sight."""
-        return jax.lax.axis_index(self.axis_name) if self.axis_name else 0
-
     @functools.cached_property
     def unmapped(self) -> "Strategy":
-        """The same placement under `jax.jit`, for code that has to see the whole batch."""
+        """The same mesh and layout under `jax.jit`, for code that has to see the whole batch."""
         return _Unmapped(self) if self.axis_name else self
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
@@ -15,8 +15,8 @@ from meshfit.strategies.arrangements import DECLARED_WIDTHS, Widths, nearest_wid
 ROW_AXES = ("replica", "data", "experts")
 
 
-def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
-    """Its axes go from the quietest, which spans hosts or slices, to the busiest."""
+def make_mesh(devices: Sequence[jax.Device], widths: Widths) -> Mesh:
+    """A mesh whose axes go from the least traffic, across hosts or slices, to the most."""
     _check(len(devices), widths)
     sizes = {
         "replica": widths.replicas,
@@ -33,11 +33,9 @@ def make_mesh(devices: Sequence[Any], widths: Widths) -> Mesh:
 def _check(count: int, widths: Widths) -> None:
     if count % widths.product == 0:
         return
-    given = {key: n for key, n in vars(widths).items() if n > 1}
-    # A width that can be mended alone, if there is one; of those, one that never divides.
-    key = min(
-        given, key=lambda k: (count % (widths.product // given[k]) > 0, count % given[k] == 0)
-    )
+    given = widths.used
+    # Blame a width that can be corrected alone; of those, one that does not divide by itself.
+    key = min(given, key=lambda k: (count * given[k] % widths.product > 0, count % given[k] == 0))
     others = widths.product // given[key]
     advice = "" if count % others else f" {nearest_widths(key, given[key], count // others)}"
     options = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
@@ -47,7 +45,7 @@ def _check(count: int, widths: Widths) -> None:
     )
 
 
-def _arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+def _arrange(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
     if devices[0].platform == "tpu":
         slices = len({getattr(device, "slice_index", 0) for device in devices})
         try:
@@ -57,7 +55,7 @@ def _arrange(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
             for size in shape:
                 across.append(math.gcd(size, left))
                 left //= across[-1]
-            within = tuple(size // parts for size, parts in zip(shape, across, strict=True))
+            within = tuple(size // n for size, n in zip(shape, across, strict=True))
             return mesh_utils.create_hybrid_device_mesh(
                 within, across, devices, allow_split_physical_axes=True
             )

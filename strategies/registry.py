@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from ml_collections import ConfigDict
@@ -35,9 +35,8 @@ def register(name: str) -> Callable[[S], S]:
 
 
 def find(name: str | type) -> type[Strategy]:
-    found: Any = name
-    if isinstance(name, str):
-        found = _registered.get(name) or _import(name)
+    """The class that `strategy.name` stands for."""
+    found = (_registered.get(name) or _import(name)) if isinstance(name, str) else name
     if not (isinstance(found, type) and issubclass(found, Strategy)):
         raise UsageError(
             f"strategy.name={name!r} is not a subclass of meshfit.strategies.Strategy."
@@ -45,7 +44,7 @@ def find(name: str | type) -> type[Strategy]:
     return found
 
 
-def _import(name: str) -> Any:
+def _import(name: str) -> object:
     if ":" in name:
         return resolve(name, "strategy.name")
     points = metadata.entry_points(group="meshfit.strategies")
@@ -55,7 +54,7 @@ def _import(name: str) -> Any:
     raise UsageError(f"strategy.name={name!r} is not a known strategy. {hint}")
 
 
-def pick_devices(ids: Sequence[int]) -> list[Any]:
+def pick_devices(ids: Sequence[int]) -> list[jax.Device]:
     """The devices with these ids, or all, with each host's together."""
     available = {device.id: device for device in jax.devices()}
     if unknown := [i for i in ids if i not in available]:
@@ -66,18 +65,17 @@ def pick_devices(ids: Sequence[int]) -> list[Any]:
     return sorted((available[i] for i in ids or available), key=lambda d: (d.process_index, d.id))
 
 
-def make_strategy(options: ConfigDict, devices: Sequence[Any] | None = None) -> Strategy:
+def make_strategy(options: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Strategy:
     """The strategy that `config.strategy` asks for."""
     return find(options.name)(devices or pick_devices(options.devices), options)
 
 
 def warn_of_unused_options(strategy: Strategy, read: Collection[str | None]) -> None:
-    """Names the options that the user has set in vain. `read` has those that the strategy read."""
+    """Warns of each option that is set and has no effect. `read` has those the strategy read."""
     for key, value in strategy.options.items():
-        is_set = (
-            key not in ("name", "devices", "memory") and value != KEYS[f"strategy.{key}"].default
-        )
-        if is_set and (key not in read or key in strategy.unused_options()):
+        if key in ("name", "devices", "memory") or value == KEYS[f"strategy.{key}"].default:
+            continue
+        if key not in read or key in strategy.unused_options():
             warnings.warn(
                 f"strategy.{key}={value!r} has no effect under {type(strategy).__name__}. Use "
                 f"strategy.name={LEANEST!r}, or leave it unset.",

@@ -24,7 +24,7 @@ def wanted_axes(array: ArrayInfo, rules: Rules) -> list[str | None]:
 
 
 def mesh_axes(names: Sequence[Any], rules: Rules) -> list[str | None]:
-    """What each entry of an annotation stands for. No mesh axis is given twice."""
+    """For each entry of an annotation: "tensor", "data" or None. No mesh axis is given twice."""
     aliases = _MESH_AXES | {name: _MESH_AXES[axis] for name, axis in rules if isinstance(axis, str)}
     axes: list[str | None] = []
     for entry in names:
@@ -33,11 +33,12 @@ def mesh_axes(names: Sequence[Any], rules: Rules) -> list[str | None]:
     return axes
 
 
-def _names(entry: Any) -> Sequence[Any]:
+def _names(entry: object) -> Sequence[Any]:
     return entry if isinstance(entry, tuple | list) else (entry,)
 
 
 def check_rules(rules: Rules, parameters: Sequence[ArrayInfo], tensor: int) -> None:
+    """Raises `UsageError` unless `strategy.rules` and `strategy.tensor` suit the parameters."""
     by_path = {array.path: array for array in parameters}
     annotated = {n for a in parameters for entry in a.annotation or () for n in _names(entry) if n}
     for pattern, axes in rules:
@@ -61,15 +62,9 @@ def check_rules(rules: Rules, parameters: Sequence[ArrayInfo], tensor: int) -> N
                 f"strategy.rules: {axes} has more axes than {found[0].path} {found[0].shape}. "
                 "Give at most one entry per axis."
             )
-    if tensor > 1:
-        _check_widths(rules, parameters, tensor)
-
-
-def _check_widths(rules: Rules, parameters: Sequence[ArrayInfo], tensor: int) -> None:
-    split = [
-        (a, axes.index("tensor")) for a in parameters if "tensor" in (axes := wanted_axes(a, rules))
-    ]
-    if not split:
+    wanted = ((array, wanted_axes(array, rules)) for array in parameters if tensor > 1)
+    split = [(array, axes.index("tensor")) for array, axes in wanted if "tensor" in axes]
+    if tensor > 1 and not split:
         raise UsageError(
             f"strategy.tensor={tensor}, but no parameter is split over 'tensor', so devices would "
             "repeat each other's work. Add strategy.rules such as "

@@ -17,7 +17,7 @@ SCATTER_EARLY = {
 
 
 def for_one_cpu() -> dict[str, Any]:
-    """Eigen's matmuls are faster than YNNPACK's when one device has all the cores."""
+    """Options that pick Eigen's matmuls, which beat YNNPACK's when a device has all the cores."""
     if jax.__version_info__ >= (0, 11):  # XLA refuses an option that it has dropped.
         return {}
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}

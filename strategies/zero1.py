@@ -1,4 +1,4 @@
-"""ZeRO stage 1."""
+"""ZeRO stage 1: data parallelism with a sharded optimizer."""
 
 from meshfit.strategies.jit import Jit
 from meshfit.strategies.registry import register

@@ -1,4 +1,4 @@
-"""Layers that are lean on every platform. They name no device, and work outside a trainer too."""
+"""Memory-efficient transformer layers. They name no device, and work outside a trainer too."""
 
 from meshfit.layers.attending import attention
 from meshfit.layers.experts import Experts, balance_loss

@@ -1,34 +1,37 @@
-"""Attention: checks a call, and gives each device's rows and heads to a kernel."""
+"""`attention`: checks its arguments, and gives each device's rows and heads to a kernel."""
 
 import functools
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.layers import blockwise, kernels
 from meshfit.layers.blockwise import Pattern
+from meshfit.layers.kernels import Kernel
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.strategies.arrangements import check_heads
+from meshfit.model.site import Site
+from meshfit.strategies.arrangements import nearest_widths
 from meshfit.trees import promotable
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
     causal: bool = False,
-    segments: Any = None,
+    segments: ArrayLike | None = None,
     window: int | None = None,
-    scale: Any = None,
-) -> jax.Array:
+    scale: ArrayLike | None = None,
+) -> Array:
     """`softmax(scale * q @ k.T) @ v` for each head, in memory that is linear in the length.
 
     Args:
@@ -37,7 +40,7 @@ def attention(
         causal: Position i sees positions up to i.
         segments: An integer for each position. Only positions with the same one see each other.
         window: Each position sees itself and `window - 1` earlier ones. It implies `causal`.
-        scale: By default, 1 / sqrt(depth).
+        scale: By default, 1 / sqrt(depth). It may be learned.
     """
     q, k, v = map(promotable, (q, k, v))
     segments = None if segments is None else jnp.asarray(segments)
@@ -45,25 +48,24 @@ def attention(
     _check(q, k, v, segments, window)
     if policy := policies.active.get():
         policy.findings.heads.add(q.shape[-2])
-        policy.hand("sequence", (q, k, v, q))
+        policy.note_traffic("sequence", (q, k, v, q))
     if scale is None:
         scale = q.shape[-1] ** -0.5
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.
         q, scale = (q * promotable(scale)).astype(q.dtype), 1.0
-    is_short = window is not None and window < k.shape[-3]
-    pattern = Pattern(
-        bool(causal) or window is not None, window if is_short else None, float(scale)
-    )
+    is_causal = bool(causal) or window is not None
+    pattern = Pattern(is_causal, window if window and window < k.shape[-3] else None, float(scale))
     dtype = jnp.result_type(q, k, v)
-    arrays = [x.astype(dtype) for x in (q, k, v)]
-    arrays.append(None if segments is None else segments.astype(jnp.int32))
+    ids = None if segments is None else segments.astype(jnp.int32)
+    arrays = q.astype(dtype), k.astype(dtype), v.astype(dtype), ids
     if q.ndim == 3:
         return _attention(*jax.tree.map(lambda x: x[None], arrays), pattern=pattern)[0]
     return _attention(*arrays, pattern=pattern)
 
 
-def _check(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, window: Any) -> None:
+def _check(q: Array, k: Array, v: Array, segments: Array | None, window: int | None) -> None:
     got = f"attention got q {q.shape}, k {k.shape} and v {v.shape}."
+    rows = q.shape[:-2]
     if not (q.ndim in (3, 4) and q.ndim == k.ndim and q.size and k.size):
         raise UsageError(f"{got} Give each the axes (batch, length, heads, depth), none empty.")
     if k.shape != v.shape or (q.shape[:-3], q.shape[-1]) != (k.shape[:-3], k.shape[-1]):
@@ -77,108 +79,84 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, window: Any)
         raise UsageError(f"attention got {q.dtype}, {k.dtype} and {v.dtype}. Give it floats.")
     if (window or segments is not None) and q.shape[-3] != k.shape[-3]:
         raise UsageError(f"{got} With segments or a window, give q and k the same length.")
-    if segments is not None and (
-        segments.shape != q.shape[:-2] or segments.dtype.kind not in "biu"
-    ):
+    if segments is not None and (segments.shape != rows or segments.dtype.kind not in "biu"):
         raise UsageError(
             f"attention: segments is {segments.dtype}{list(segments.shape)}. Give one integer for "
-            f"each position, in the shape {q.shape[:-2]}."
+            f"each position, in the shape {rows}."
         )
 
 
 # Jitted so that a model's layers share one trace.
 @functools.partial(jax.jit, static_argnames="pattern")
-def _attention(q: Any, k: Any, v: Any, segments: Any, *, pattern: Pattern) -> jax.Array:
+def _attention(q: Array, k: Array, v: Array, segments: Array | None, *, pattern: Pattern) -> Array:
     site = sites.current.value
     if site is None:
         return _outside_a_trainer(q, k, v, segments, pattern)
     if site.device is None:
-        # The matmuls that utilisation is counted by: each query with every key in its reach.
-        k, v = k[:, : pattern.window], v[:, : pattern.window]
-        mask = (
-            None
-            if segments is None
-            else segments[:, None, :, None] == segments[:, None, None, : k.shape[1]]
-        )
+        # Only analysed: these are the FLOPs that `mfu` counts, each query with every key in reach.
+        k, v, mask = k[:, : pattern.window], v[:, : pattern.window], None
+        if segments is not None:
+            mask = segments[:, None, :, None] == segments[:, None, None, : k.shape[1]]
         return jax.nn.dot_product_attention(q, k, v, mask=mask)
     kernel = kernels.choose(site.device, q, k, segments, pattern)
-    if site.mesh is None or _sees_one_device():
+    mesh = jax.sharding.get_abstract_mesh()  # Not empty inside the user's own `shard_map`.
+    if site.mesh is None or (not mesh.empty and mesh.are_all_axes_manual):
         return kernel(q, k, v, segments, pattern)
-    has_rows = len(q) >= site.shards
-    if not (has_rows or site.axes.sequence) or jax.sharding.get_abstract_mesh().manual_axes:
-        return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
-    return _on_each_device(kernel, site, q, k, v, segments, pattern)
+    if site.is_global and (len(q) >= site.shards or site.axes.sequence):
+        return _on_each_device(kernel, site, (q, k, v), segments, pattern)
+    return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
 
 
 def _on_each_device(
-    kernel: kernels.Kernel,
-    site: sites.Site,
-    q: Any,
-    k: Any,
-    v: Any,
-    segments: Any,
-    pattern: Pattern,
-) -> jax.Array:
-    """The compiler cannot split a kernel, and would run all of it on every device.
+    kernel: Kernel, site: Site, qkv: tuple[Array, ...], segments: Array | None, pattern: Pattern
+) -> Array:
+    """Runs a kernel under `shard_map`, since the compiler would repeat all of it on every device.
 
-    Devices that share the length trade it for heads: each gets all positions of a few heads, and
-    so the same work under any mask.
+    Under sequence parallelism, an all-to-all trades positions for heads: each device gets all the
+    positions of a few heads, and so the same work under any mask.
     """
-    assert site.mesh
-    sequence, lengths = site.axes.sequence, (q.shape[1], k.shape[1], v.shape[1])
-    along, heads = sequence.width, site.axes.tensor.if_it_divides(q.shape[2])
-    check_heads(q.shape[2], along, site.axes.tensor.width, site.shards * along)
-    width = along * heads.width
+    (q, k, v), lengths = qkv, [x.shape[1] for x in qkv]
+    sequence, heads = site.axes.sequence, site.axes.tensor.if_it_divides(q.shape[2])
+    if (own := q.shape[2] // heads.width) % sequence.width:
+        left = f" that strategy.tensor={heads.width} leaves of its {q.shape[2]}" if heads else ""
+        raise UsageError(
+            f"strategy.sequence={sequence.width} does not divide the {own} query heads of "
+            f"attention{left}. "
+            + nearest_widths("sequence", sequence.width, own, site.shards * sequence.width)
+        )
+    width = sequence.width * heads.width
     k, v = (jnp.repeat(x, width // math.gcd(width, x.shape[2]), 2) for x in (k, v))
 
-    def padded(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % along), (0, 0), (0, 0)))
+    def padded(x: Array) -> Array:
+        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % sequence.width), (0, 0), (0, 0)))
 
-    def attend(arrays: Any, segments: Any) -> jax.Array:
-        if along > 1:
-            arrays = jax.lax.all_to_all(arrays, sequence.name, 2, 1, tiled=True)
-        q, k, v = (x[:, :length] for x, length in zip(arrays, lengths, strict=True))
+    def attend(qkv: list[Array], segments: Array | None) -> Array:
+        qkv = jax.lax.all_to_all(qkv, sequence.name, 2, 1, tiled=True) if sequence else qkv
+        q, k, v = (x[:, :length] for x, length in zip(qkv, lengths, strict=True))
         out = kernel(q, k, v, segments, pattern)
-        return (
-            jax.lax.all_to_all(padded(out), sequence.name, 1, 2, tiled=True) if along > 1 else out
-        )
+        return jax.lax.all_to_all(padded(out), sequence.name, 1, 2, tiled=True) if sequence else out
 
     # Rows that the devices cannot share evenly are padded, where the caller does not see it.
-    rows = site.batch_axes if len(q) >= site.shards else ()
-    extra = -len(q) % site.shards if rows else 0
-    given = jax.tree.map(
-        lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)) if extra else x,
-        ([padded(x) for x in (q, k, v)], segments),
-    )
-    split = PartitionSpec(rows or None, sequence.name, heads.name)
-    return jax.shard_map(
-        attend,
-        mesh=site.mesh,
-        in_specs=(split, PartitionSpec(rows or None)),
-        out_specs=split,
-        check_vma=False,
-    )(*given)[: len(q), : lengths[0]]
+    rows = site.batch_axes if len(q) >= site.shards else None
+    given = [padded(x) for x in (q, k, v)], segments
+    if rows and (extra := -len(q) % site.shards):
+        given = jax.tree.map(lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)), given)
+    split = PartitionSpec(rows, sequence.name, heads.name)
+    specs = split, PartitionSpec(rows)
+    mapped = jax.shard_map(attend, mesh=site.mesh, in_specs=specs, out_specs=split, check_vma=False)
+    return mapped(*given)[: len(q), : q.shape[1]]
 
 
-def _outside_a_trainer(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) -> jax.Array:
-    """Nothing says how arrays are split here, so a fused kernel is for a lone device only."""
-    mesh = jax.typeof(q).sharding.mesh
+def _outside_a_trainer(
+    q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern
+) -> Array:
+    """Attention under an unknown layout, where only a lone device gets a fused kernel."""
+    mesh, device = jax.typeof(q).sharding.mesh, jax.devices()[0]
     if (jax.device_count() if mesh.empty else mesh.size) > 1:
         return blockwise.attend(q, k, v, segments, pattern)
-    device = jax.devices()[0]
     on_cuda = kernels.for_cuda(q, k, pattern)
     if device.platform == "gpu":
         on_cuda = kernels.choose(device, q, k, segments, pattern)
-    chosen: dict[str, Any] = {
-        "cuda": on_cuda,
-        "tpu": kernels.for_tpu(q, k),
-        "default": blockwise.attend,
-    }
-    branches = {name: functools.partial(f, pattern=pattern) for name, f in chosen.items()}
+    chosen = {"cuda": on_cuda, "tpu": kernels.for_tpu(q, k), "default": blockwise.attend}
+    branches = {name: lambda *x, f=f: f(*x, pattern) for name, f in chosen.items()}
     return jax.lax.platform_dependent(q, k, v, segments, **branches)
-
-
-def _sees_one_device() -> bool:
-    """True inside the user's own `shard_map`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return not mesh.empty and mesh.are_all_axes_manual

@@ -10,123 +10,133 @@ block     a run of one expert's queue beyond that; a loop takes as many blocks a
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.custom_batching import sequential_vmap
 
-from meshfit import trees
+from meshfit.trees import PyTree, wide
 
+Weights = Sequence[Array]  # The gate, up and down matrices, with a leading axis of experts.
 # The capacity over an even share. A balanced router then seldom needs the loop.
 _HEADROOM = 1.125
 _BLOCKS_IN_CAPACITY = 4
 
 
-def gated(weights: Any, x: jax.Array) -> jax.Array:
+class _Inputs(NamedTuple):
+    """What the result is differentiated by."""
+
+    weights: Weights
+    x: Array  # With the axes (token, width).
+    gates: Array  # With the axes (token, choice).
+
+
+class _Queue(NamedTuple):
+    order: Array
+    starts: Array  # Of each expert's choices in `order`,
+    sizes: Array  # and how many it has.
+
+    def read(self, expert: Array, places: Array, gates: Array) -> tuple[Array, Array]:
+        """The token and the choice at these places. Past a queue's end, the token is too."""
+        found = self.order.at[self.starts[expert] + places].get(mode="clip")
+        return divmod(jnp.where(places < self.sizes[expert], found, gates.size), gates.shape[1])
+
+
+def gated_mlp(weights: Weights, x: Array) -> Array:
     gate, up, down = weights
     return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
-def mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array, count: int) -> jax.Array:
+def mix(weights: Weights, x: Array, gates: Array, chosen: Array, count: int) -> Array:
     """For each token, the sum over its choices of `gate * expert(token)`, in at least float32.
 
     `weights` are those of some of the `count` experts. `chosen` has the axes (token, choice), and
     counts from the first of those; a choice of any other adds nothing.
     """
-    own = len(weights[0])
+    own, inputs = len(weights[0]), _Inputs(weights, x, gates)
     experts = jnp.where((chosen >= 0) & (chosen < own), chosen, own).ravel()
     sizes = (experts[:, None] == jnp.arange(own)).sum(0, dtype=jnp.int32)
     queue = _Queue(jnp.argsort(experts).astype(jnp.int32), jnp.cumsum(sizes) - sizes, sizes)
     capacity = min(len(x), _round_up(_HEADROOM * chosen.size / count))
     if capacity < len(x):
-        out, (weights, x, gates) = _overflow((weights, x, gates), queue, capacity)
+        out, inputs = _overflow(inputs, queue, capacity)
     else:
-        out = jnp.zeros(x.shape, trees.wide(x.dtype))
+        out = jnp.zeros(x.shape, wide(x.dtype))
     tokens, choices = queue.read(jnp.arange(own)[:, None], jnp.arange(capacity), gates)
-    served = _serve(weights, *_take(x, gates, tokens, choices))
-    return out.at[tokens].add(served, mode="drop")
+    return out.at[tokens].add(_apply(_take(inputs, tokens, choices)), mode="drop")
 
 
 def _round_up(rows: float) -> int:
     return 8 * math.ceil(rows / 8)
 
 
-class _Queue(NamedTuple):
-    order: jax.Array
-    starts: jax.Array
-    sizes: jax.Array
-
-    def read(self, expert: Any, places: jax.Array, gates: jax.Array) -> tuple[Any, Any]:
-        """The token and the choice at these places. Past a queue's end, the token is too."""
-        found = self.order.at[self.starts[expert] + places].get(mode="clip")
-        return divmod(jnp.where(places < self.sizes[expert], found, gates.size), gates.shape[1])
+def _take(inputs: _Inputs, tokens: Array, choices: Array) -> _Inputs:
+    x = inputs.x.at[tokens].get(mode="fill", fill_value=0)
+    gates = inputs.gates.at[tokens, choices].get(mode="fill", fill_value=0)
+    return _Inputs(inputs.weights, x, gates)
 
 
-def _take(x: jax.Array, gates: jax.Array, tokens: jax.Array, choices: jax.Array) -> Any:
-    return (
-        x.at[tokens].get(mode="fill", fill_value=0),
-        gates.at[tokens, choices].get(mode="fill", fill_value=0),
-    )
+def _apply(inputs: _Inputs) -> Array:
+    weights, x, gates = inputs
+    return gated_mlp(weights, x).astype(wide(x.dtype)) * gates[..., None].astype(wide(x.dtype))
 
 
-def _serve(weights: Any, x: jax.Array, gates: jax.Array) -> jax.Array:
-    wide = trees.wide(x.dtype)
-    return gated(weights, x).astype(wide) * gates[..., None].astype(wide)
-
-
-def _over_blocks(
-    body: Any, capacity: int, start: Any, inputs: Any, queue: _Queue, more: Any
-) -> Any:
+def _over_blocks(body: Callable[..., PyTree], capacity: int) -> Callable[..., PyTree]:
+    """A loop that does `carry = body(carry, block, expert, tokens, choices, *more)`."""
     size = _round_up(capacity / _BLOCKS_IN_CAPACITY)
 
-    # Under a pipeline's vmap, a batched loop would copy all that it carries at each turn.
-    @sequential_vmap
-    def loop(start: Any, inputs: Any, queue: _Queue, more: Any) -> Any:
-        weights, x, gates = inputs
+    def loop(carry: PyTree, inputs: _Inputs, queue: _Queue, *more: Array) -> PyTree:
         counts = -(-jnp.maximum(queue.sizes - capacity, 0) // size)
         ends = jnp.cumsum(counts)
 
-        def block(index: jax.Array, carry: Any) -> Any:
+        def turn(index: Array, carry: PyTree) -> PyTree:
             expert = (ends <= index).sum()
             first = capacity + (index - ends[expert] + counts[expert]) * size
-            where = queue.read(expert, first + jnp.arange(size), gates)
-            operands = jax.tree.map(lambda w: w[expert], weights), *_take(x, gates, *where)
-            return body(carry, operands, expert, where, more)
+            where = queue.read(expert, first + jnp.arange(size), inputs.gates)
+            own = inputs._replace(weights=jax.tree.map(lambda w: w[expert], inputs.weights))
+            return body(carry, _take(own, *where), expert, *where, *more)
 
-        return jax.lax.fori_loop(0, ends[-1], block, start)
+        return jax.lax.fori_loop(0, ends[-1], turn, carry)
 
-    return loop(start, inputs, queue, more)
+    # Under a pipeline's vmap, a batched loop would copy all that it carries at each turn.
+    return sequential_vmap(loop)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _overflow(inputs: Any, queue: _Queue, capacity: int) -> Any:
-    """Serves the blocks. It hands `inputs` on, so that their gradients from the batched matmul
-    come back through it, and the blocks' can be added in place."""
+def _overflow(inputs: _Inputs, queue: _Queue, capacity: int) -> tuple[Array, _Inputs]:
+    """The experts' results for the choices beyond `capacity`, and `inputs` again.
 
-    def add(out: jax.Array, operands: Any, expert: Any, where: Any, _: None) -> jax.Array:
-        return out.at[where[0]].add(_serve(*operands), mode="drop")
+    The batched matmul reads that copy. So its cotangents arrive here, to be added to in place.
+    """
 
-    zeros = jnp.zeros(inputs[1].shape, trees.wide(inputs[1].dtype))
-    return _over_blocks(add, capacity, zeros, inputs, queue, None), inputs
+    def add(out: Array, block: _Inputs, expert: Array, tokens: Array, choices: Array) -> Array:
+        return out.at[tokens].add(_apply(block), mode="drop")
+
+    zeros = jnp.zeros(inputs.x.shape, wide(inputs.x.dtype))
+    return _over_blocks(add, capacity)(zeros, inputs, queue), inputs
 
 
-def _forward(inputs: Any, queue: _Queue, capacity: int) -> Any:
+def _forward(inputs: _Inputs, queue: _Queue, capacity: int) -> PyTree:
     return _overflow(inputs, queue, capacity), (inputs, queue)
 
 
-def _backward(capacity: int, kept: Any, pulls: Any) -> Any:
-    def add(sums: Any, operands: Any, expert: Any, where: Any, d_out: jax.Array) -> Any:
-        pull = d_out.at[where[0]].get(mode="fill", fill_value=0)
-        d_weights, d_x, d_gates = jax.vjp(_serve, *operands)[1](pull)
-        return (
-            jax.tree.map(lambda total, d: total.at[expert].add(d), sums[0], d_weights),
-            sums[1].at[where[0]].add(d_x, mode="drop"),
-            sums[2].at[where].add(d_gates, mode="drop"),
+def _backward(capacity: int, residuals: PyTree, cotangents: tuple[Array, _Inputs]) -> PyTree:
+    def add(
+        sums: _Inputs, block: _Inputs, expert: Array, tokens: Array, choices: Array, d_out: Array
+    ) -> _Inputs:
+        d_block = d_out.at[tokens].get(mode="fill", fill_value=0)
+        (grads,) = jax.vjp(_apply, block)[1](d_block)
+        return _Inputs(
+            jax.tree.map(lambda total, d: total.at[expert].add(d), sums.weights, grads.weights),
+            sums.x.at[tokens].add(grads.x, mode="drop"),
+            sums.gates.at[tokens, choices].add(grads.gates, mode="drop"),
         )
 
-    inputs, queue = kept
-    return _over_blocks(add, capacity, pulls[1], inputs, queue, pulls[0]), None
+    d_out, d_inputs = cotangents
+    return _over_blocks(add, capacity)(d_inputs, *residuals, d_out), None
 
 
 _overflow.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""A mixture of experts that drops no token, and the term that keeps it balanced."""
+"""A mixture of experts that drops no token, and its load-balancing loss."""
 
 import functools
 from typing import Any
@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
+from jax import Array
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
-from meshfit import trees
 from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
 from meshfit.layers import dispatch
+from meshfit.layers.dispatch import Weights
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.context import Context
 from meshfit.model.routing import EXPERT_AXES, Routing, routings
-from meshfit.trees import promotable
+from meshfit.trees import promotable, wide
 
 
 class Experts(nnx.Module):
@@ -24,17 +26,20 @@ class Experts(nnx.Module):
 
     Their results are weighted by the router's probabilities, scaled to add up to 1 for a token. At
     `top_k=1` they are not scaled, since the router would then learn nothing.
+
+    Args:
+        width, hidden: The size of a token, and of an expert's inner layer.
     """
 
     def __init__(self, width: int, hidden: int, count: int, top_k: int, *, rngs: nnx.Rngs) -> None:
-        sizes = {"width": width, "hidden": hidden, "count": count, "top_k": top_k}
-        width, hidden, count, top_k = (
-            read_argument(f"Experts: {n}", x, whole(1)) for n, x in sizes.items()
-        )
+        width = read_argument("Experts: width", width, whole(1))
+        hidden = read_argument("Experts: hidden", hidden, whole(1))
+        count = read_argument("Experts: count", count, whole(1))
+        top_k = read_argument("Experts: top_k", top_k, whole(1))
         if top_k > count:
             raise UsageError(f"Experts: top_k={top_k} is more than count={count}. Lower top_k.")
 
-        def each(inputs: int, outputs: int, *axes: str | None) -> nnx.Param[jax.Array]:
+        def each(inputs: int, outputs: int, *axes: str | None) -> nnx.Param[Array]:
             init = nnx.initializers.lecun_normal(batch_axis=0)
             metadata: dict[str, Any] = {EXPERT_AXES: (None, *axes)}
             return nnx.Param(init(rngs.params(), (count, inputs, outputs), jnp.float32), **metadata)
@@ -47,31 +52,31 @@ class Experts(nnx.Module):
         self.up = each(width, hidden, "data", "tensor")
         self.down = each(hidden, width, "tensor", None)
 
-    def __call__(self, x: Any, mask: Any = None) -> jax.Array:
-        """`x` has the axes (batch, ..., width), and the result has its shape.
+    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> Array:
+        """Applies the experts to `x`, with the axes (batch, ..., width), and keeps its shape.
 
-        `mask` has one entry for each token, and is false on those that the balance is not to count.
+        `mask` has one entry for each token, and is false on those that `balance_loss` is to ignore.
         """
         x, mask = _checked(x, mask, len(self.router[...]))
         policy = policies.active.get()
         weights = tuple(promotable(w[...]) for w in (self.gate, self.up, self.down))
         dtype = jnp.bfloat16 if policy and policy.bfloat16 else jnp.result_type(x, *weights)
         # At full precision, since rounding here changes which experts a token gets.
-        wide = trees.wide(dtype)
-        logits = jnp.matmul(x.astype(wide), self.router[...].astype(wide), precision="highest")
+        full = wide(dtype)
+        logits = jnp.matmul(x.astype(full), self.router[...].astype(full), precision="highest")
         probabilities = jax.nn.softmax(logits)
         picked = _pick(logits, self.top_k)
         gates = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
         if self.top_k > 1:
             gates /= gates.sum(-1, keepdims=True)
         if policy:
-            policy.hand("experts", x)
-            self._record(policy, jnp.stack([probabilities, picked.sum(-2, dtype=wide)], -2), mask)
+            policy.note_traffic("experts", x)
+            self._record(policy, jnp.stack([probabilities, picked.sum(-2, dtype=full)], -2), mask)
         weights = jax.tree.map(lambda w: w.astype(dtype), weights)
         out = _mix(weights, x.astype(dtype), gates, picked.argmax(-1))
         return out.astype(jnp.result_type(x, dtype))
 
-    def _record(self, policy: policies.Policy, tokens: jax.Array, mask: jax.Array) -> None:
+    def _record(self, policy: policies.Policy, tokens: Array, mask: Array) -> None:
         rows = jnp.where(mask[..., None, None], tokens, 0).sum(range(1, mask.ndim))
         try:
             if hasattr(self, "routing"):
@@ -82,11 +87,9 @@ class Experts(nnx.Module):
             policy.findings.lost_routing = True
 
 
-def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
+def _checked(x: ArrayLike, mask: ArrayLike | None, width: int) -> tuple[Array, Array]:
     x = promotable(x)
-    if not (
-        x.ndim > 1 and x.size and x.shape[-1] == width and jnp.issubdtype(x.dtype, jnp.floating)
-    ):
+    if not (x.size and x.shape[1:][-1:] == (width,) and jnp.issubdtype(x.dtype, jnp.floating)):
         raise UsageError(
             f"Experts got {x.dtype}{list(x.shape)}. Give it floats with the axes (batch, ..., "
             f"{width}), none empty."
@@ -100,8 +103,8 @@ def _checked(x: Any, mask: Any, width: int) -> tuple[jax.Array, jax.Array]:
     return x, mask != 0
 
 
-def _pick(logits: jax.Array, top_k: int) -> jax.Array:
-    """One-hot, with the axes (..., choice, expert). XLA would gather all rows for `lax.top_k`."""
+def _pick(logits: Array, top_k: int) -> Array:
+    """The top experts, one-hot as (..., choice, expert). `lax.top_k` would all-gather the rows."""
     left, picks = jax.lax.stop_gradient(logits), []
     for _ in range(top_k):
         picks.append(jnp.arange(left.shape[-1]) == left.argmax(-1, keepdims=True))
@@ -110,27 +113,25 @@ def _pick(logits: jax.Array, top_k: int) -> jax.Array:
 
 
 @jax.jit
-def _mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array) -> jax.Array:
+def _mix(weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:
+    """`dispatch.mix` on each device's tokens and experts."""
     site = sites.current.value
     if site and site.is_sketch:
         # The same arithmetic and activations, with no sorting to be mistaken for coupled rows.
         copies = jnp.broadcast_to(x[..., None, :], (*gates.shape, x.shape[-1]))
-        served = dispatch.gated([w[0] for w in weights], copies)
-        return (served * gates[..., None].astype(x.dtype)).sum(-2)
-    if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
+        results = dispatch.gated_mlp([w[0] for w in weights], copies)
+        return (results * gates[..., None].astype(x.dtype)).sum(-2)
+    if not (site and site.is_global):
         return _on_one_device(None, None, weights, x, gates, chosen)
 
-    experts, hidden = (
-        site.axes.experts.name,
-        site.axes.tensor.if_it_divides(weights[0].shape[-1]).name,
-    )
-    inward, outward = PartitionSpec(experts, None, hidden), PartitionSpec(experts, hidden)
+    experts, hidden = site.axes.experts.name, site.axes.tensor.if_it_divides(weights[0].shape[-1])
+    inward, outward = PartitionSpec(experts, None, hidden.name), PartitionSpec(experts, hidden.name)
     axes = [(site.batch_axes, site.shards), site.axes.sequence][: x.ndim - 1]
     extra = [(0, -size % width) for size, (_, width) in zip(x.shape, axes, strict=False)]
     extra += [(0, 0)] * (x.ndim - len(extra))
     tokens = PartitionSpec(*(names for names, _ in axes))
     out = jax.shard_map(
-        functools.partial(_on_one_device, experts, hidden),
+        functools.partial(_on_one_device, experts, hidden.name),
         mesh=site.mesh,
         in_specs=((inward, inward, outward), tokens, tokens, tokens),
         out_specs=tokens,
@@ -139,23 +140,25 @@ def _mix(weights: Any, x: jax.Array, gates: jax.Array, chosen: jax.Array) -> jax
     return out[tuple(map(slice, x.shape))]
 
 
-def _on_one_device(experts: str | None, hidden: str | None, weights: Any, *tokens: Any) -> Any:
-    """Each device of an expert group sees the group's tokens, and serves its own experts'."""
-    count = own = len(weights[0])
-    x, gates, chosen = jax.lax.all_gather(tokens, experts, tiled=True) if experts else tokens
+def _on_one_device(experts: str | None, hidden: str | None, weights: Weights, *own: Array) -> Array:
+    """All-gathers the tokens along the axis `experts`, applies this device's experts to them, and
+    reduce-scatters the sums. `hidden` is the mesh axis that splits the experts' inner layer."""
+    count = held = len(weights[0])
+    x, gates, chosen = jax.lax.all_gather(own, experts, tiled=True) if experts else own
     if experts:
-        count, chosen = own * jax.lax.axis_size(experts), chosen - own * jax.lax.axis_index(experts)
-    flat = (array.reshape(-1, array.shape[-1]) for array in (x, gates, chosen))
-    out = dispatch.mix(weights, *flat, count).reshape(x.shape).astype(x.dtype)  # type: ignore[call-arg]
+        count *= jax.lax.axis_size(experts)
+        chosen -= held * jax.lax.axis_index(experts)
+    flat, gates, chosen = (array.reshape(-1, array.shape[-1]) for array in (x, gates, chosen))
+    out = dispatch.mix(weights, flat, gates, chosen, count).reshape(x.shape).astype(x.dtype)
     out = jax.lax.psum_scatter(out, experts, tiled=True) if experts else out
     return jax.lax.psum(out, hidden) if hidden else out
 
 
-def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
+def balance_loss(model: nnx.Module, ctx: Context) -> Array:
     """The load-balancing term: 1 when the experts are used evenly, and more when they are not.
 
     It is `count * sum(share of choices * mean probability)` over the whole batch's unmasked tokens,
-    averaged over the calls of `Experts` in `model` so far.
+    averaged over the calls of `Experts` in `model` so far. `ctx` is the one that `loss` was given.
     """
     policy = policies.active.get()
     if policy is None:
@@ -178,5 +181,6 @@ def balance_loss(model: nnx.Module, ctx: Context) -> jax.Array:
     for sums in (record.sum(0) for record in records):
         totals = sums.sum(-1, keepdims=True)
         shares = sums / jnp.where(totals > 0, totals, 1)
-        terms.append(sums.shape[-1] * (shares[:, 0] * shares[:, 1]).sum(-1))
+        probabilities, choices = shares[:, 0], shares[:, 1]
+        terms.append(sums.shape[-1] * (probabilities * choices).sum(-1))
     return jnp.concatenate(terms).mean()

@@ -1,26 +1,31 @@
-"""JAX's fused attention kernels, each behind one signature, and what each of them can take.
+"""JAX's fused attention kernels, behind one signature, and the inputs that each supports.
 
 All take one device's arrays, with the axes (row, position, head, depth).
 """
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from meshfit.layers import blockwise
 from meshfit.layers.blockwise import Pattern
+from meshfit.trees import PyTree
 
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, Pattern], jax.Array]
+Kernel = Callable[[Array, Array, Array, Array | None, Pattern], Array]
 TRITON_KERNEL = "jax.experimental.pallas.ops.gpu.attention"  # jax 0.12 has dropped it.
 _HALVES = (jnp.bfloat16, jnp.float16)
 # Padding to a kernel's smallest block would cost more than fusing saves.
 _SHORTEST = 128
 
 
-def choose(device: Any, q: Any, k: Any, segments: Any, pattern: Pattern) -> Kernel:
+def choose(
+    device: jax.Device, q: Array, k: Array, segments: Array | None, pattern: Pattern
+) -> Kernel:
     """The fastest kernel that can take these arrays on `device`."""
     if device.platform == "tpu":
         return for_tpu(q, k)
@@ -35,32 +40,26 @@ def choose(device: Any, q: Any, k: Any, segments: Any, pattern: Pattern) -> Kern
     return for_cuda(q, k, pattern)
 
 
-def for_cuda(q: Any, k: Any, pattern: Pattern) -> Kernel:
+def for_cuda(q: Array, k: Array, pattern: Pattern) -> Kernel:
     fits = q.dtype in (*_HALVES, jnp.float32) and 16 <= q.shape[3] <= 128 and not pattern.window
     is_there = fits and importlib.util.find_spec(TRITON_KERNEL)
     return triton if is_there and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
 
 
-def for_tpu(q: Any, k: Any) -> Kernel:
+def for_tpu(q: Array, k: Array) -> Kernel:
     fits = q.dtype in (jnp.bfloat16, jnp.float32) and q.shape[3] in (64, 128, 256)
     return splash if fits and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
 
 
-def cudnn(q: Any, k: Any, v: Any, segments: Any, pattern: Pattern) -> jax.Array:
-    return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        scale=pattern.scale,
-        is_causal=pattern.causal,
-        local_window_size=(pattern.window - 1, 0) if pattern.window else None,
-        implementation="cudnn",
-    )
+def cudnn(q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern) -> Array:
+    window = (pattern.window - 1, 0) if pattern.window else None
+    fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    return fused(q, k, v, scale=pattern.scale, is_causal=pattern.causal, local_window_size=window)
 
 
 def triton(
-    q: Any, k: Any, v: Any, segments: Any, pattern: Pattern, interpret: bool = False
-) -> jax.Array:
+    q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern, interpret: bool = False
+) -> Array:
     from jax.experimental.pallas.ops.gpu import attention as pallas
 
     length, heads, depth = q.shape[1:]
@@ -68,18 +67,18 @@ def triton(
     block = 64 if depth * q.dtype.itemsize <= 256 else 32
     sizes = pallas.BlockSizes(2 * block, block, block // 2, block, block, block // 2)
     k, v = (jnp.repeat(x, heads // x.shape[2], 2) for x in (k, v))
-    q, k, v, segments = _padded(q, k, v, segments, 2 * block, pattern)
+    q, k, v, segments = _padded((q, k, v), segments, 2 * block, pattern)
     out = pallas.mha(q, k, v, segments, pattern.scale, pattern.causal, sizes, interpret=interpret)
     return out[:, :length]
 
 
 def splash(
-    q: Any, k: Any, v: Any, segments: Any, pattern: Pattern, interpret: bool = False
-) -> jax.Array:
+    q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern, interpret: bool = False
+) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
     length, heads = q.shape[1:3]
-    q, k, v, segments = _padded(q, k, v, segments, 128, pattern)
+    q, k, v, segments = _padded((q, k, v), segments, 128, pattern)
     shape = (q.shape[1], k.shape[1])
     block = next(size for size in (512, 256, 128) if shape[0] % size == 0)
     mask: Any = pallas.CausalMask(shape) if pattern.causal else pallas.FullMask(shape)
@@ -96,11 +95,12 @@ def splash(
     return out.swapaxes(1, 2)[:, :length]
 
 
-def _padded(q: Any, k: Any, v: Any, segments: Any, block: int, pattern: Pattern) -> Any:
-    """The arrays at a whole number of blocks, with padding that no real query sees."""
-    extra = ((0, 0), (0, -q.shape[1] % block))
-    if segments is None and extra[1][1] and not pattern.causal:
-        segments = jnp.zeros(q.shape[:2], jnp.int32)
+def _padded(qkv: tuple[Array, ...], segments: Array | None, block: int, pattern: Pattern) -> PyTree:
+    """Pads q, k, v and `segments` to whole blocks, with positions that no real query sees."""
+    rows, length = qkv[0].shape[:2]
+    extra = ((0, 0), (0, -length % block))
+    if segments is None and length % block and not pattern.causal:
+        segments = jnp.zeros((rows, length), jnp.int32)
     if segments is not None:
         segments = jnp.pad(segments, extra, constant_values=jnp.iinfo(jnp.int32).min)
-    return *(jnp.pad(x, (*extra, (0, 0), (0, 0))) for x in (q, k, v)), segments
+    return *(jnp.pad(x, (*extra, (0, 0), (0, 0))) for x in qkv), segments

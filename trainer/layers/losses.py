@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import errors
+from jax import Array
 from jax.extend import core
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
-from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.trees import promotable
+from meshfit.trees import promotable, wide
 
+Head = Callable[[Array], Array]
 # Each chunk adds to the whole of the head's gradient, so more of them cost time.
 _MOST_CHUNKS = 32
 # With no more logits than this in a row, there is nothing worth saving.
@@ -24,11 +24,15 @@ _FEWEST_LOGITS = 2**17
 _CPU_POSITIONS = 1024
 
 
-def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: Any) -> jax.Array:
+def cross_entropy(head: Head, hidden: ArrayLike, labels: ArrayLike) -> Array:
     """The loss of `head(hidden)` at each position, in the shape of `labels`.
 
-    The logits are computed a chunk at a time, and again in the backward pass, so `head` must treat
-    each position alone and change no state. A negative label gives 0, and too large a one NaN.
+    The logits are computed a chunk of positions at a time, and again in the backward pass.
+
+    Args:
+        head: Gives the logits. It must treat each position alone, and change no state.
+        hidden: Hidden states, with the axes (batch, length, width).
+        labels: An integer for each position. A negative one gives 0, and too large a one NaN.
     """
     hidden, labels = promotable(hidden), jnp.asarray(labels)
     if not (labels.size and labels.ndim and labels.shape == hidden.shape[:-1]):
@@ -44,16 +48,13 @@ def cross_entropy(head: Callable[[jax.Array], jax.Array], hidden: Any, labels: A
     return _chunked(head, hidden, labels)
 
 
-def _chunked(
-    head: Callable[[jax.Array], jax.Array], hidden: jax.Array, labels: jax.Array
-) -> jax.Array:
+def _chunked(head: Head, hidden: Array, labels: Array) -> Array:
     site = sites.current.value
     if site and site.device is None:
-        return _losses(_logits(head, hidden), labels)  # Counted once, as the plain form is.
+        return _losses(_logits(head, hidden), labels)  # Only analysed: its FLOPs count once.
     # A real call, which the compiler drops: a Linen head makes its parameters in its first.
     classes = _logits(head, hidden[..., :1, :]).shape[-1]
-    length = labels.shape[-1]
-    most = _MOST_CHUNKS
+    length, most = labels.shape[-1], _MOST_CHUNKS
     if site and site.device.platform == "cpu" and not site.is_sketch:
         # Each chunk repacks the whole head, which dwarfs a matmul of few positions.
         positions = labels.size // (site.shards * site.axes.sequence.width)
@@ -62,21 +63,20 @@ def _chunked(
     if count == 1:
         return _losses(_logits(head, hidden), labels)
 
-    pieces = _chunks(hidden, labels.ndim - 1, count), _chunks(labels, labels.ndim - 1, count)
-    traced = _trace(head, pieces[0][0])
+    inputs, targets = (_chunks(x, labels.ndim - 1, count) for x in (hidden, labels))
+    traced = _trace(head, inputs[0])
     if _uses_float8(traced.jaxpr):
         return _losses(_logits(head, hidden), labels)  # Its scales would add up over chunks.
-    pure_head = _with_weights_at_hand(traced, classes, site)
-    one_chunk = jax.checkpoint(lambda x: _losses(pure_head(x[0]), x[1]), prevent_cse=False)
-    losses = jnp.moveaxis(jax.lax.map(one_chunk, pieces), 0, -1)
+    pure_head = _with_gathered_weights(traced, classes, site)
+    one_chunk = jax.checkpoint(lambda x, y: _losses(pure_head(x), y), prevent_cse=False)
+    losses = jnp.moveaxis(jax.lax.map(lambda pair: one_chunk(*pair), (inputs, targets)), 0, -1)
     return losses.reshape(*labels.shape[:-1], -1)[..., :length]
 
 
 def _uses_float8(jaxpr: core.Jaxpr) -> bool:
     dtypes = (str(getattr(v.aval, "dtype", "")) for e in jaxpr.eqns for v in e.outvars)
-    return any(x.startswith("float8") for x in dtypes) or any(
-        map(_uses_float8, core.subjaxprs(jaxpr))
-    )
+    inner = map(_uses_float8, core.subjaxprs(jaxpr))
+    return any(dtype.startswith("float8") for dtype in dtypes) or any(inner)
 
 
 def _count(length: int, classes: int, width: int, most: int) -> int:
@@ -88,9 +88,8 @@ def _count(length: int, classes: int, width: int, most: int) -> int:
     return next(even, most) if width > 1 else most
 
 
-def _chunks(array: jax.Array, axis: int, count: int) -> jax.Array:
-    """With a new leading axis of chunks. Position i goes to chunk i mod `count`, so that no row has
-    to leave its device."""
+def _chunks(array: Array, axis: int, count: int) -> Array:
+    """Puts position i in chunk i mod `count`, on a new first axis, so no row leaves its device."""
     before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
     if extra := -length % count:
         # Real positions again, since made-up ones could give the head a NaN gradient.
@@ -98,7 +97,7 @@ def _chunks(array: jax.Array, axis: int, count: int) -> jax.Array:
     return jnp.moveaxis(array.reshape(*before, -1, count, *after), axis + 1, 0)
 
 
-def _logits(head: Callable[[jax.Array], jax.Array], hidden: jax.Array) -> jax.Array:
+def _logits(head: Head, hidden: Array) -> Array:
     logits = head(hidden)
     if getattr(logits, "shape", ())[:-1] != hidden.shape[:-1]:
         raise UsageError(
@@ -108,8 +107,8 @@ def _logits(head: Callable[[jax.Array], jax.Array], hidden: jax.Array) -> jax.Ar
     return logits
 
 
-def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = logits.astype(trees.wide(logits.dtype))
+def _losses(logits: Array, labels: Array) -> Array:
+    logits = logits.astype(wide(logits.dtype))
     labels, classes = labels.astype(int), logits.shape[-1]
     # Not a gather, whose gradient is a scatter that neither fuses nor splits over the classes.
     chosen = jnp.where(jnp.arange(classes) == labels[..., None], logits, 0).sum(-1)
@@ -117,7 +116,7 @@ def _losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels < 0, 0, losses)
 
 
-def _trace(head: Callable[[jax.Array], jax.Array], chunk: jax.Array) -> Any:
+def _trace(head: Head, chunk: Array) -> core.ClosedJaxpr:
     try:
         # Each chunk is recomputed anyway, and `nnx.remat` cannot take a module that is closed over.
         with policies.changed(remat=frozenset(), cutter=None):
@@ -129,51 +128,38 @@ def _trace(head: Callable[[jax.Array], jax.Array], chunk: jax.Array) -> Any:
         ) from None
 
 
-def _with_weights_at_hand(
-    traced: Any, classes: int, site: sites.Site | None
-) -> Callable[[jax.Array], jax.Array]:
-    """The head, with its sharded weights gathered now instead of once for each chunk."""
-    if not (site and site.mesh) or jax.sharding.get_abstract_mesh().manual_axes:
-        return lambda x: core.jaxpr_as_fun(traced)(x)[0]
-    gathered = {
-        i: _gather(weight, _dtype_in_use(traced.jaxpr, i), classes, site)
-        for i, weight in enumerate(traced.consts)
-        if classes in weight.shape and jnp.issubdtype(weight.dtype, jnp.floating)
-    }
+def _with_gathered_weights(traced: core.ClosedJaxpr, classes: int, site: sites.Site | None) -> Head:
+    """The head, with its sharded weights all-gathered now instead of once for each chunk."""
+    gathered = {}
+    for i, weight in enumerate(traced.consts if site and site.is_global else ()):
+        if site and classes in weight.shape and jnp.issubdtype(weight.dtype, jnp.floating):
+            axes: list[str | None] = [None] * weight.ndim  # A tensor group shares out the classes.
+            axes[weight.shape.index(classes)] = site.axes.tensor.if_it_divides(classes).name
+            rounded = jax.lax.stop_gradient(weight).astype(dtype_in_use(traced, i))
+            gathered[i] = site.constrain((weight, rounded), *axes)
 
-    def call(x: jax.Array) -> jax.Array:
-        weights = [
-            _stand_in(*gathered[i]) if i in gathered else weight
-            for i, weight in enumerate(traced.consts)
-        ]
+    def call(x: Array) -> Array:
+        given = enumerate(traced.consts)
+        weights = [_stand_in(*gathered[i]) if i in gathered else weight for i, weight in given]
         return jax.core.eval_jaxpr(traced.jaxpr, weights, x)[0]
 
     return call
 
 
-def _dtype_in_use(jaxpr: Any, index: int) -> Any:
-    """That of a captured weight, or the one that it is cast to before anything else."""
-    weight = jaxpr.constvars[index]
+def dtype_in_use(traced: core.ClosedJaxpr, index: int) -> DTypeLike:
+    """The dtype of a trace's captured weight, or bfloat16 if every use first casts it to that."""
+    weight = traced.jaxpr.constvars[index]
     dtypes = {
-        use.outvars[0].aval.dtype if use.primitive.name == "convert_element_type" else None
-        for use in jaxpr.eqns
+        use.params["new_dtype"] if use.primitive.name == "convert_element_type" else None
+        for use in traced.eqns
         if any(variable is weight for variable in use.invars)
     }
-    return jnp.bfloat16 if dtypes == {jnp.dtype(jnp.bfloat16)} else weight.aval.dtype
-
-
-def _gather(weight: Any, dtype: Any, classes: int, site: sites.Site) -> tuple[Any, Any]:
-    """The arguments of `_stand_in`. A tensor group shares out the classes."""
-    axes: list[str | None] = [None] * weight.ndim
-    axes[weight.shape.index(classes)] = site.axes.tensor.if_it_divides(classes).name
-    assert site.mesh
-    both = weight, jax.lax.stop_gradient(weight).astype(dtype)
-    return jax.lax.with_sharding_constraint(both, NamedSharding(site.mesh, PartitionSpec(*axes)))
+    return jnp.bfloat16 if dtypes == {jnp.dtype(jnp.bfloat16)} else traced.consts[index].dtype
 
 
 @jax.custom_jvp
-def _stand_in(weight: jax.Array, rounded: jax.Array) -> jax.Array:
-    """Only `rounded` is read, and so held, while the chunks' gradients add up as `weight`'s."""
+def _stand_in(weight: Array, rounded: Array) -> Array:
+    """Has the value of `rounded`, which alone is held, and passes its gradient to `weight`."""
     return rounded.astype(weight.dtype)
 
 

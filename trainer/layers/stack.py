@@ -1,8 +1,7 @@
-"""Many like blocks as one, scanned over a leading layer axis."""
+"""`Stack`: a scan over layers, whose arrays share a leading layer axis."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from meshfit.model import policy as policies
 from meshfit.model import site as sites
 from meshfit.model.spec import claim_plain_arrays
 from meshfit.model.stacked import LAYERS, Stacked, as_block
-from meshfit.trees import promotable
+from meshfit.trees import PyTree, promotable
 
 
 class Stack(Stacked):
@@ -34,14 +33,12 @@ class Stack(Stacked):
                 f"Stack got a {type(make_block).__name__} for make_block. Give a function that "
                 "makes a block, as in Stack(lambda rngs: Block(width, rngs), count, rngs=rngs)."
             )
-        make = nnx.vmap(
-            lambda own: _made(make_block, own), transform_metadata={nnx.PARTITION_NAME: None}
-        )
-        blocks = make(rngs.split(count))
-        vars(self).update(vars(blocks))
+        make = functools.partial(_made, make_block)
+        blocks = nnx.vmap(make, transform_metadata={nnx.PARTITION_NAME: None})(rngs.split(count))
+        vars(self).update(vars(blocks))  # `as_block` undoes this.
         self.block_class, self.block_count = type(blocks), count
 
-    def __call__(self, x: Any, *per_row: Any, **shared: Any) -> Any:
+    def __call__(self, x: PyTree, *per_row: PyTree, **shared: PyTree) -> PyTree:
         """Calls `x = block(x, *per_row, **shared)` for each layer. `x` keeps its shape and dtype.
 
         Arrays in `per_row` have the rows of `x`, such as positions. Those in `shared` do not.
@@ -50,11 +47,11 @@ class Stack(Stacked):
         _check_rows(x, per_row)
         if (policy := policies.active.get()) is None:
             return self._run(x, per_row, shared)
-        policy.hand("stages", x)
+        policy.note_traffic("stages", x)
         with policies.changed(repeats=policy.repeats * self.block_count):
             return self._run(policy.pinned(x), per_row, shared)
 
-    def _run(self, x: Any, per_row: Any, shared: Any) -> Any:
+    def _run(self, x: PyTree, per_row: PyTree, shared: PyTree) -> PyTree:
         site = sites.current.value
         if site and site.axes.stages and site.parts and nnx.state(self, nnx.Param):
             return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
@@ -85,21 +82,21 @@ def _made(make_block: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> nnx.M
     return block
 
 
-def _check_rows(x: Any, per_row: Any) -> None:
-    rows = jax.tree.leaves(x)[0].shape[:1]
+def _check_rows(x: PyTree, per_row: PyTree) -> None:
+    shape = jax.tree.leaves(x)[0].shape
     for array in jax.tree.leaves(per_row):
-        if hasattr(array, "shape") and array.shape[:1] != rows:
+        if hasattr(array, "shape") and array.shape[:1] != shape[:1]:
             raise UsageError(
-                f"Stack got a positional array of shape {array.shape} beside x of shape "
-                f"{jax.tree.leaves(x)[0].shape}. Give it the rows of x, or pass it by keyword if "
-                "all rows share it."
+                f"Stack got a positional array of shape {array.shape} beside x of shape {shape}. "
+                "Give it the rows of x, or pass it by keyword if all rows share it."
             )
 
 
-def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count: int) -> Any:
-    def layer(x: Any, own: Any) -> Any:
-        return _run_layer(graph, shared, own, x, per_row)
-
+def _run_layers(
+    shared: PyTree, graph: nnx.GraphDef, state: nnx.State, x: PyTree, per_row: PyTree, count: int
+) -> tuple[PyTree, nnx.State]:
+    """The result of `count` layers, and the variables that they wrote."""
+    layer = functools.partial(_run_layer, graph, per_row, shared)
     site, policy = sites.current.value, policies.active.get()
     if not (site and site.parts is None and policy and policy.offloads and policy.remat):
         with jax.named_scope(LAYERS):
@@ -113,8 +110,9 @@ def _run_layers(shared: Any, graph: Any, state: Any, x: Any, per_row: Any, count
     return x, jax.tree.map(lambda *each: jnp.stack(each), *written)
 
 
-def _run_layer(graph: Any, shared: Any, state: nnx.State, x: Any, per_row: Any) -> Any:
-    """One block's result, and the part of its state that it wrote."""
+def _run_layer(
+    graph: nnx.GraphDef, per_row: PyTree, shared: PyTree, x: PyTree, state: nnx.State
+) -> tuple[PyTree, nnx.State]:
     layer = nnx.merge(graph, state, copy=True)
     try:
         y = as_block(layer)(x, *per_row, **shared)
@@ -128,13 +126,19 @@ def _run_layer(graph: Any, shared: Any, state: nnx.State, x: Any, per_row: Any) 
             f"Stack: {layer.block_class.__name__} turned {given} into {got}. Each block feeds the "
             "next, so it must return x alone, in the shape that it came in."
         )
+    return jax.tree.map(_like, y, x), assigned(layer, state)
+
+
+def assigned(module: nnx.Module, state: nnx.State) -> nnx.State:
+    """The variables of `module` that were assigned since it was merged from `state`.
+
+    Flax hands on the very arrays of the others, so that they are told apart by identity.
+    """
     before = {path: set(map(id, jax.tree.leaves(v))) for path, v in nnx.to_flat_state(state)}
-    written = [
-        (path, value)
-        for path, value in nnx.to_flat_state(nnx.state(layer))
-        if set(map(id, jax.tree.leaves(value))) != before.get(path)
-    ]
-    return jax.tree.map(_like, y, x), nnx.from_flat_state(written)
+    after = nnx.to_flat_state(nnx.state(module))
+    return nnx.from_flat_state(
+        (path, v) for path, v in after if set(map(id, jax.tree.leaves(v))) != before.get(path)
+    )
 
 
 def _like(y: jax.Array, x: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ class Context:
         return jnp.ones(self._rows, bool)
 
     def gather(self, rows: PyTree) -> PyTree:
-        """`rows` itself: a loss that reads other rows is always given the whole batch."""
+        """Returns `rows` as it is: a loss that reads other rows is always given the whole batch."""
         for array in jax.tree.leaves(rows):
             if jnp.shape(array)[:1] != self.mask.shape:
                 raise UsageError(

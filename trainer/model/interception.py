@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,54 +12,53 @@ from flax import errors, nnx
 
 from meshfit.model import policy as policies
 from meshfit.model.patches import patched
+from meshfit.model.policy import Method, Policy, is_nnx_object
 from meshfit.model.stacked import Stacked
+from meshfit.trees import PyTree, path_of
+
+_TRACED_TYPES = (jax.Array, nnx.Pytree, nnx.Variable)
 
 
 @contextlib.contextmanager
-def intercepted(model: nnx.Module, policy: policies.Policy) -> Iterator[None]:
-    """Around a trace in which the calls of the model's modules go through the active policy.
+def intercepted(model: nnx.Module, policy: Policy) -> Iterator[None]:
+    """In the `with` block, the public methods of the model's modules go through `Policy.call`.
 
     The methods are replaced on their classes. A patch on the instance would not survive `nnx.scan`
     or `nnx.vmap`, and a subclass would show in `type(module)`.
     """
     modules = list(nnx.iter_modules(model))
-    policy.paths.update((id(module), "/".join(map(str, keys))) for keys, module in modules)
+    policy.paths.update((id(module), path_of(*keys)) for keys, module in modules)
     classes = {type(module) for _, module in modules}
     classes |= {module.block_class for _, module in modules if isinstance(module, Stacked)}
     with contextlib.ExitStack() as stack:
-        for cls in classes:
-            if policy.touches_every_module or issubclass(cls, policies.ALWAYS_INTERCEPTED):
-                for name in _methods(cls):
-                    stack.enter_context(patched(cls, name, functools.partial(_wrap, cls, name)))
+        for cls in filter(policy.intercepts, classes):
+            for name in _public_methods(cls):
+                stack.enter_context(patched(cls, name, functools.partial(_wrap, cls, name)))
         yield
 
 
-def _methods(cls: type) -> list[str]:
+def _public_methods(cls: type) -> list[str]:
     if issubclass(cls, nnx.List | nnx.Dict):
         return []
-    return [
-        name
-        for name in {"__call__", *(n for n in dir(cls) if n[0] != "_")} - set(dir(nnx.Module))
-        if inspect.isfunction(inspect.getattr_static(cls, name, None))
-    ]
+    names = {"__call__", *(name for name in dir(cls) if name[0] != "_")} - set(dir(nnx.Module))
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(cls, name, None))]
 
 
-def _wrap(cls: Any, name: str) -> Callable[..., Any]:
-    def inherited(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _wrap(cls: type[Any], name: str) -> Method:
+    def inherited(module: nnx.Module, *args: Any, **kwargs: Any) -> PyTree:
         return getattr(super(cls, module), name)(*args, **kwargs)
 
     method = vars(cls).get(name, inherited)
 
     @functools.wraps(getattr(cls, name))
-    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nnx.Module, *args: Any, **kwargs: Any) -> PyTree:
         policy = policies.active.get()
         # A subclass that comes here through super() has been intercepted already.
         if policy is None or type(module) is not cls:
             return method(module, *args, **kwargs)
         run = _rematerialised(method, policy) if policy.wants_remat(module, name) else method
-        whole = functools.partial(
-            policy.call, module, name, functools.partial(run, module), args, kwargs
-        )
+        bound = functools.partial(run, module)
+        whole = functools.partial(policy.call, module, name, bound, args, kwargs)
         if policy.cutter is None:
             return whole()
         return policy.cutter.call(lambda m, a, k: call(m, *a, **k), (module, args, kwargs), whole)
@@ -67,22 +66,20 @@ def _wrap(cls: Any, name: str) -> Callable[..., Any]:
     return call
 
 
-def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Only arrays and Flax objects are traced: flags and strings must stay Python values.
-        flax_types = (nnx.Pytree, nnx.Variable)
-        leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, flax_types))
-        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, (jax.Array, *flax_types))}
+def _rematerialised(method: Method, policy: Policy) -> Method:
+    """`method` under activation checkpointing."""
 
-        def run(*values: Any) -> Any:
-            given = dict(zip(traced, values, strict=True))
-            args, kwargs = jax.tree.unflatten(
-                structure, [given.get(i, x) for i, x in enumerate(leaves)]
-            )
-            args, kwargs = policy.block_inputs((args, kwargs))
+    def call(*args: Any, **kwargs: Any) -> PyTree:
+        # Only arrays and Flax objects are traced: flags and strings must stay Python values.
+        leaves, structure = jax.tree.flatten((args, kwargs), is_nnx_object)
+        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, _TRACED_TYPES)}
+
+        def run(*values: PyTree) -> PyTree:
+            given = dict(enumerate(leaves)) | dict(zip(traced, values, strict=True))
+            args, kwargs = policy.block_inputs(jax.tree.unflatten(structure, given.values()))
             return method(*args, **kwargs)
 
-        if is_closed_over(args[0]):  # Flax would write its variables back, and may not.
+        if is_closed_over(args[0]):  # `nnx.remat` would write its variables back, and fail.
             return jax.checkpoint(lambda: run(*traced.values()), policy=policy.remat_policy)()
         return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
 
@@ -90,7 +87,10 @@ def _rematerialised(method: Callable[..., Any], policy: policies.Policy) -> Call
 
 
 def is_closed_over(module: nnx.Pytree | nnx.Variable) -> bool:
-    """Whether it is called from inside one of JAX's own transforms, as in a gradient penalty."""
+    """Whether a JAX transform, such as a gradient penalty's `jax.grad`, has captured `module`.
+
+    Flax has no way to ask, but it then refuses to assign a variable even its own value.
+    """
     variables = (x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Variable))
     try:
         for variable in itertools.islice(variables, 1):
@@ -100,6 +100,6 @@ def is_closed_over(module: nnx.Pytree | nnx.Variable) -> bool:
     return False
 
 
-def has_statistics(module: Any) -> bool:
+def has_statistics(module: object) -> bool:
     """Whether a module, or one inside it, keeps batch statistics."""
     return isinstance(module, nnx.Module) and bool(nnx.state(module, nnx.BatchStat))

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from flax import nnx
 
@@ -16,41 +15,43 @@ from meshfit.trees import path_of
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
+    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+
     kernel: nnx.Variable
     matrix: lora.Matrix
-    # Takes an adapter's parameters and its scale.
-    adapt: Callable[[dict[str, Any], float], None]
+    adapt: Callable[[lora.Adapter, float], None]
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
-    """Those, by path, whose kernel is their own and is used as it is, so that an adapter on them
-    is the same as a change to that kernel."""
+    """The layers, by path, on which an adapter is the same as a change to the kernel.
+
+    That leaves out kernels that are shared between layers, or normalised before use.
+    """
     found = dict(_walk(model))
     uses = collections.Counter(id(layer.kernel) for layer in found.values())
     return {path: layer for path, layer in found.items() if uses[id(layer.kernel)] == 1}
 
 
 def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
-    modules: list[tuple[Any, Any, Any]] = [
-        (keys, holder, as_block(holder) if isinstance(holder, Stacked) else holder)
-        for keys, holder in nnx.iter_modules(model)
-    ]
+    holders = dict(nnx.iter_modules(model))
+    modules = {keys: as_block(x) if isinstance(x, Stacked) else x for keys, x in holders.items()}
     normalised = {
         id(inner)
-        for _, _, module in modules
+        for module in modules.values()
         if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm)
         for _, inner in nnx.iter_modules(module.layer_instance)
     }
-    for keys, holder, module in modules:
+    for keys, module in modules.items():
         if isinstance(module, Linen):
             for path, (kernel, matrix) in dense_layers(module).items():
                 adapt = functools.partial(add_adapter, module, path)
                 yield path_of(*keys, *path), Linear(kernel, matrix, adapt)
-        elif (own := _matrix(module)) and id(holder) not in normalised:
-            yield path_of(*keys), Linear(module.kernel, own, functools.partial(_adapt, holder))
+        elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
+            kernel = vars(module)["kernel"]
+            yield path_of(*keys), Linear(kernel, own, functools.partial(_adapt, holder))
 
 
-def _matrix(module: Any) -> lora.Matrix | None:
+def _matrix(module: nnx.Module) -> lora.Matrix | None:
     if not isinstance(vars(module).get("kernel"), nnx.Param):
         return None
     if isinstance(module, nnx.Linear):
@@ -60,8 +61,8 @@ def _matrix(module: Any) -> lora.Matrix | None:
     return None
 
 
-def _adapt(layer: Any, parameters: dict[str, Any], scale: float) -> None:
-    for name, value in (parameters | {"lora_scale": scale}).items():
+def _adapt(layer: nnx.Module, adapter: lora.Adapter, scale: float) -> None:
+    for name, value in {**adapter, "lora_scale": scale}.items():
         setattr(layer, name, value)
     if isinstance(layer, Stacked):
         layer.block_class = lora.adapted_class(layer.block_class)

@@ -1,6 +1,4 @@
-"""What `Experts` leaves on the model, for the balancing term and the log."""
-
-from typing import Any
+"""The routing statistics that `Experts` sows, for the load-balancing loss and the log."""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +8,22 @@ from flax import nnx
 from meshfit import trees
 from meshfit.metrics.mean import Metric
 
-# A key of a parameter's metadata. It marks the third axis from the end as one of experts, and
-# holds the annotation of those three.
+# A key of a parameter's metadata. It marks the array's last three axes as (expert, in, out), and
+# holds their sharding annotation.
 EXPERT_AXES = "expert_axes"
 # The name that `Imbalance` is logged under.
 IMBALANCE = "expert_imbalance"
 
 
 class Routing(nnx.Intermediate):
-    """For each call, the axes (row, 2, expert), after any layer axes. The two are the sum of an
-    expert's probability over the row's tokens, and how many of those it was given."""
+    """For each call of `Experts`, an array with the axes (..., row, 2, expert).
+
+    The two are an expert's probability summed over the row's tokens, and how many of them it got.
+    """
 
 
 def routings(model: nnx.Module, rows: int) -> list[jax.Array] | None:
-    """The model's records, with the axes (row, call, 2, expert), or None if one is not by rows."""
+    """Every `Routing`, with the axes (row, call, 2, expert). None if one lacks the batch's rows."""
     records = jax.tree.leaves(nnx.state(model, Routing))
     if any(x.shape[-3] % rows for x in records):
         return None
@@ -50,6 +50,6 @@ class Imbalance(Metric):
         return jnp.block(columns)
 
 
-def _worst(totals: np.ndarray) -> Any:
+def _worst(totals: np.ndarray) -> float:
     used = totals[totals[:, -1] > 0]
     return float((used.max(-1) / used[:, -1]).max(initial=1.0))

@@ -8,18 +8,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from jax.typing import ArrayLike, DTypeLike
 
 from meshfit import trees
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
 from meshfit.model import constraints
+from meshfit.model.policy import is_nnx_object
 from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
 
-Arrays = dict[str, jax.Array]
+Arrays = dict[str, jax.Array]  # By path.
+Keys = tuple[Any, ...]  # A path before it is joined: attribute names and list indices.
 
 
 class Kind(enum.Enum):
@@ -44,25 +48,31 @@ _KINDS: dict[type, Kind] = {
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """One array of the model."""
+    """Describes one array of the model. Its last three fields are those of `ArrayInfo`."""
 
-    keys: tuple[Any, ...]
+    keys: Keys
     kind: Kind
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     annotation: tuple[Any, ...] | None
     layer_axis: int | None = None
     expert_axis: int | None = None
 
 
 class ModelSpec:
-    """Builds the model from its arrays, and takes it apart again. Arrays go by path."""
+    """Builds the model from its arrays, and takes it apart again. Arrays go by path.
+
+    Attributes:
+        slots: Every array. `parameters`, `trainable`, `variables` and `overwritten` list some.
+        statistics: The batch statistics that training moves.
+        initial_arrays: A jitted function that gives the arrays that `make_model` makes.
+    """
 
     slots: dict[str, Slot]
 
     def __init__(
         self,
-        make_model: Callable[[nnx.Rngs], Any],
+        make_model: Callable[[nnx.Rngs], nnx.Module],
         seed: int,
         freeze: Sequence[str] | Callable[[], set[str]] = (),
         eval_mode: Sequence[str] = (),
@@ -80,11 +90,7 @@ class ModelSpec:
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
         self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
         frozen = freeze() if callable(freeze) else select(freeze, self.parameters, "freeze")
-        self.trainable = [
-            name
-            for name in self.parameters
-            if name not in frozen and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
-        ]
+        self.trainable = self._floats(name for name in self.parameters if name not in frozen)
         if not self.trainable:
             raise UsageError(
                 f"freeze={freeze} leaves no parameter to train. Freeze less."
@@ -93,22 +99,15 @@ class ModelSpec:
             )
         wholly_frozen = self._owners(frozen) - self._owners(self.trainable)
         paths = {"/".join(map(str, keys)): keys for keys in self._modules}
+        named = select(eval_mode, paths, "eval_mode", "module")
         self._in_eval_mode = {
-            paths[path] for path in select(eval_mode, paths, "eval_mode", "module")
-        }
-        self._in_eval_mode |= {
             keys
-            for keys in self._modules
-            if any(keys[:i] in wholly_frozen for i in range(len(keys) + 1))
+            for path, keys in paths.items()
+            if path in named or wholly_frozen & {keys, *_parents(keys)}
         }
-        # Those that training moves, and an average of the weights has to be evaluated with.
-        self.statistics = [
-            name
-            for name in self._of_kind(Kind.STATISTIC)
-            if self.is_live_statistic(name) and jnp.issubdtype(self.slots[name].dtype, jnp.inexact)
-        ]
+        self.statistics = self._floats(filter(self.is_live_statistic, self.variables))
 
-    def _describe(self, model: Any) -> Arrays:
+    def _describe(self, model: nnx.Module) -> Arrays:
         if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"make_model returned a {type(model).__name__}, not an nnx.Module. For a Linen "
@@ -116,10 +115,9 @@ class ModelSpec:
             )
         nnx.pop(model, nnx.Intermediate)
         claim_plain_arrays(model)
-        self._modules = dict.fromkeys(keys for keys, _ in nnx.iter_modules(model))
-        self.stacks = {
-            k: m.block_class for k, m in nnx.iter_modules(model) if isinstance(m, Stacked)
-        }
+        modules = dict(nnx.iter_modules(model))
+        self._modules = dict.fromkeys(modules)
+        stacks = {keys for keys, module in modules.items() if isinstance(module, Stacked)}
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
@@ -127,15 +125,10 @@ class ModelSpec:
             name = "/".join(map(str, keys))
             kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
             array = strong(leaf)
-            metadata = holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
+            layer_axis = 0 if stacks.intersection(_parents(keys)) else None
+            expert_axis = array.ndim - 3 if EXPERT_AXES in _metadata(holder) else None
             self.slots[name] = Slot(
-                keys,
-                kind,
-                array.shape,
-                array.dtype,
-                _annotation(metadata),
-                layer_axis=0 if any(keys[: len(k)] == k for k in self.stacks) else None,
-                expert_axis=array.ndim - 3 if EXPERT_AXES in metadata else None,
+                keys, kind, array.shape, array.dtype, annotation_of(holder), layer_axis, expert_axis
             )
             if kind not in (Kind.KEY, Kind.COUNT):
                 arrays[name] = array
@@ -144,16 +137,19 @@ class ModelSpec:
     def _of_kind(self, *kinds: Kind) -> list[str]:
         return [name for name, slot in self.slots.items() if slot.kind in kinds]
 
-    def _owners(self, names: Iterable[str]) -> set[tuple[Any, ...]]:
-        paths = (self.slots[name].keys for name in names)
-        return {keys[:i] for keys in paths for i in range(len(keys))}
+    def _floats(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if jnp.issubdtype(self.slots[name].dtype, jnp.inexact)]
+
+    def _owners(self, names: Iterable[str]) -> set[Keys]:
+        """The modules that hold any of these arrays, at any depth."""
+        return {keys for name in names for keys in _parents(self.slots[name].keys)}
 
     def abstract_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes and dtypes of the parameters and the variables."""
         stored = ((name, self.slots[name]) for name in (*self.parameters, *self.variables))
         return {name: jax.ShapeDtypeStruct(slot.shape, slot.dtype) for name, slot in stored}
 
-    def nest(self, arrays: Mapping[str, Any], names: Iterable[str]) -> dict[Any, Any]:
+    def nest(self, arrays: Mapping[str, Any], names: Iterable[str]) -> trees.PyTree:
         """The named arrays as nested dicts, which is how users and Optax see them."""
         return traverse_util.unflatten_dict({self.slots[name].keys: arrays[name] for name in names})
 
@@ -165,33 +161,28 @@ class ModelSpec:
             if slot.kind is Kind.COUNT:
                 arrays[name] = jnp.zeros(slot.shape, slot.dtype)
             else:
-                own = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
+                own = fold_in_name(key, name)
                 arrays[name] = jax.random.split(own, slot.shape) if slot.shape else own
         return arrays
 
     def build(self, arrays: Mapping[str, Any], training: bool) -> nnx.Module:
+        """The model with these arrays. Frozen and `eval_mode` modules are always in eval mode."""
         state = jax.tree.unflatten(self._structure, [arrays[name] for name in self.slots])
         model = nnx.merge(self._graph, state)
-        if not training:
-            model.eval()
-            return model
-        model.train()
-        if self._in_eval_mode:
+        (model.train if training else model.eval)()
+        if training and self._in_eval_mode:
             # Parents first, since a mode is set for everything below.
             for keys, module in sorted(nnx.iter_modules(model), key=lambda pair: len(pair[0])):
                 is_eval = keys in self._in_eval_mode
-                if is_eval and not (keys and keys[:-1] in self._in_eval_mode):
-                    module.eval()
-                elif not is_eval and keys[:-1] in self._in_eval_mode:
-                    module.train()
+                if is_eval != (bool(keys) and keys[:-1] in self._in_eval_mode):
+                    (module.eval if is_eval else module.train)()
         return model
 
     def is_live_statistic(self, name: str) -> bool:
+        """Whether an array is a batch statistic of a module that is in training mode."""
         slot = self.slots[name]
-        if slot.kind is not Kind.STATISTIC:
-            return False
-        above = (slot.keys[:i] for i in reversed(range(len(slot.keys))))
-        return next(keys for keys in above if keys in self._modules) not in self._in_eval_mode
+        owner = next(keys for keys in reversed(_parents(slot.keys)) if keys in self._modules)
+        return slot.kind is Kind.STATISTIC and owner not in self._in_eval_mode
 
     def changes(self, model: nnx.Module, before: Mapping[str, Any]) -> Arrays:
         """The stored arrays that were assigned since `build`. What was sown is left behind."""
@@ -212,8 +203,8 @@ class ModelSpec:
         return changed
 
 
-def _check_dtype(name: str, made: Any, value: Any) -> None:
-    """State keeps its dtype, so a value that is assigned to it is cast."""
+def _check_dtype(name: str, made: np.dtype, value: ArrayLike) -> None:
+    """Refuses a value that would be cut off when it is cast to the variable's dtype, `made`."""
     given = jax.typeof(value)
     if given.dtype == made or trees.is_key(given):
         return
@@ -222,15 +213,16 @@ def _check_dtype(name: str, made: Any, value: Any) -> None:
         next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
         for dtype in (made, given.dtype)
     )
-    what = f"{name} was made as {made} and then set to {given.dtype}"
-    fix = f"Make it as {given.dtype}, or cast the value with .astype('{made}')."
     # Float32 is as precise as a run is, and a Python number has no width of its own.
     is_narrower = made.itemsize < min(given.dtype.itemsize, 4) and not given.weak_type
     if new > old or (new == old and is_narrower):
-        raise UsageError(f"{what}, which would be cut off. {fix}")
+        raise UsageError(
+            f"{name} was made as {made} and then set to {given.dtype}, which would be cut off. "
+            f"Make it as {given.dtype}, or cast the value with .astype('{made}')."
+        )
 
 
-def strong(value: Any, dtype: Any = None) -> jax.Array:
+def strong(value: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
     """`value` as an array that is not weakly typed, so that its type survives steps and saves."""
     array = jnp.asarray(value)
     if trees.is_key(array):
@@ -239,15 +231,18 @@ def strong(value: Any, dtype: Any = None) -> jax.Array:
 
 
 def claim_plain_arrays(model: nnx.Module) -> None:
-    """Flax takes `self.table = jnp.ones(...)` for data, but under a trace for a static value."""
+    """Marks attributes such as `self.table = jnp.ones(...)` as data.
+
+    Flax does so by itself for real arrays, but takes a tracer for a static value.
+    """
     for _, module in list(nnx.iter_modules(model)):
         for name, value in list(vars(module).items()):
-            leaves = jax.tree.leaves(value, lambda x: isinstance(x, nnx.Pytree | nnx.Variable))
+            leaves = jax.tree.leaves(value, is_nnx_object)
             if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                 setattr(module, name, nnx.data(value))
 
 
-def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:
+def _leaves(state: nnx.State) -> Iterable[tuple[Keys, object, jax.Array]]:
     """Each array of `state`, in flattening order, with its keys and the variable that holds it."""
     holders = jax.tree.flatten_with_path(state, lambda x: isinstance(x, nnx.Variable))[0]
     for path, holder in holders:
@@ -255,7 +250,22 @@ def _leaves(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], Any, Any]]:
             yield trees.keys_of((*path, *inner[1:])), holder, leaf
 
 
-def _annotation(metadata: Mapping[str, Any]) -> tuple[Any, ...] | None:
+def _parents(keys: Keys) -> list[Keys]:
+    return [keys[:i] for i in range(len(keys))]
+
+
+def _metadata(holder: object) -> Mapping[str, Any]:
+    return holder.get_metadata() if isinstance(holder, nnx.Variable) else {}
+
+
+def annotation_of(variable: object) -> tuple[Any, ...] | None:
+    """The axis names from `nnx.with_partitioning`, which Flax keeps as "out_sharding"."""
+    metadata = _metadata(variable)
     names = metadata.get("out_sharding", metadata.get(EXPERT_AXES))
     names = getattr(names, "spec", names)
     return None if names is None else tuple(names)
+
+
+def fold_in_name(key: jax.Array, name: str) -> jax.Array:
+    """A random key of its own for `name`. Stored runs rely on how it is derived."""
+    return jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)

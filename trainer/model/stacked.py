@@ -1,10 +1,10 @@
-"""A module that stands for many like blocks, as the rest of meshfit has to know it."""
+"""The base class of `layers.Stack`, for the floors below `layers/`."""
 
 from typing import Any
 
 from flax import nnx
 
-# Marks, in a trace, the loop over the layers.
+# The named scope of the loop over the layers.
 LAYERS = "stacked_layers"
 
 
@@ -16,7 +16,7 @@ class Stacked(nnx.Module):
 
 
 def as_block(layer: Stacked) -> Any:
-    """One layer's arrays under the block's own class. Both objects share their attributes."""
+    """A view of `layer` as an instance of its block class. The two share one `__dict__`."""
     block: Any = object.__new__(layer.block_class)
     object.__setattr__(block, "__dict__", vars(layer))
     return block

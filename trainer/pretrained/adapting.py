@@ -1,6 +1,5 @@
 """What `config.lora` means for a model: which layers get adapters, and what trains."""
 
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
@@ -11,10 +10,12 @@ from meshfit.configs.patterns import matches, select
 from meshfit.errors import UsageError
 from meshfit.model import lora
 from meshfit.model.linear_layers import Linear
+from meshfit.model.spec import fold_in_name
 from meshfit.trees import is_in, path_of, wide
 
 
 def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
+    """What adapters are multiplied by, given `config.lora`."""
     return (options["alpha"] or options["rank"]) / options["rank"]
 
 
@@ -54,8 +55,7 @@ def _add_adapters(
         raise UsageError(f"lora.rank={options.rank} finds no linear layer to adapt. {fix}")
     paths = [path for name, path in kernels.items() if name in chosen]
     for path in paths:
-        layer = layers[path]
-        key = jax.random.fold_in(jax.random.key(config.seed), zlib.crc32(path.encode()) >> 1)
+        layer, key = layers[path], fold_in_name(jax.random.key(config.seed), path)
         adapter = lora.new_adapter(layer.kernel, layer.matrix, options.rank, key)
         layer.adapt(adapter, scale_of(options))
     return paths

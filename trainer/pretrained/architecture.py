@@ -48,6 +48,8 @@ _ROTARY = {
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """A decoder's sizes and options."""
+
     vocabulary: int
     width: int
     hidden: int  # The MLP's inner width.
@@ -81,6 +83,8 @@ def read_json(file: Path) -> Json:
 
 
 class _Fields:
+    """Reads the fields of a config, with errors that name `owner`, the model that it is of."""
+
     def __init__(self, given: Json, owner: str, prefix: str = "") -> None:
         self.given, self.owner, self._prefix = given, owner, prefix
 

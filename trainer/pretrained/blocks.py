@@ -60,21 +60,12 @@ class Carry(NamedTuple):
 
 
 def linear(
-    size: Architecture,
-    inputs: int,
-    outputs: int,
-    axes: tuple[str | None, ...],
-    biased: bool,
-    **options: Any,
+    size: Architecture, inputs: int, outputs: int, axes: tuple, biased: bool, **options: Any
 ) -> nnx.Linear:
-    return nnx.Linear(
-        inputs,
-        outputs,
-        use_bias=biased,
-        promote_dtype=_promote,
-        kernel_init=nnx.with_partitioning(nnx.initializers.normal(size.init_stddev), axes),
-        **options,
-    )
+    """A linear layer whose kernel has the sharding annotation `axes`."""
+    init = nnx.with_partitioning(nnx.initializers.normal(size.init_stddev), axes)
+    options |= {"use_bias": biased, "promote_dtype": _promote, "kernel_init": init}
+    return nnx.Linear(inputs, outputs, **options)
 
 
 def _promote(arrays: PyTree, /, *, dtype: DTypeLike | None = None, inexact: bool = True) -> PyTree:
@@ -117,27 +108,20 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (_rotated(each, *rope).astype(v.dtype) for each in (q, k))
         if cache is None:
-            attended = _attend(q, k, v, segments, size.windows, layer[0])
+            attended = _attend((q, k, v), segments, size.windows, layer[0])
         else:
             attended, cache = cache.attend(q, k, v, size.windows, layer[0])
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), cache
 
 
-def _attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    segments: Array | None,
-    windows: Sequence[int | None],
-    layer: Array,
-) -> Array:
+def _attend(qkv: PyTree, segments: Array | None, windows: tuple, layer: Array) -> Array:
+    """Causal attention with the sliding window of layer number `layer`, which is traced."""
     kinds = list(dict.fromkeys(windows))
-    branches = [
-        functools.partial(attention, causal=True, segments=segments, window=w) for w in kinds
-    ]
+    causal = functools.partial(attention, causal=True, segments=segments)
+    branches = [functools.partial(causal, window=window) for window in kinds]
     if len(branches) == 1:
-        return branches[0](q, k, v)
-    return jax.lax.switch(jnp.array([kinds.index(w) for w in windows])[layer], branches, q, k, v)
+        return branches[0](*qkv)
+    return jax.lax.switch(jnp.array([kinds.index(w) for w in windows])[layer], branches, *qkv)
 
 
 class GatedMlp(nnx.Module):

@@ -6,7 +6,7 @@ The trace then shows which path each one ends up at, however the decoder is held
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
 from meshfit.errors import UsageError
+from meshfit.model.patches import set_to
+from meshfit.model.policy import given_name
 from meshfit.pretrained.architecture import Architecture
 from meshfit.trees import Shaped
 from meshfit.weights.hub import Origin
@@ -34,15 +36,9 @@ class Promise:
 _made: contextvars.ContextVar[list[Promise] | None] = contextvars.ContextVar("made", default=None)
 
 
-@contextlib.contextmanager
-def taken() -> Iterator[list[Promise]]:
+def taken() -> contextlib.AbstractContextManager[list[Promise]]:
     """Makes `from_hub` give placeholders in the `with` block, and yields their promises."""
-    made: list[Promise] = []
-    token = _made.set(made)
-    try:
-        yield made
-    finally:
-        _made.reset(token)
+    return set_to(_made, [])
 
 
 def is_recording() -> bool:
@@ -50,6 +46,7 @@ def is_recording() -> bool:
 
 
 def placeholder(promise: Promise, like: Shaped) -> jax.Array:
+    """Zeros that stand for the promised weight, and are marked so in the trace."""
     made = _made.get()
     assert made is not None
     made.append(promise)
@@ -57,8 +54,8 @@ def placeholder(promise: Promise, like: Shaped) -> jax.Array:
 
 
 def placeholder_index(equation: JaxprEqn) -> int | None:
-    """Which placeholder an equation makes, if any. JAX does not document how a name is traced."""
-    name = equation.params["name"] if equation.primitive.name == "name" else ""
+    """Which placeholder an equation makes, if any."""
+    name = given_name(equation.primitive, equation.params)
     return int(name.removeprefix(_MARK)) if name.startswith(_MARK) else None
 
 

@@ -1,18 +1,20 @@
-"""Keys for a Linen module that is called inside the user's own JAX transform.
+"""Random keys for a Linen module that is called inside the user's own JAX transform.
 
-There its counter cannot move. Each call in the source still gets a key of its own, but every turn
-of a loop and every row of a `vmap` would get the same. Such keys are marked for the survey.
+There the counter of its random stream cannot move. Each call in the source still gets a key of its
+own, but every turn of a loop and every row of a `vmap` would get the same. So such keys are marked
+in the trace, and `analysis/survey.py` refuses a draw that would repeat.
 """
-
-from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from meshfit.trees import PyTree
+
 FIXED, REPEATED = "meshfit: fixed key", "meshfit: repeated key"
 
 
-def fixed_key(base: jax.Array, call: int, arguments: Any) -> jax.Array:
+def fixed_key(base: jax.Array, call: int, arguments: PyTree) -> jax.Array:
+    """The marked key for call number `call`. Its `arguments` show whether it is under a vmap."""
     # Twice, since folding once gives the keys of the counter itself.
     key = jax.random.fold_in(jax.random.fold_in(base, 2**31 - 1), call) if call else base
     arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
@@ -23,10 +25,11 @@ def fixed_key(base: jax.Array, call: int, arguments: Any) -> jax.Array:
 
 
 @jax.custom_batching.custom_vmap
-def _mark_if_mapped(data: jax.Array, arrays: Any) -> jax.Array:
+def _mark_if_mapped(data: jax.Array, arrays: PyTree) -> jax.Array:
     return data
 
 
 @_mark_if_mapped.def_vmap
-def _mapped(size: int, is_mapped: Any, data: jax.Array, arrays: Any) -> tuple[jax.Array, bool]:
-    return (data if is_mapped[0] else checkpoint_name(data, REPEATED)), is_mapped[0]
+def _mapped(size: int, mapped: PyTree, data: jax.Array, arrays: PyTree) -> tuple[jax.Array, bool]:
+    is_key_mapped, _ = mapped
+    return (data if is_key_mapped else checkpoint_name(data, REPEATED)), is_key_mapped

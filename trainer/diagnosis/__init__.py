@@ -1,1 +1,1 @@
-"""Answers to "does it agree?" and "who holds what?"."""
+"""`verify`, which compares strategies, and `placement`, which measures device memory."""

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ from meshfit.units import format_bytes, format_table
 
 @dataclasses.dataclass(frozen=True)
 class Holding:
-    """Like arrays that some devices hold and others do not."""
+    """Arrays of one shape and dtype that some devices hold and others do not."""
 
     name: str | None  # The path in the trainer's state, or None for anybody else's array.
     shape: tuple[int, ...]
@@ -25,7 +24,7 @@ class Holding:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Placement:
-    """Print it, or read `bytes` (by device id) and `uneven` (largest first)."""
+    """Memory in use. Print it, or read `bytes` (by device id) and `uneven` (largest first)."""
 
     bytes: dict[int, int]
     uneven: list[Holding]
@@ -43,7 +42,7 @@ class Placement:
         )
 
 
-def bytes_off_the_mesh(devices: Sequence[Any]) -> int:
+def bytes_off_the_mesh(devices: Sequence[jax.Device]) -> int:
     """A quick upper bound on any imbalance: an array on all of `devices` is spread evenly."""
     everywhere = set(devices)
     return sum(
@@ -53,25 +52,20 @@ def bytes_off_the_mesh(devices: Sequence[Any]) -> int:
     )
 
 
-def measure(devices: Sequence[Any], state: Mapping[str, Any]) -> Placement:
-    """Covers this host's share of `devices`, and any other of its devices that holds something."""
+def measure(devices: Sequence[jax.Device], state: Mapping[str, jax.Array]) -> Placement:
+    """Counts the live arrays on this host. `devices` are the trainer's, and `state` its arrays."""
     ours = {device.id for device in devices if device.process_index == jax.process_index()}
     held = collections.Counter(dict.fromkeys(ours, 0))
     names = {id(array): name for name, array in state.items()}
-    groups: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
-    seen = set()
+    groups: dict[tuple, list[int]] = collections.defaultdict(list)
+    seen = set[tuple[int, int]]()
     # Widest first: a shard that was looked at is listed too, and shares its array's buffer.
-    arrays = [x for x in jax.live_arrays(devices[0].platform) if not trees.is_key(x)]
-    arrays = [x for x in arrays if not trees.is_offloaded(x)]
+    live = jax.live_arrays(devices[0].platform)
+    arrays = [x for x in live if not (trees.is_key(x) or trees.is_offloaded(x))]
     for array in sorted(arrays, key=lambda x: (id(x) not in names, -len(x.sharding.device_set))):
-        sizes = {}
-        try:
-            for shard in array.addressable_shards:
-                if (buffer := (shard.device.id, shard.data.unsafe_buffer_pointer())) not in seen:
-                    seen.add(buffer)
-                    sizes[shard.device.id] = shard.data.nbytes
-        except RuntimeError:
-            continue  # Another thread has donated it meanwhile.
+        buffers = buffers_of(array)
+        sizes = {device: n for (device, at), n in buffers.items() if (device, at) not in seen}
+        seen.update(buffers)
         held.update(sizes)
         if any(sizes.values()) and set(sizes) != ours:
             key = (names.get(id(array)), array.shape, str(array.dtype), tuple(sorted(sizes)))
@@ -80,6 +74,14 @@ def measure(devices: Sequence[Any], state: Mapping[str, Any]) -> Placement:
         Holding(name, shape, dtype, len(each), ids, sum(each))
         for (name, shape, dtype, ids), each in groups.items()
     ]
-    if len(set(held.values())) == 1:
-        uneven = []
-    return Placement(dict(sorted(held.items())), sorted(uneven, key=lambda h: -h.bytes))
+    uneven = sorted(uneven, key=lambda h: -h.bytes) if len(set(held.values())) != 1 else []
+    return Placement(dict(sorted(held.items())), uneven)
+
+
+def buffers_of(array: jax.Array) -> dict[tuple[int, int], int]:
+    """The bytes of each shard, by (device id, address). Arrays that share memory share these."""
+    try:
+        shards = array.addressable_shards
+        return {(s.device.id, s.data.unsafe_buffer_pointer()): s.data.nbytes for s in shards}
+    except RuntimeError:  # Another thread has donated it meanwhile.
+        return {}

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
+from jax.typing import ArrayLike
 
 from meshfit import trees
 from meshfit.analysis.survey import Survey
@@ -25,11 +25,14 @@ from meshfit.step.program import Program
 from meshfit.step.random_keys import Purpose, random_key
 from meshfit.strategies import check_strategy, registry
 from meshfit.strategies.arrangements import Arrangement, Widths
+from meshfit.trees import Batch, PyTree
 from meshfit.units import format_table, plural
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
+    """The largest relative difference in some arrays, and the array that has it."""
+
     size: float = 0.0
     array: str = ""
 
@@ -39,7 +42,7 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`verdict` is one of: same, rounding, random draws, per microbatch, skipped, DIFFERENT."""
+    """How one way to take the step differs from one device. docs/exactness.md has the verdicts."""
 
     name: str
     verdict: str
@@ -54,7 +57,7 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification:
-    """Print it, or read `ok` and `comparisons`. It is true if `ok`."""
+    """What `verify` found. Print it, or read `ok` and `comparisons`. It is true if `ok`."""
 
     comparisons: list[Comparison]
 
@@ -66,23 +69,21 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        rows = [
-            (c.name, str(c.gradients), str(c.state), str(c.metrics), c.verdict)
-            for c in self.comparisons
-        ]
-        table = format_table(
-            [("against one device", "gradients", "model state", "metrics", "verdict"), *rows]
-        )
+        rows = [("against one device", "gradients", "model state", "metrics", "verdict")]
+        for c in self.comparisons:
+            rows.append((c.name, str(c.gradients), str(c.state), str(c.metrics), c.verdict))
         causes = [f"{c.name}: {c.cause}" for c in self.comparisons if c.cause]
         end = "The strategies agree." if self.ok else "The strategies DISAGREE."
-        return "\n".join([table, "", *causes, end])
+        return "\n".join([format_table(rows), "", *causes, end])
 
 
 _ROUNDING = 1e-4
+# The fields of the state that a gradient does not need.
 _UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "ema", "ema_variables"])
 
 
-def require_comparable(devices: Sequence[Any]) -> None:
+def require_comparable(devices: Sequence[jax.Device]) -> None:
+    """Raises `UsageError` unless `verify` can run here."""
     if hosts.count() > 1:
         raise UsageError("verify compares with a single device. Run it in one process.")
     if len(devices) < 2 and devices[0].platform == "cpu":
@@ -91,106 +92,93 @@ def require_comparable(devices: Sequence[Any]) -> None:
         )
 
 
-def verify(
-    program: Program, state: State, splits: Splits, position: int, facts: Survey
-) -> Verification:
-    """Compares ways to take the step that `program` would take next, at `position`."""
-    trials = _Trials(program, state, splits, position, facts)
-    return Verification([trials.compare(way) for way in trials.ways()])
+class _Way(NamedTuple):
+    """A way to take the step."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Way:
     arrangement: Arrangement
     microbatches: int = 1
     one_device: bool = False
 
 
-class Result(NamedTuple):
-    """What one step comes to, each by name."""
+class _Result(NamedTuple):
+    """What one step comes to, as dicts of arrays by name."""
 
-    gradients: dict[str, np.ndarray]
-    variables: dict[str, np.ndarray]
-    metrics: dict[str, np.ndarray]
+    gradients: PyTree
+    variables: PyTree
+    metrics: PyTree
 
 
 _REFERENCE = _Way(Arrangement("jit"), one_device=True)
 
 
+def verify(
+    program: Program, state: State, splits: Splits, position: int, survey: Survey
+) -> Verification:
+    """Compares ways to take the step that `program` would take next, at `position` in the data."""
+    trials = _Trials(program, dataclasses.replace(state, **_UNUSED), splits, position, survey)
+    return Verification([trials.compare(way) for way in trials.ways()])
+
+
 class _Trials:
+    """Takes one step in several ways. A *controlled* trial leaves out what may rightly differ: it
+    runs in float32, and holds every random draw at a constant."""
+
     def __init__(
-        self, program: Program, state: State, splits: Splits, position: int, facts: Survey
+        self, program: Program, state: State, splits: Splits, position: int, survey: Survey
     ) -> None:
-        self.program, self.own_config = program, program.config
-        self.devices = program.strategy.devices
-        self.state, self.splits, self.position, self.facts = state, splits, position, facts
-        self.run = functools.cache(self._run)
-        self.compiled = functools.cache(self._compile)
-        spec = self.program.spec
-        self.has_statistics = any(map(spec.is_live_statistic, spec.variables))
+        self.program, self.config, self.devices = program, program.config, program.strategy.devices
+        self.state, self.splits, self.position, self.survey = state, splits, position, survey
+        self.own = Arrangement.of(self.config.strategy)
+        self.run, self.compiled = functools.cache(self._run), functools.cache(self._compile)
 
     def ways(self) -> Iterator[_Way]:
-        config, own = self.own_config, _Way(Arrangement.of(self.own_config.strategy))
-        built_in = (_Way(Arrangement(name)) for name in registry.BUILT_IN)
-        yield from dict.fromkeys([*built_in, *self._splits(), own])
-        if config.batch_size > 1:
-            yield dataclasses.replace(own, microbatches=max(config.microbatches, 2))
+        arrangements = *map(Arrangement, registry.BUILT_IN), *self._with_widths(), self.own
+        yield from map(_Way, dict.fromkeys(arrangements))
+        if self.config.batch_size > 1:
+            yield _Way(self.own, max(self.config.microbatches, 2))
 
-    def _splits(self) -> Iterator[_Way]:
-        """Each width that the model's `meshfit.layers` are made for, at the least that suits."""
+    def _with_widths(self) -> Iterator[Arrangement]:
+        """FSDP with each width that the model's `meshfit.layers` use, at the least that suits."""
         count = len(self.devices)
-        for key in sorted(self.facts.handed):
-            for width in (n for n in range(2, count + 1) if count % n == 0):
-                way = _Way(Arrangement(registry.LEANEST, Widths(**{key: width})))
-                if key == "sequence" and math.gcd(*self.facts.heads) % width:
-                    continue
+        for key in sorted(self.survey.handed):
+            whole = math.gcd(count, *self.survey.heads) if key == "sequence" else count
+            for width in (n for n in range(2, count + 1) if whole % n == 0):
+                arrangement = Arrangement(registry.LEANEST, Widths(**{key: width}))
                 with contextlib.suppress(UsageError):
-                    self.compiled(way, False)
-                    yield way
+                    self.compiled(_Way(arrangement), False)
+                    yield arrangement
                     break
 
-    def config(self, way: _Way, **more: Any) -> ConfigDict:
-        changes = {**way.arrangement.changes, "microbatches": way.microbatches, **more}
-        is_own = way.arrangement == Arrangement.of(self.own_config.strategy) and not way.one_device
-        changes["offload"] = self.own_config.offload if is_own else ()
-        return with_changes(self.own_config, changes)
+    def _compile(self, way: _Way, controlled: bool) -> tuple[Program, Callable[..., PyTree]]:
+        changes = way.arrangement.changes | {"microbatches": way.microbatches}
+        if way.arrangement != self.own or way.one_device:
+            changes["offload"] = ()
+        if controlled:
+            changes["precision"] = "float32"
+        config = with_changes(self.config, changes)
+        devices = self.devices[:1] if way.one_device else self.devices
+        program = self.program.on(registry.make_strategy(config.strategy, devices), config)
+        step = program.step(self.survey.example)
 
-    def _compile(self, way: _Way, controlled: bool) -> tuple[Program, Any]:
-        config = self.config(way, **({"precision": "float32"} if controlled else {}))
-        strategy = registry.make_strategy(
-            config.strategy, self.devices[: 1 if way.one_device else None]
-        )
-        program = self.program.on(strategy, config)
-        step = program.step(self.facts.example)
-
-        def gradients(state: State, block: Any, extra: None) -> tuple[None, Any]:
-            key = (
-                _constant_key()
-                if controlled
-                else random_key(config.seed, Purpose.TRAIN, state.step)
-            )
+        def gradients(state: State, block: Batch, extra: None) -> tuple[None, _Result]:
+            key = random_key(config.seed, Purpose.TRAIN, state.step)
+            key = constant_key() if controlled else key
             shards = jax.tree.map(lambda x: x[:, 0], block)
-            grads: dict[str, Any] = {}
-            metrics: dict[str, Any] = {}
-            variables = trees.named(state.variables)
-            for phase in self.program.phases:  # Each on the same weights, and whether due or not.
+            grads, variables, metrics = {}, trees.named(state.variables), {}
+            for phase in program.phases:  # Each on the same weights, and whether due or not.
                 arrays = state.model_arrays() | variables
-                own, written, totals, collected = step.gradients(
-                    phase, arrays, state.step, shards, key
-                )
-                grads |= {f"{phase.name} {name}".strip(): x for name, x in own.items()}
-                variables |= written
-                metrics |= totals.by_name() | trees.named(collected)
+                own, written, totals, kept = step.gradients(phase, arrays, state.step, shards, key)
+                grads.update({f"{phase.name} {name}".strip(): x for name, x in own.items()})
+                variables.update(written)
+                metrics.update(totals.by_name() | trees.named(kept))
             variables = {name: x for name, x in variables.items() if not trees.is_key(x)}
-            return None, Result(grads, variables, metrics)
+            return None, _Result(grads, variables, metrics)
 
         shardings = dataclasses.replace(program.shardings, **_UNUSED)
         return program, step.strategy.compile(gradients, shardings, donate=False)
 
-    def _run(self, way: _Way, controlled: bool = False, nudged: bool = False) -> Result:
-        """`controlled` takes out what may rightly differ: random draws and bfloat16."""
-        program, function = self.compiled(way, controlled)
-        state = dataclasses.replace(self.state, **_UNUSED)
+    def _run(self, way: _Way, controlled: bool, nudged: bool = False) -> _Result:
+        (program, function), state = self.compiled(way, controlled), self.state
         if nudged:
             state = dataclasses.replace(state, params=_nudge(state.params))
         state = jax.device_put(state, dataclasses.replace(program.shardings, **_UNUSED))
@@ -200,7 +188,8 @@ class _Trials:
         if block is None:
             raise UsageError("verify needs a whole batch, but the 'train' stream has ended.")
         with jax.default_matmul_precision("highest"):
-            return jax.device_get(function(state, block, None)[1])
+            _, result = function(state, block, None)
+        return jax.device_get(result)
 
     def agree(self, way: _Way, reference: _Way, controlled: bool) -> list[bool]:
         """Whether the gradients, the variables and the metrics differ by rounding alone."""
@@ -223,7 +212,7 @@ class _Trials:
         try:
             gradients, state, metrics = _differences(self.run(way, False), expected)
         except UsageError as error:
-            if way.microbatches in (1, self.own_config.microbatches):
+            if way.microbatches in (1, self.config.microbatches):
                 raise
             return Comparison(name, "skipped", cause=str(error))
         verdict, cause = self._judge(way, exact=not (gradients.size or state.size or metrics.size))
@@ -234,43 +223,37 @@ class _Trials:
             return "same" if exact else "rounding", ""
         agreements = self.agree(way, _REFERENCE, controlled=True)
         if all(agreements):
-            route = self.compiled(way, True)[0].training_route(self.facts.example)
-            if self.facts.is_random and (way.microbatches > 1 or route.is_mapped):
+            program, _ = self.compiled(way, True)
+            route = program.training_route(self.survey.example)
+            if self.survey.is_random and (way.microbatches > 1 or route.is_mapped):
                 return "random draws", (
                     "Dropout and ctx.rngs draw independently for each device under pmap, and for "
                     "each microbatch. With every draw held fixed, it agrees."
                 )
             return "rounding", ""
-        alone = dataclasses.replace(_REFERENCE, microbatches=way.microbatches)
-        if (
-            way.microbatches > 1
-            and self.has_statistics
-            and all(self.agree(way, alone, controlled=True))
-        ):
+        alone, spec = _REFERENCE._replace(microbatches=way.microbatches), self.program.spec
+        has_statistics = any(map(spec.is_live_statistic, spec.variables))
+        if way.microbatches > 1 and has_statistics and all(self.agree(way, alone, controlled=True)):
             return "per microbatch", (
                 "Batch statistics are those of each microbatch. It agrees with one device that "
                 "uses as many."
             )
         try:
             if len(self.devices) > 1:
-                check_strategy(
-                    way.arrangement.strategy, devices=[device.id for device in self.devices]
-                )
+                check_strategy(way.arrangement.strategy, devices=[d.id for d in self.devices])
         except AssertionError as error:
             return "DIFFERENT", f"The strategy breaks its contract: {error}"
-        differing = (
-            name for name, agrees in zip(Result._fields, agreements, strict=True) if not agrees
-        )
+        differing = (name for name, ok in zip(_Result._fields, agreements, strict=True) if not ok)
         return "DIFFERENT", (
             f"The {' and '.join(differing)} differ. Look for code that gives another result each "
             "time that it is traced, such as a NumPy draw or a counter in loss."
         )
 
 
-def _differences(got: Result, expected: Result) -> list[Difference]:
-    """The largest in each of the three parts of a result."""
+def _differences(got: _Result, expected: _Result) -> list[Difference]:
+    """The largest difference in the gradients, in the variables and in the metrics."""
 
-    def norm(x: Any) -> float:
+    def norm(x: ArrayLike | list[float]) -> float:
         return float(np.nan_to_num(np.linalg.norm(np.asarray(x, np.complex128)), nan=np.inf))
 
     def gap(a: np.ndarray, b: np.ndarray) -> float:
@@ -278,20 +261,17 @@ def _differences(got: Result, expected: Result) -> list[Difference]:
         return norm(a[differ].astype(np.complex128) - b[differ].astype(np.complex128))
 
     whole = norm([norm(grad) for grad in expected.gradients.values()]) or 1.0
-    found = [
-        [Difference(gap(got.gradients[n], x) / whole, n) for n, x in expected.gradients.items()]
-    ]
-    for ours, theirs in zip(got[1:], expected[1:], strict=True):
-        scales = {name: max(norm(x[np.isfinite(x)]), 1.0) for name, x in theirs.items()}
-        found.append([Difference(gap(ours[n], x) / scales[n], n) for n, x in theirs.items()])
-    return [max(each, key=_size, default=Difference()) for each in found]
+
+    def largest(ours: PyTree, theirs: PyTree, scale: float | None = None) -> Difference:
+        scales = {name: scale or max(norm(x[np.isfinite(x)]), 1.0) for name, x in theirs.items()}
+        each = (Difference(gap(ours[name], x) / scales[name], name) for name, x in theirs.items())
+        return max(each, key=lambda difference: difference.size, default=Difference())
+
+    return list(map(largest, got, expected, (whole, None, None)))
 
 
-def _size(difference: Difference) -> float:
-    return difference.size
-
-
-def _nudge(params: Any) -> Any:
+def _nudge(params: PyTree) -> PyTree:
+    """`params`, with the last bits of each float changed at random."""
     rng = np.random.default_rng(0)
 
     def nudge(x: np.ndarray) -> np.ndarray:
@@ -303,19 +283,17 @@ def _nudge(params: Any) -> Any:
     return jax.tree.map(nudge, jax.device_get(params))
 
 
-@functools.cache
-def _constant_generator() -> Any:
-    """A generator whose every uniform draw is 0.1: dropout keeps all, and noise is a constant."""
-    return jax.extend.random.define_prng_impl(
-        key_shape=(1,),
-        seed=lambda _: jnp.zeros(1, jnp.uint32),
-        split=lambda key, shape: jnp.broadcast_to(key, (*shape, 1)),
-        fold_in=lambda key, _: key,
-        random_bits=lambda _, bits, shape: jnp.full(shape, 2**bits // 10, f"uint{bits}"),
-        name="constant",
-        tag="const",
-    )
+_CONSTANT_GENERATOR = jax.extend.random.define_prng_impl(
+    key_shape=(1,),
+    seed=lambda _: jnp.zeros(1, jnp.uint32),
+    split=lambda key, shape: jnp.broadcast_to(key, (*shape, 1)),
+    fold_in=lambda key, _: key,
+    random_bits=lambda _, bits, shape: jnp.full(shape, 2**bits // 10, f"uint{bits}"),
+    name="constant",
+    tag="const",
+)
 
 
-def _constant_key() -> jax.Array:
-    return jax.random.key(0, impl=_constant_generator())
+def constant_key() -> jax.Array:
+    """A key whose every uniform draw is 0.1: dropout keeps all, and noise is a constant."""
+    return jax.random.key(0, impl=_CONSTANT_GENERATOR)

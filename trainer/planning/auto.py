@@ -1,7 +1,8 @@
 """Resolves `strategy.name = "auto"` to a real strategy."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+
+import jax
 
 from meshfit.cluster import hosts
 from meshfit.configs import stored
@@ -13,6 +14,7 @@ from meshfit.planning.plans import Choices
 from meshfit.reporting.summary import device_signature
 from meshfit.strategies.arrangements import Arrangement
 from meshfit.strategies.registry import LEANEST
+from meshfit.trees import Json
 from meshfit.units import format_bytes
 
 # What the choice was made from, besides the devices and the model.
@@ -20,33 +22,28 @@ _BASIS = ("strategy.", "batch_size", "microbatches", "remat", "offload", "precis
 
 
 def choose(
-    subject: Callable[[], Subject],
-    saved: Mapping[str, Any],
-    devices: Sequence[Any],
-    last: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The choice's `options` for `config.strategy`, and the `basis` on which it holds.
+    subject: Callable[[], Subject], saved: Json, devices: Sequence[jax.Device], last: Json
+) -> Json:
+    """The chosen `options` for `config.strategy`, and the `basis` on which that choice holds.
 
-    `last` is the run's last start. If its choice still holds, no data is read for `subject`.
+    `saved` is the config as it is stored, and `last` the run's last line of `starts.jsonl`. If the
+    choice in that still holds, `subject` is not called, so no data is read.
     """
     values = stored.flat_values(saved)
     basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
     basis["devices"] = device_signature(devices)
     # An older run does not list the keys that have been added since.
     defaults = stored.flat_values(stored.to_json(validate({})))
-    before = {k: v for k, v in defaults.items() if k in basis} | (last.get("auto") or {}).get(
-        "basis", {}
-    )
-    if before == basis:
+    before = {key: value for key, value in defaults.items() if key in basis}
+    if before | (last.get("auto") or {}).get("basis", {}) == basis:
         notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
         return last["auto"]
     planner = Planner(subject())
     return {"basis": basis, "options": hosts.from_lead(lambda: _choose(planner))}
 
 
-def _choose(planner: Planner) -> dict[str, Any]:
-    everything = planner.candidates()
-    own = planner.own
+def _choose(planner: Planner) -> Json:
+    everything, own = planner.candidates(), planner.own
     allowed = [
         c
         for c in everything
@@ -55,7 +52,7 @@ def _choose(planner: Planner) -> dict[str, Any]:
     ]
     if not allowed:  # The widths do not suit the model, and this says why.
         planner.program(Choices(Arrangement(LEANEST, own.arrangement.widths)))
-    # With this much room to spare, compiling would only confirm the estimate.
+    # With three quarters of the memory to spare, compiling would only confirm the estimate.
     is_close = 4 * allowed[0].peak_bytes > planner.memory
     best = planner.plan(allowed, compile=is_close).best
     if best is None:

@@ -1,10 +1,11 @@
-"""Lists the ways to run, prunes them by arithmetic, and compiles the few that matter."""
+"""Lists the ways to run, estimates the memory of each, and compiles the few that matter."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
@@ -17,7 +18,8 @@ from meshfit.cluster import hardware
 from meshfit.configs.validation import with_changes
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError
-from meshfit.planning import costs, options
+from meshfit.model.site import has_length
+from meshfit.planning import costs
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.plans import Candidate, Choices, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
@@ -26,11 +28,12 @@ from meshfit.step import offloading
 from meshfit.step.objective import class_name
 from meshfit.step.program import Program
 from meshfit.step.routes import Call
-from meshfit.strategies import registry
 from meshfit.strategies.arrangements import Arrangement, Widths
-from meshfit.trees import Example
+from meshfit.strategies.registry import BUILT_IN, LEANEST, is_mapped, make_strategy
 
 _MOST_COMPILES = 3
+# With this many microbatches for each stage, a pipeline idles for less than a fifth of the time.
+_MICROBATCHES_PER_STAGE = 4
 
 
 class Subject(NamedTuple):
@@ -39,33 +42,33 @@ class Subject(NamedTuple):
     program: Program  # With the config, and the devices at hand.
     analysis: Analysis
     source: Source  # Of the training split.
-    example: Example
+    example: trees.Example
 
 
 class Planner:
+    """Plans for `memory` bytes on each device, of `topology` or else of those at hand.
+
+    Attributes:
+        own: The config's own choices. Their strategy may be "auto".
+    """
+
     def __init__(
         self, subject: Subject, memory: int | None = None, topology: str | None = None
     ) -> None:
-        self._unplaced, self.analysis, self._source, self.example = subject
-        self.config, self.facts = subject.program.config, subject.analysis.survey(subject.example)
+        self._unplaced, self._analysis, self._source, self.example = subject
+        self._config = config = subject.program.config
+        self._survey = subject.analysis.survey(subject.example)
         self.devices = absent_devices(topology) if topology else subject.program.strategy.devices
-        budget = memory or self.config.strategy.memory
+        self._platform, budget = self.devices[0].platform, memory or config.strategy.memory
         self.memory = budget or self._limit(topology is None)
-        self._is_whole_card = not budget and bool(topology) and self.devices[0].platform == "gpu"
-        self.remat = tuple(map(class_name, self.config.remat))
-        # The config's own choices. The arrangement's strategy may be "auto".
-        arrangement, offload = (
-            Arrangement.of(self.config.strategy),
-            tuple(sorted(set(self.config.offload))),
-        )
-        self.own = Choices(arrangement, self.config.microbatches, self.remat, offload)
-        self.activations = functools.cache(self._activations)
+        self._is_whole_card = not budget and bool(topology) and self._platform == "gpu"
+        remat, offload = tuple(map(class_name, config.remat)), tuple(sorted(set(config.offload)))
+        self.own = Choices(Arrangement.of(config.strategy), config.microbatches, remat, offload)
+        self._activations = functools.cache(self._trace_activations)
 
-    def _limit(self, is_present: bool) -> int:
+    def _limit(self, is_here: bool) -> int:
         local = [d for d in self.devices if d.process_index == jax.process_index()] or self.devices
-        limit = (
-            hardware.memory_limit(local[0], len(local)) if is_present else absent_memory(local[0])
-        )
+        limit = hardware.memory_limit(local[0], len(local)) if is_here else absent_memory(local[0])
         if not limit:
             raise UsageError(
                 f"The memory of a {local[0].device_kind} is not known. Set strategy.memory or "
@@ -73,111 +76,127 @@ class Planner:
             )
         return limit
 
-    def _activations(self, remat: tuple[str, ...]) -> Activations:
-        return Activations(
-            self._unplaced,
-            with_changes(self.config, {"remat": remat, "offload": ()}),
-            self.example,
-            self.devices[0],
-        )
+    def _trace_activations(self, remat: tuple[str, ...]) -> Activations:
+        config = with_changes(self._config, {"remat": remat, "offload": ()})
+        return Activations(self._unplaced, config, self.example, self.devices[0])
 
     def program(self, choices: Choices) -> Program:
-        config = with_changes(self.config, choices.changes)
-        strategy = registry.make_strategy(config.strategy, self.devices)
-        return self._unplaced.on(strategy, config)
+        """The program with these choices, on the planned devices."""
+        config = with_changes(self._config, choices.changes)
+        return self._unplaced.on(make_strategy(config.strategy, self.devices), config)
 
-    def _programs(self) -> Iterator[tuple[Arrangement, Program]]:
-        own = self.own.arrangement
-        for arrangement in options.arrangements(
-            own, self.devices, self.facts, self.activations(()).shapes
-        ):
-            try:
-                yield arrangement, self.program(Choices(arrangement))
-            except UsageError:
-                # Only the widths and replicas that we made up may fail to suit the model.
-                if arrangement == own or arrangement.widths == Widths():
-                    raise
+    def steps_per_call(self, config: ConfigDict) -> int:
+        survey, source = self._survey, self._source
+        return choose_steps_per_call(survey, config, source, self.example, self._platform)
 
     def candidates(self) -> list[Candidate]:
-        """Best first: no last resort, the fewest microbatches, no remat, the least traffic."""
-        block = self.activations(()).block_class()
-        remats = dict.fromkeys([(), self.remat or ((block,) if block else ())])
+        """An estimate for each way to run, in the order of `Candidate.rank`."""
         found: list[Candidate] = []
-        for arrangement, program in self._programs():
-            offloads = options.offloads(
-                arrangement, self.own.arrangement, self.own.offload, self.devices
-            )
-            ways = [(r, o) for r in remats for o in offloads if r or "activations" not in o]
-            found += self._estimates(arrangement, program, ways)
-        for candidate in found:
-            self._total(candidate)
+        for arrangement in dict.fromkeys(self._arrangements()):
+            try:
+                program = self.program(Choices(arrangement))
+            except UsageError:
+                # Only the widths that the planner made up may fail to suit the model.
+                if arrangement == self.own.arrangement or arrangement.widths == Widths():
+                    raise
+            else:
+                found += self._estimates(arrangement, program)
         return sorted(found, key=lambda c: c.rank)
 
-    def _estimates(
-        self, arrangement: Arrangement, program: Program, ways: list[Any]
-    ) -> Iterator[Candidate]:
-        """For each number of microbatches, and each (remat, offload) pair of `ways`."""
+    def _arrangements(self) -> Iterator[Arrangement]:
+        """Each width alone, and `sequence` beside `experts`. Not every product, to stay quick."""
+        own, count, survey = self.own.arrangement, len(self.devices), self._survey
+        # Links between slices, or between hosts without a torus, are the slow ones.
+        island = "slice_index" if self._platform == "tpu" else "process_index"
+        islands = len({getattr(device, island, 0) for device in self.devices})
+        divisors = [n for n in range(2, count + 1) if count % n == 0]
+        shapes = self._activations(()).shapes
+        lengths = [n for n in divisors if any(has_length(shape, n) for shape in shapes)]
+        if survey.heads:
+            lengths = [n for n in divisors if math.gcd(*survey.heads) % n == 0]
+        widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
+        widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
+        widths += [Widths(sequence=n) for n in lengths]
+        widths += [Widths(stages=n) for n in divisors if "stages" in survey.handed]
+        if "experts" in survey.handed:
+            widths += [Widths(experts=n) for n in divisors]
+            widths += [Widths(sequence=n, experts=count // n) for n in lengths]
+        yield from map(Arrangement, BUILT_IN)
+        yield from (Arrangement(LEANEST, each) for each in widths)
+        if own.strategy != "auto":
+            yield own
+        elif own.widths.declared:
+            yield from (Arrangement(name, own.widths) for name in BUILT_IN if not is_mapped(name))
+
+    def _savings(self, arrangement: Arrangement) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        """The (remat, offload) pairs to try."""
+        block = self._activations(()).block_class()
+        remats = [(), self.own.remat or ((block,) if block else ())]
+        offloads: list[tuple[str, ...]] = [()]
+        if arrangement == self.own.arrangement or not is_mapped(arrangement.strategy):
+            offloads.append(self.own.offload)
+        if arrangement.strategy == LEANEST and self._platform != "cpu":
+            offloads += [("activations",), ("optimizer",), ("activations", "optimizer")]
+        pairs = ((r, o) for r in remats for o in offloads if r or "activations" not in o)
+        return list(dict.fromkeys(pairs))
+
+    def _estimates(self, arrangement: Arrangement, program: Program) -> Iterator[Candidate]:
         held, shards = state_bytes(program), program.strategy.shards
         shares, gradients = costs.shares(program), costs.gradient_bytes(program)
-        examples = self.steps_per_call(program.config) * trees.total_bytes(self.example)
+        per_row = self.steps_per_call(program.config) * trees.total_bytes(self.example)
         movable = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
         fetched = 2 * offloading.largest_turn(program.layout)  # On their way in, and out.
-        for count in options.microbatch_counts(program, self.config.microbatches):
-            rows = -(-self.config.batch_size // (shards * count))
-            if (whole := self._held_whole(count, shares.stages)) is None:
+        # Try powers of two, and the count of microbatches that leaves each device one row.
+        most, stages = -(-self._config.batch_size // shards), shares.stages
+        least = min(most, _MICROBATCHES_PER_STAGE * stages) if stages > 1 else 1
+        counts = {2**i for i in range(most.bit_length()) if 2**i >= least}
+        for count in sorted({self.own.microbatches, most, *counts}):
+            if (whole := self._held_whole(count) if stages == 1 else 0) is None:
                 continue
-            parts = count if shares.stages > 1 else 1
-            traffic = costs.traffic_bytes(program, count, self.facts)
-            for remat, offload in ways:
-                moved = () if self.devices[0].platform == "cpu" else offload
+            rows, in_flight = -(-most // count), count if stages > 1 else 1
+            data = count * rows * per_row + whole // shards
+            traffic = costs.traffic_bytes(program, count, self._survey)
+            for remat, offload in self._savings(arrangement):
+                moved = () if self._platform == "cpu" else offload
                 on_host = movable if "optimizer" in moved else 0
-                peak = costs.expert_bytes(program) + self.activations(remat).peak_bytes(
-                    rows * parts, shares, parts, "activations" in moved
+                peak = costs.expert_bytes(program) + self._activations(remat).peak_bytes(
+                    rows * in_flight, shares, in_flight, "activations" in moved
                 )
                 yield Candidate(
-                    arrangement,
-                    microbatches=count,
-                    remat=remat,
-                    offload=offload,
+                    *Choices(arrangement, count, remat, offload),
                     parameter_bytes=held["parameters"],
                     optimizer_bytes=held["optimizer"] - on_host,
                     state_bytes=sum(held.values()) - on_host,
-                    # With microbatches, a running sum lives beside the current gradient.
-                    gradient_bytes=gradients * min(count + shares.stages - 1, 2),
-                    activation_bytes=count * rows * examples
-                    + whole // shards
-                    + max(peak - gradients, fetched if on_host else 0),
+                    # Gradient accumulation holds a running sum beside the current gradient.
+                    gradient_bytes=gradients * min(count + stages - 1, 2),
+                    activation_bytes=data + max(peak - gradients, fetched if on_host else 0),
                     traffic_bytes=traffic,
+                    memory_bytes=self.memory,
                 )
 
-    def _held_whole(self, microbatches: int, stages: int) -> int | None:
+    def _held_whole(self, microbatches: int) -> int | None:
         """The bytes that the exact path would hold for the whole batch, with their cotangents.
         None if so many microbatches would save nothing, or be refused."""
-        size = self.config.batch_size
-        if microbatches == 1 or size == 1 or stages > 1:
-            return 0
+        size, is_own = self._config.batch_size, microbatches == self.own.microbatches
         call = Call.of("loss", True, self.example, size)
-        if size % microbatches == 0 and not self.analysis.why_not_in_parts(call, max(size // 2, 1)):
+        if microbatches == 1 or size == 1:
             return 0
-        is_own = microbatches == self.config.microbatches
+        if size % microbatches == 0 and not self._analysis.why_not_in_parts(call, size // 2):
+            return 0
         try:  # What is held does not depend on their number.
-            cutting = self.analysis.rehearse(dataclasses.replace(call, microbatches=2))
+            cutting = self._analysis.rehearse(dataclasses.replace(call, microbatches=2))
         except UsageError:
             if is_own:
                 raise
             return None
         return 2 * cutting.held_bytes if cutting.loops or is_own else None
 
-    def _total(self, c: Candidate) -> None:
-        c.peak_bytes = c.state_bytes + c.gradient_bytes + c.activation_bytes
-        c.fits = c.peak_bytes <= self.memory
-
     def _compile(self, c: Candidate) -> None:
+        """Replaces a candidate's estimate by the compiler's figure."""
         program = self.program(c.choices)
-        platform = self.devices[0].platform
         try:
             lowered = lower_step(program, self.example, self.steps_per_call(program.config))
-            peak = compiled_peak(compile_alone(lowered, platform), platform)
+            peak = compiled_peak(compile_alone(lowered, self._platform), self._platform)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
             if not hardware.is_out_of_memory(error):
@@ -187,89 +206,54 @@ class Planner:
         c.gradient_bytes = min(c.gradient_bytes, max(peak - c.state_bytes, 0))
         c.activation_bytes = max(peak - c.state_bytes - c.gradient_bytes, 0)
         c.source = "compiled"
-        self._total(c)
-
-    def steps_per_call(self, config: ConfigDict) -> int:
-        return choose_steps_per_call(
-            self.facts, config, self._source, self.example, self.devices[0].platform
-        )
 
     def plan(self, candidates: list[Candidate], compile: bool = True) -> Plan:
+        """Recommends the config's own choices if they fit, or else the first candidate to fit."""
         # pmap is never advised: it draws other random numbers, and saves nothing over jit.
-        is_own = {id(c): c.choices == self.own for c in candidates}
-        choices = sorted(
-            (
-                c
-                for c in candidates
-                if not registry.is_mapped(c.arrangement.strategy) or is_own[id(c)]
-            ),
-            key=lambda c: not is_own[id(c)],
-        )
-        for attempts_left in reversed(range(_MOST_COMPILES if compile else 0)):
+        ranked = [c for c in candidates if c.choices == self.own]
+        ranked += [c for c in candidates if not is_mapped(c.arrangement.strategy)]
+        for attempts_left in reversed(range(_MOST_COMPILES)) if compile else ():
             # An estimate may be too high. While compiles remain, allow for that.
             share = 0.7 if attempts_left else 1.0
-            hopeful = (
-                c
-                for c in choices
-                if c.source == "estimate"
-                and c.state_bytes + share * (c.peak_bytes - c.state_bytes) <= self.memory
-            )
+            hopeful = (c for c in ranked if c.source == "estimate" and c.fits_with(share))
             if (tried := next(hopeful, None)) is None:
                 break
             estimate = tried.activation_bytes
             self._compile(tried)
             if tried.fits:
                 break
-            for c in candidates:
+            for c in candidates:  # If this estimate was too low, so are the others.
                 if c.source == "estimate" and tried.activation_bytes > estimate:
                     c.activation_bytes = c.activation_bytes * tried.activation_bytes // estimate
-                    self._total(c)
-        fitting = sorted((c for c in choices if c.fits), key=lambda c: c.source != "compiled")
-        if fitting:
-            fitting[0].recommended = True
-        return Plan(
-            candidates,
-            device_signature(self.devices),
-            self.memory,
-            self._compiler(),
-            self._overrides(fitting[0]) if fitting else {},
-            None if fitting else self._devices_needed(candidates),
-            self._is_whole_card,
-        )
-
-    def _overrides(self, c: Candidate) -> dict[str, Any]:
-        old, new = self.own.changes, c.choices.changes
-        changes = {key: value for key, value in new.items() if value != old[key]}
-        lists = changes.keys() & {"remat", "offload"}
-        return changes | {key: ",".join(changes[key]) or None for key in lists}
+        fitting = [c for c in ranked if c.fits]
+        if best := min(fitting, key=lambda c: c.source != "compiled", default=None):
+            best.recommended = True
+        overrides = best.choices.overrides(self.own) if best else {}
+        needed = None if best else self._devices_needed(candidates)
+        about = device_signature(self.devices), self.memory, self._compiler()
+        return Plan(candidates, *about, overrides, needed, self._is_whole_card)
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
-        sharded = [c for c in candidates if c.arrangement == Arrangement(registry.LEANEST)]
-        shapes = self._unplaced.shapes
-        params = trees.named(shapes.params)
-        arrays = [
-            *jax.tree.leaves(shapes),
-            *(params[n] for n in self._unplaced.trained),
-        ]
+        """The least power of two of such devices on which FSDP would fit, if any."""
+        sharded = [c for c in candidates if c.arrangement == Arrangement(LEANEST)]
+        shapes, params = self._unplaced.shapes, trees.named(self._unplaced.shapes.params)
+        arrays = [*jax.tree.leaves(shapes), *(params[name] for name in self._unplaced.trained)]
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):
             held = sum(
                 trees.total_bytes(x) // (count if any(n % count == 0 for n in x.shape) else 1)
                 for x in arrays
             )
-            most = max(c.microbatches for c in sharded)
-            rows = -(-self.config.batch_size // (count * most))
-            least = min(
-                self.activations(c.remat).peak_bytes(rows, Shares(1, True, 0)) for c in sharded
-            )
+            rows = -(-self._config.batch_size // (count * max(c.microbatches for c in sharded)))
+            shares = Shares(weights_are_sharded=True, gradients=0)
+            least = min(self._activations(c.remat).peak_bytes(rows, shares) for c in sharded)
             if held + least <= self.memory:
                 return count
         return None
 
     def _compiler(self) -> str:
-        platform = self.devices[0].platform
-        if platform == "tpu":
+        if self._platform == "tpu":
             return f"XLA for TPU (libtpu {metadata.version('libtpu')})."
-        name = f"XLA for {platform.upper()} (jax {jax.__version__})."
-        if platform == "cpu":
+        name = f"XLA for {self._platform.upper()} (jax {jax.__version__})."
+        if self._platform == "cpu":
             return f"{name} It is no guide to an accelerator: plan on one, or with --topology."
         return name

@@ -3,8 +3,9 @@
 import importlib.util
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 from jax.experimental import topologies
 
 from meshfit.cluster import hardware
@@ -12,15 +13,17 @@ from meshfit.errors import UsageError, suggest
 
 
 class Card(NamedTuple):
+    """What the GPU compiler needs to know of a model of GPU."""
+
     name: str
     capability: int
     cores: int  # Streaming multiprocessors.
     units_per_core: int  # For float32.
     shared_kib: int  # For each core.
-    cache_bytes: int
+    cache_mib: int
     gigahertz: float
     memory_bytes: int
-    bytes_per_second: int
+    gb_per_second: int
 
     def target_config(self) -> str:
         """XLA's `GpuTargetConfigProto`, as text."""
@@ -37,8 +40,8 @@ class Card(NamedTuple):
                 fpus_per_core: {self.units_per_core}
                 clock_rate_ghz: {self.gigahertz}
                 device_memory_size: {self.memory_bytes}
-                memory_bandwidth: {self.bytes_per_second}
-                l2_cache_size: {self.cache_bytes}
+                memory_bandwidth: {self.gb_per_second * 10**9}
+                l2_cache_size: {self.cache_mib * 2**20}
                 shared_memory_per_core: {self.shared_kib * 1024}
                 shared_memory_per_block_optin: {(self.shared_kib - 1) * 1024}
                 shared_memory_per_block: {48 * 1024}
@@ -54,19 +57,12 @@ class Card(NamedTuple):
         """
 
 
-_MIB, _GB = 2**20, 10**9
 CARDS = {
-    "a100": Card(
-        "NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40 * _MIB, 1.41, 85_100_068_864, 2039 * _GB
-    ),
-    "h100": Card(
-        "NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50 * _MIB, 1.98, 84_942_979_072, 3352 * _GB
-    ),
-    "h200": Card("NVIDIA H200", 9, 132, 128, 228, 50 * _MIB, 1.98, 151_397_597_184, 4800 * _GB),
-    "b200": Card("NVIDIA B200", 10, 148, 128, 228, 126 * _MIB, 1.965, 191_502_876_672, 7672 * _GB),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 1.41, 85_100_068_864, 2039),
+    "h100": Card("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 1.98, 84_942_979_072, 3352),
+    "h200": Card("NVIDIA H200", 9, 132, 128, 228, 50, 1.98, 151_397_597_184, 4800),
+    "b200": Card("NVIDIA B200", 10, 148, 128, 228, 126, 1.965, 191_502_876_672, 7672),
 }
-
-
 _FORMS = (
     f"Write GPUs as card:nodesxGPUs, like 'h100:2x8', with the card one of {', '.join(CARDS)}; or "
     "a TPU slice like 'v5e:4x4', 'v6e:8x8' or 'v5p:2x2x4'."
@@ -74,7 +70,8 @@ _FORMS = (
 _MOST_GPUS = 2**16
 
 
-def absent_devices(topology: str) -> list[Any]:
+def absent_devices(topology: str) -> list[jax.Device]:
+    """Devices that can be compiled for but not run on, for "h100:2x8" or "v5e:4x4"."""
     kind, _, shape = str(topology).strip().lower().partition(":")
     if kind in CARDS:
         return _gpus(topology, kind, shape)
@@ -83,14 +80,15 @@ def absent_devices(topology: str) -> list[Any]:
     raise UsageError(f"topology={topology!r} names no known card. {suggest(kind, CARDS)} {_FORMS}")
 
 
-def absent_memory(device: Any) -> int | None:
+def absent_memory(device: jax.Device) -> int | None:
     cards = {card.name: card.memory_bytes for card in CARDS.values()}
     return cards.get(device.device_kind) or hardware.tpu_memory(device.device_kind)
 
 
-def _gpus(topology: str, card: str, shape: str) -> list[Any]:
+def _gpus(topology: str, card: str, shape: str) -> list[jax.Device]:
     counts = re.fullmatch(r"([1-9]\d{0,5})x([1-9]\d{0,5})", shape)
-    if not counts or int(counts[1]) * int(counts[2]) > _MOST_GPUS:
+    nodes, each = map(int, counts.groups()) if counts else (0, 0)
+    if not 0 < nodes * each <= _MOST_GPUS:
         raise UsageError(
             f"topology={topology!r} must give the nodes and the GPUs in each, as in '{card}:1x8' "
             f"for one node of eight, and at most {_MOST_GPUS:,} in all."
@@ -100,12 +98,9 @@ def _gpus(topology: str, card: str, shape: str) -> list[Any]:
             f"Planning for topology {topology!r} needs the GPU compiler, which runs on Linux with "
             "no GPU. Install meshfit's plan-cuda extra (pip install '.[plan-cuda]' in its folder)."
         )
+    options = {"target_config": CARDS[card].target_config(), "topology": f"{nodes}x1x{each}"}
     try:
-        return topologies.get_topology_desc(
-            platform="cuda",
-            target_config=CARDS[card].target_config(),
-            topology=f"{counts[1]}x1x{counts[2]}",
-        ).devices
+        return topologies.get_topology_desc(platform="cuda", **options).devices
     except NotImplementedError:
         raise UsageError(
             "JAX has left the GPU compiler out, as it found no CUDA libraries. "
@@ -113,7 +108,7 @@ def _gpus(topology: str, card: str, shape: str) -> list[Any]:
         ) from None
 
 
-def _tpus(topology: str) -> list[Any]:
+def _tpus(topology: str) -> list[jax.Device]:
     if not importlib.util.find_spec("libtpu"):
         raise UsageError(
             f"Planning for topology {topology!r} needs the TPU compiler, which runs on any Linux "
@@ -138,6 +133,6 @@ def _tpus(topology: str) -> list[Any]:
 
 
 def refused_bytes(message: str) -> int | None:
-    """What a program needs, from the TPU compiler's refusal. Its "temporaries" count arguments."""
+    """The bytes that a program needs, arguments included, from the TPU compiler's error text."""
     size = re.search(r"(?:HLO temporaries \(|Used )([\d.]+)([GT])", message)
     return int(float(size[1]) * 2 ** {"G": 30, "T": 40}[size[2]]) if size else None

@@ -4,10 +4,13 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support import (
     assert_close,
     assert_same,
@@ -101,6 +104,36 @@ def test_trainers_take_turns_or_run_in_threads_without_disturbing_each_other():
             thread.join()
     assert (a.step, b.step) == (6, 2)
     assert_close(a.state.params, plain_mlp(6))
+
+
+def test_traces_that_overlap_each_keep_their_own_precision():
+    both_tracing, first_is_done = threading.Barrier(2, timeout=120), threading.Event()
+    before = nnx.Linear.__call__, jax.lax.with_sharding_constraint.__code__
+    during = {}
+
+    def evaluate(precision, devices):
+        def loss(model, batch, ctx):
+            if precision not in during:
+                both_tracing.wait()
+                during[precision] = jax.make_jaxpr(model.__call__)(batch)
+                both_tracing.wait()
+                # One trace ends, and must not undo the patches that the other still needs.
+                assert precision == "float32" or first_is_done.wait(120)
+            return model(jax.lax.with_sharding_constraint(batch, jax.P("data")))
+
+        def model(rngs):
+            return nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=rngs)
+
+        config = configure("fsdp", devices, precision=precision)
+        result = make(config, model, np.full((32, 1), 1.001), loss).evaluate("train")
+        first_is_done.set()
+        return result["loss"]
+
+    with ThreadPoolExecutor(2) as pool:
+        losses = list(pool.map(evaluate, ["float32", "bfloat16"], [(0, 1), (2, 3, 4, 5)]))
+    assert losses == pytest.approx([1.001, 1], 1e-6)
+    assert "bf16" in str(during["bfloat16"]) and "bf16" not in str(during["float32"])
+    assert (nnx.Linear.__call__, jax.lax.with_sharding_constraint.__code__) == before
 
 
 def test_a_notebook_gets_a_bar_and_a_pipe_gets_lines(capsys, monkeypatch):

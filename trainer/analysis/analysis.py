@@ -243,4 +243,8 @@ def _cost(cutting: Cutting) -> str:
             f"{format_bytes(cutting.held_bytes)} for the whole batch."
         )
     uncut = (f" {name} is not cut as a whole, since {why}." for name, why in cutting.causes.items())
+    if cutting.has_uncut_statistics:
+        cost += (
+            " A BatchNorm whose input lacks some of the batch's rows measures all of that input."
+        )
     return cost + next(uncut, "")

@@ -23,15 +23,14 @@ from meshfit.errors import UsageError
 from meshfit.model import interception
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.model.policy import Findings
+from meshfit.model.policy import Findings, is_nnx_object
 from meshfit.model.routing import Routing
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
 from meshfit.step.microbatches import RowAxis, part_sizes
-from meshfit.trees import Batch
+from meshfit.trees import Batch, PyTree
 
 T = TypeVar("T")
-_FLAX_TYPES = (nnx.Pytree, nnx.Variable)
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +43,7 @@ class Cutting:
         held_bytes: What the last run held for the whole batch, from one pass to the next.
         loops: How many loops over the microbatches it had.
         causes: Why calls in it were not cut, by the class that was called.
+        has_uncut_statistics: Whether a BatchNorm in it got an array without the batch's rows.
     """
 
     count: int
@@ -53,8 +53,11 @@ class Cutting:
     held_bytes: int = 0
     loops: int = 0
     causes: dict[str, Cause] = dataclasses.field(default_factory=dict)
+    has_uncut_statistics: bool = False
 
-    def __call__(self, function: Callable[[Batch, Any], T], batch: Batch, site: Site) -> T:
+    def __call__(
+        self, function: Callable[[Batch, policies.Cutter], T], batch: Batch, site: Site
+    ) -> T:
         """`function(batch, cutter)`, where the cutter is for its `Policy`."""
         cutter = _Cutter(self, len(jax.tree.leaves(batch)[0]), site)
         self.held_bytes = self.loops = 0
@@ -76,7 +79,7 @@ class _Cutter:
 
     def __init__(self, cutting: Cutting, rows: int, site: Site) -> None:
         self._cutting, self._rows, self._site = cutting, rows, site
-        self.outermost: Any = None  # The trace that `Passes` will be given.
+        self.outermost: object = None  # The trace that `Passes` will be given.
         self._cause: Cause | None = None  # Why the innermost call so far runs whole.
 
     @contextlib.contextmanager
@@ -85,7 +88,7 @@ class _Cutter:
         self._cutting.held_bytes += run.held_bytes
         self._cutting.loops += run.loops
 
-    def call(self, function: Callable[..., T], arguments: Any, whole: Callable[[], T]) -> T:
+    def call(self, function: Callable[..., T], arguments: PyTree, whole: Callable[[], T]) -> T:
         cutting, callee = self._cutting, arguments[0]
         if cutting.is_pipeline and isinstance(callee, Stacked):
             return self._through_stages(function, arguments, whole)
@@ -93,11 +96,17 @@ class _Cutter:
             interception.has_statistics(callee) and not _holds_a_stack(callee)
         )
         arrays = [x for x in _leaves(arguments) if _is_array(x) and x.ndim]
-        sizes = [len(x) for x in arrays if len(x) and len(x) % self._rows == 0]
-        if not (is_wanted and cutting.cuts_calls and sizes):
+        # The rows come first, or second in a time-major sequence.
+        shapes = sorted(
+            (axis, size)
+            for x in arrays
+            for axis, size in enumerate(x.shape[: 1 + (x.ndim > 2)])
+            if size and size % self._rows == 0
+        )
+        if not (is_wanted and cutting.cuts_calls and shapes):
             return whole()
-        call = _Call(function, arguments, min(sizes))
-        each = min(sizes) // self._rows
+        axis, rows = shapes[0]
+        call, each = _Call(function, arguments, rows, axis=axis), rows // self._rows
         parts = {size: size * each for size in part_sizes(self._rows, cutting.count)}
         if cause := call.prove(list(parts.values()), cutting.training):
             return self._uncut(callee, cause, whole)
@@ -107,7 +116,7 @@ class _Cutter:
         with self.passes() as run:
             return call.finish(run.run_call(row_wise, operands))
 
-    def _uncut(self, callee: Any, cause: Cause, whole: Callable[[], T]) -> T:
+    def _uncut(self, callee: object, cause: Cause, whole: Callable[[], T]) -> T:
         self._cutting.causes.setdefault(getattr(callee, "__name__", type(callee).__name__), cause)
         outer, self._cause = self._cause, cause
         try:
@@ -116,7 +125,7 @@ class _Cutter:
             self._cause = outer
 
     def _through_stages(
-        self, function: Callable[..., T], arguments: Any, whole: Callable[[], T]
+        self, function: Callable[..., T], arguments: PyTree, whole: Callable[[], T]
     ) -> T:
         """Sends a stack's rows through in as many parts as leave the result unchanged."""
         site, (stack, (x, *per_row), shared) = sites.current.value, _stack_arguments(arguments)
@@ -141,34 +150,48 @@ class _Cutter:
             with policies.changed(cutter=None):
                 return whole()
 
-    def refuse_whole_statistics(self, layer: Any, x: jax.Array) -> None:
-        if self._cutting.training and any(n and n % self._rows == 0 for n in x.shape[:-1]):
-            why = f" The call around it cannot be cut: {self._cause}." if self._cause else ""
-            raise UsageError(
-                f"With microbatches={self._cutting.count}, batch statistics are per microbatch, "
-                f"but a {type(layer).__name__} would see the whole batch.{why} Mix the rows in the "
-                "loss and not in that call, or set microbatches=1."
-            )
+    def refuse_whole_statistics(self, layer: policies.Module, x: jax.Array) -> None:
+        if not self._cutting.training:
+            return
+        if not any(n and n % self._rows == 0 for n in x.shape[:-1]):
+            self._cutting.has_uncut_statistics = True
+            return
+        why = f"the call around it cannot be cut: {self._cause}. Mix the rows in the loss instead"
+        if not self._cause:
+            why = f"its input {x.shape} cannot be cut. Call it with the rows on the first axis"
+        raise UsageError(
+            f"With microbatches={self._cutting.count}, batch statistics are per microbatch, but a "
+            f"{type(layer).__name__} would see the whole batch, since {why}, or set microbatches=1."
+        )
 
 
 class _Call:
     """One call, as a pure function of the arrays in its arguments and in their modules."""
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Any, rows: int, uncut: int = 0
+        self,
+        function: Callable[..., Any],
+        arguments: PyTree,
+        rows: int,
+        uncut: int = 0,
+        axis: int = 0,
     ) -> None:
-        """Arrays with `rows` rows are to be cut, but for the last `uncut` leaves of `arguments`."""
-        self._function, self._rows = function, rows
-        self._given, self._structure = jax.tree.flatten(arguments, _is_flax_object)
+        """Arrays with `rows` along `axis` are to be cut, but for the last `uncut` of the leaves."""
+        self._function, self._rows, self._axis = function, rows, axis
+        self._given, self._structure = jax.tree.flatten(arguments, is_nnx_object)
         self._objects = {
             i: x
             for i, x in enumerate(self._given)
-            if _is_flax_object(x) and not interception.is_closed_over(x)
+            if is_nnx_object(x) and not interception.is_closed_over(x)
         }
         arrays = {i: x for i, x in enumerate(self._given) if _is_array(x)}
-        by_rows = {
-            i for i, x in arrays.items() if x.shape[:1] == (rows,) and i < len(self._given) - uncut
+        self._by_rows = by_rows = {
+            i
+            for i, x in arrays.items()
+            if x.shape[axis : axis + 1] == (rows,) and i < len(self._given) - uncut
         }
+        if axis:  # To all but the function itself, the rows come first.
+            arrays |= {i: arrays[i].swapaxes(0, axis) for i in by_rows}
         # Other constants stay as they are, since the code may need their values.
         self._arrays = {
             i: x for i, x in arrays.items() if i in by_rows or isinstance(x, jax.core.Tracer)
@@ -188,10 +211,12 @@ class _Call:
         objects = nnx.merge(self._graph, state, copy=True)
         given = dict(enumerate(self._given)) | objects
         given |= dict(zip(self._arrays, inputs[count:], strict=True))
+        if self._axis:
+            given |= {i: given[i].swapaxes(0, self._axis) for i in self._by_rows}
         arguments = jax.tree.unflatten(self._structure, given.values())
         result = self._function(*arguments)
         structure: Any
-        leaves, structure = jax.tree.flatten(arguments, _is_flax_object)
+        leaves, structure = jax.tree.flatten(arguments, is_nnx_object)
         self._edits_arguments = structure != self._structure or any(
             map(operator.is_not, leaves, given.values())
         )
@@ -204,7 +229,7 @@ class _Call:
         }
         nnx.pop(objects, nnx.Intermediate)
         self._graph_after = nnx.graphdef(objects)
-        self._result, self._result_structure = jax.tree.flatten(result, _is_flax_object)
+        self._result, self._result_structure = jax.tree.flatten(result, is_nnx_object)
         arrays = [x for x in self._result if isinstance(x, jax.Array)]
         return [*arrays, *jax.tree.leaves(list(self._written.values()))]
 
@@ -245,7 +270,7 @@ class _Call:
                 return cause
         self._shapes = trace(self._rows).out_avals
         if any(
-            x is not y and (_is_array(x) or _is_flax_object(x) or x != y)
+            x is not y and (_is_array(x) or is_nnx_object(x) or x != y)
             for each in constants
             for x, y in zip(constants[0], each, strict=True)
         ):
@@ -322,6 +347,7 @@ class _Call:
             [self._shapes[i] for i in kept],
             [_row_axis(self._facts[i]) for i in kept],
             {place: self._carried[i] for place, i in enumerate(kept) if i in self._carried},
+            is_transposed=bool(self._axis),
         )
         return call, operands
 
@@ -338,25 +364,21 @@ class _Call:
         return jax.tree.unflatten(self._result_structure, leaves)
 
 
-def _is_flax_object(value: Any) -> bool:
-    return isinstance(value, _FLAX_TYPES)
-
-
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, jax.Array) or (
         isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     )
 
 
-def _leaves(tree: Any) -> list[Any]:
-    return jax.tree.leaves(tree, _is_flax_object)
+def _leaves(tree: PyTree) -> list[Any]:
+    return jax.tree.leaves(tree, is_nnx_object)
 
 
-def _holds_a_stack(callee: Any) -> bool:
+def _holds_a_stack(callee: nnx.Module) -> bool:
     return any(isinstance(module, Stacked) for _, module in nnx.iter_modules(callee))
 
 
-def _stack_arguments(arguments: Any) -> Any:
+def _stack_arguments(arguments: PyTree) -> Any:
     stack, args, shared = arguments
     shared = dict(shared)
     return stack, args or (shared.pop("x"),), shared

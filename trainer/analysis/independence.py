@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +20,15 @@ from jax.extend import core
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from meshfit.analysis import jaxprs, primitives
+from meshfit.analysis.jaxprs import AnyJaxpr, Atom
 from meshfit.model.policy import BATCH_NORM
 from meshfit.step.microbatches import RowAxis
 from meshfit.units import plural
 
 
 class Kind(enum.Enum):
+    """The ways in which an array can depend on the rows of a batch."""
+
     SHARED = enum.auto()  # The same for any part of the batch, as a weight is.
     ROWS = enum.auto()  # Each row of it follows from that row of the batch.
     SUM = enum.auto()  # The whole batch's value is the sum of its parts'.
@@ -45,6 +49,8 @@ class Cause(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fact:
+    """What is proven about one array of a trace."""
+
     kind: Kind
     axis: int = 0  # Of ROWS.
     inner: int | None = 1  # As in `RowAxis`. None if the array is constant along that axis.
@@ -105,7 +111,7 @@ class Proof:
     def _mixed(self, what: str) -> Fact:
         return Fact(Kind.MIXED, cause=Cause(what, self._calls))
 
-    def _run(self, whole: Any, part: Any, inputs: Sequence[Fact]) -> list[Fact]:
+    def _run(self, whole: AnyJaxpr, part: AnyJaxpr, inputs: Sequence[Fact]) -> list[Fact]:
         (whole, consts), (part, other_consts) = jaxprs.opened(whole), jaxprs.opened(part)
         if not _is_alike(whole, part):
             pairs = zip(whole.eqns, part.eqns, strict=False)
@@ -117,7 +123,7 @@ class Proof:
         for a, b, x, y in zip(whole.constvars, part.constvars, consts, other_consts, strict=True):
             known[_ids(a, b)] = self._constant(x, y)
 
-        def read(a: Any, b: Any) -> Fact:
+        def read(a: Atom, b: Atom) -> Fact:
             if isinstance(a, core.Literal) and isinstance(b, core.Literal):
                 return self._constant(a.val, b.val)
             return known.get(_ids(a, b)) or self._mixed("the code depends on the number of rows")
@@ -156,9 +162,9 @@ class Proof:
         kinds = {fact.kind for fact in operands}
         if Kind.MIXED in kinds:
             # A mean has both a sum and a count. The sum is the one that a user will know.
-            blamed = [fact for fact in operands if fact.cause]
-            known = [fact for fact in blamed if fact.cause and fact.cause.what != _COUNTED]
-            return [self._blamed((known or blamed)[0])] * count
+            blamed = sorted(operands, key=lambda fact: fact.kind is not Kind.MIXED)
+            known = (fact for fact in blamed if fact.cause and fact.cause.what != _COUNTED)
+            return [self._blamed(next(known, blamed[0]))] * count
         if whole.effects:
             return [self._mixed(f"{name} has a side effect")] * count
         if Kind.ROWS in kinds:
@@ -297,7 +303,9 @@ class Proof:
         results = [functools.reduce(self._either, each) for each in zip(*branches, strict=True)]
         return self._decided_by(operands[0], results)
 
-    def _loop(self, whole: Any, part: Any, inputs: list[Fact], carry: slice) -> list[Fact]:
+    def _loop(
+        self, whole: AnyJaxpr, part: AnyJaxpr, inputs: list[Fact], carry: slice
+    ) -> list[Fact]:
         """Reads a loop's body until what is known of its carry, its first results, holds."""
         while True:
             results = self._run(whole, part, inputs)
@@ -378,18 +386,18 @@ def prove(
         try:
             traces[size] = trace(size)
         except Exception as error:  # The user's code may raise anything, and owes us no other size.
-            text = str(error).partition("\n")[0]
-            return Cause(f"it fails on {plural(size, 'row')} ({type(error).__name__}: {text:.100})")
+            text = textwrap.shorten(str(error).partition("\n")[0], 160, placeholder=" ...")
+            return Cause(f"it fails on {plural(size, 'row')} ({type(error).__name__}: {text})")
     if fewer == 1 and not _does_the_same_on_one_row(traces[2], traces[1]):
-        return Cause("it computes something else on one row")
+        return Cause("a device would get one row at a time, and the code takes another form on one")
     return Proof((traces[rows], traces[beside]), (rows, beside), inputs, training)
 
 
-def _ids(whole: Any, part: Any) -> tuple[int, int]:
+def _ids(whole: object, part: object) -> tuple[int, int]:
     return id(whole), id(part)
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
@@ -430,7 +438,7 @@ def _does_the_same_on_one_row(two_rows: ClosedJaxpr, one_row: ClosedJaxpr) -> bo
     JAX drops and adds axes of size 1 freely, so these two cannot be read side by side.
     """
 
-    def arithmetic(jaxpr: Any) -> Iterator[tuple[Any, list[Any]]]:
+    def arithmetic(jaxpr: ClosedJaxpr) -> Iterator[tuple[Any, list[Any]]]:
         for equation in jaxprs.walk(jaxpr):
             if equation.primitive.name not in _ONLY_SHAPES and not jaxprs.bodies(equation):
                 literals = [v.val for v in equation.invars if isinstance(v, core.Literal)]

@@ -7,7 +7,7 @@ the tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if th
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import flax
 import jax
@@ -19,10 +19,12 @@ from jax.interpreters import partial_eval
 
 from meshfit import trees
 
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+Atom: TypeAlias = Var | Literal  # An operand of an equation.
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
 
 
-def aval(atom: Var | Literal) -> jax.core.ShapedArray:
+def aval(atom: Atom) -> jax.core.ShapedArray:
     """The shape and dtype of a variable or a literal."""
     return cast(jax.core.ShapedArray, atom.aval)
 
@@ -30,15 +32,15 @@ def aval(atom: Var | Literal) -> jax.core.ShapedArray:
 def bodies(equation: JaxprEqn) -> list[Any]:
     """The jaxprs inside a call, a loop or a branch, with their constants if they have any."""
     values = (x if isinstance(x, tuple) else (x,) for x in equation.params.values())
-    return [x for each in values for x in each if isinstance(x, Jaxpr | ClosedJaxpr)]
+    return [x for each in values for x in each if isinstance(x, AnyJaxpr)]
 
 
-def opened(body: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+def opened(body: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and its constants. From jax 0.12 on, the two classes are one."""
     return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
 
 
-def walk(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+def walk(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     """Every equation, those inside others included."""
     for equation in jaxpr.eqns:
         yield equation
@@ -151,7 +153,7 @@ def inputs_behind(jaxpr: Jaxpr, outputs: Collection[int]) -> list[bool]:
     return partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])[1]
 
 
-def copied_inputs(body: Jaxpr | ClosedJaxpr) -> list[int | None]:
+def copied_inputs(body: AnyJaxpr) -> list[int | None]:
     """For each output, the index of the input that it merely passes on, if it does."""
     jaxpr = opened(body)[0]
     sources: dict[int, int | None] = {id(v): i for i, v in enumerate(jaxpr.invars)}

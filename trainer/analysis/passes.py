@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from meshfit import trees
 from meshfit.analysis import jaxprs, primitives
+from meshfit.errors import UsageError
 from meshfit.model.site import Site
 from meshfit.step.microbatches import RowAxis, scan_parts
 
@@ -36,6 +37,7 @@ class RowWiseCall:
         result_axes: Where each has the rows, if the operands' axis holds each row once, in order.
             None for one that is the same for every microbatch, or is carried.
         carried: By result, the operand that it replaces in the next microbatch.
+        is_transposed: Whether the user's code had that first axis second, as a time-major one.
     """
 
     run: Callable[[int, jax.Array, Sequence[jax.Array]], Sequence[jax.Array]]
@@ -43,9 +45,10 @@ class RowWiseCall:
     results: Sequence[Any]
     result_axes: Sequence[RowAxis | None]
     carried: dict[int, int]
+    is_transposed: bool
 
 
-# Stands for a `RowWiseCall` in the trace that `run_in_passes` is given. It is never compiled.
+# Stands for a `RowWiseCall` in the trace that `Passes.run_trace` is given. It is never compiled.
 CALL = core.Primitive("row_wise_call")
 CALL.multiple_results = True
 CALL.def_abstract_eval(lambda *operands, call: call.results)
@@ -72,6 +75,12 @@ class _Operation:
     equation: JaxprEqn | None = None
     call: RowWiseCall | None = None
     level: int = 0  # The pass that it is in, or comes just before.
+
+    @functools.cached_property
+    def updates(self) -> dict[_Value, _Value]:
+        """By each batch statistic among the operands, its new value among the results."""
+        carried = self.call.carried if self.call else {}
+        return {self.operands[old]: self.results[new] for new, old in carried.items()}
 
 
 class Passes:
@@ -100,7 +109,7 @@ class Passes:
 
     # Sorting.
 
-    def _read(self, body: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    def _read(self, body: jaxprs.AnyJaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         jaxpr, consts = jaxprs.opened(body)
         given = [
             *(_Value(v.aval, x) for v, x in zip(jaxpr.constvars, consts, strict=True)),
@@ -108,7 +117,7 @@ class Passes:
         ]
         values = dict(zip(map(id, (*jaxpr.constvars, *jaxpr.invars)), given, strict=True))
 
-        def find(atom: Any) -> _Value:
+        def find(atom: jaxprs.Atom) -> _Value:
             return (
                 _Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[id(atom)]
             )
@@ -129,6 +138,8 @@ class Passes:
         for value, cut in zip(operation.operands, cuts, strict=True):
             if maker := value.maker:
                 is_at_hand = maker.cuts is None or (cut is not None and cut == value.rows)
+                # Two calls of one BatchNorm take turns in each microbatch, as in a plain loop.
+                is_at_hand |= value in maker.updates.values() and value in operation.updates
                 operation.level = max(operation.level, maker.level + (not is_at_hand))
         if operation.equation and operation.equation.effects:  # They keep their order.
             self._last_effect = operation.level = max(operation.level, self._last_effect)
@@ -138,8 +149,14 @@ class Passes:
         return operation.results
 
     def _add_call(self, call: RowWiseCall, operands: Sequence[_Value]) -> Sequence[_Value]:
-        known = (x.rows for x, flag in zip(operands, call.has_rows, strict=True) if flag and x.rows)
+        known = [x.rows for x, flag in zip(operands, call.has_rows, strict=True) if flag and x.rows]
         where = next((rows for rows in known if rows.axis == 0), RowAxis())
+        if call.carried and where not in known and (known or call.is_transposed):
+            raise UsageError(
+                f"With microbatches={self._count}, batch statistics are per microbatch, but it is "
+                "not clear which axis of a BatchNorm's input has the batch's rows. Call the model "
+                "with the rows on the first axis and transpose inside it, or set microbatches=1."
+            )
         results = [
             _Value(aval, rows=at and RowAxis(at.axis, at.inner * where.inner))
             for aval, at in zip(call.results, call.result_axes, strict=True)
@@ -158,7 +175,9 @@ class Passes:
                 for result, rows in zip(results, passage.results, strict=True):
                     result.rows = rows
 
-                def run(arrays: Any, size: int = self._rows, number: Any = None) -> Any:
+                def run(
+                    arrays: Sequence[jax.Array], size: int = self._rows, number: object = None
+                ) -> Sequence[jax.Array]:
                     params = primitives.resized(equation, dimension, self._rows, size)
                     return jaxprs.bind(equation, arrays, params)
 
@@ -222,24 +241,26 @@ class Passes:
         shared = {value: _wide_twin(value.array) for value, cut in taken if not cut}
         # Batch statistics go from one microbatch to the next. Other results without rows are the
         # same for each, and the last one's is kept.
-        carried = {
-            op.results[result]: op.operands[operand].array
-            for op in operations
-            for result, operand in (op.call.carried if op.call else {}).items()
-        }
+        latest: dict[_Value, _Value] = {}
+        for old, new in (pair for op in reversed(operations) for pair in op.updates.items()):
+            latest[old] = latest.pop(new, new)
+        carried = {new: old.array for old, new in latest.items()}
         by_rows = [value for value in kept if value.rows]
         unchanged = {x: jnp.zeros(x.aval.shape, x.aval.dtype) for x in kept if not x.rows}
         state = unchanged | carried
 
-        def body(size: int, number: jax.Array, carry: Any, parts: Any) -> Any:
+        def body(
+            size: int, number: jax.Array, carry: list[jax.Array], parts: list[jax.Array]
+        ) -> Any:
             before = dict(zip(state, carry, strict=True))
             arrays: dict[Any, Any] = {(value, None): twin() for value, twin in shared.items()}
             arrays |= {use: self._pinned(x, use[1]) for use, x in zip(fed, parts, strict=True)}
             arrays |= {use: self._spread(*use, size) for use in spread}
             for op in operations:
                 given = [arrays[use] for use in zip(op.operands, op.cuts or (), strict=True)]
-                for result, operand in (op.call.carried if op.call else {}).items():
-                    given[operand] = before[op.results[result]]
+                for i, value in enumerate(op.operands):
+                    if value in op.updates and value in latest:
+                        given[i] = before[latest[value]]
                 found = op.run(given, size, number)
                 arrays |= {(x, x.rows): array for x, array in zip(op.results, found, strict=True)}
             after = [jnp.asarray(arrays[value, None], value.aval.dtype) for value in state]

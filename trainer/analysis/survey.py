@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from ml_collections import ConfigDict
 
@@ -39,12 +39,13 @@ class Survey:
     flops: int
     trained_arrays: int
     is_random: bool
+    measures_batches: bool  # Whether a BatchNorm is in training mode.
     entries: tuple[Entry, ...]
     heads: frozenset[int]  # The query heads of each call of `layers.attention`.
     # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
     handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
-    constants: list[Any]
+    constants: list[jax.typing.ArrayLike]
     # Settings that do not do what their user will think.
     surprises: list[str]
 
@@ -79,6 +80,7 @@ def survey(
         flops=3 * jaxprs.matmul_flops(trace.jaxpr),
         trained_arrays=len(spec.trainable),
         is_random=any(e.primitive.name == "random_bits" for e in jaxprs.walk(trace)),
+        measures_batches=any(found.measures_batches for found in findings),
         entries=entries,
         heads=frozenset().union(*(found.heads for found in findings)),
         handed=dict(sum((found.handed for found in findings), collections.Counter[str]())),
@@ -140,7 +142,7 @@ def choose_steps_per_call(
     facts: Survey,
     config: ConfigDict,
     source: Source,
-    example: Any,
+    example: Example,
     platform: str,
     periods: Iterable[int | None] = (),
 ) -> int:

@@ -45,7 +45,10 @@ class Sample:
         if self.is_full or self._rows >= 2 * self._judged_rows:
             self._judged_rows = self._rows
             with np.errstate(all="ignore"):
-                self.ruined = _within_examples(self._columns) | _across_examples(self._columns)
+                # A stand-in for missing values, such as 0, must not widen a timestamp's range.
+                large = {n: np.where(abs(x) >= _LARGE, x, np.nan) for n, x in self._columns.items()}
+                self.ruined = _within_examples(self._columns) | _across_examples(large)
+                self.ruined |= _across_examples(self._columns)
         if self.is_full:
             self.close()
 
@@ -67,7 +70,9 @@ def _across_examples(fields: Mapping[str, np.ndarray]) -> dict[str, str]:
             np.fmax.reduce(_error(columns)),
         )
         # Float64's own rounding is no variation.
-        varies = spans > 2**-46 * np.fmax.reduce(np.abs(columns))
+        largest = np.fmax.reduce(np.abs(columns))
+        varies = spans > 2**-46 * largest
+        varies &= ~((largest > 0.999) & (largest <= 1))  # Nor is that of saturated probabilities.
         for column in columns.T[varies & (error > _SHARE * spans)][:64]:
             if len(values := np.unique(column[np.isfinite(column)])) >= _FEWEST_VALUES:
                 ruined[name] = (

@@ -115,8 +115,7 @@ def announce(
     """Says what will happen and what has changed, and notes this start in the workdir."""
     step, workdir = engine.step, engine.workdir
     per_call, facts = stepper.per_call, stepper.facts
-    route = engine.program.training_route(facts.example) if facts else None
-    say(summary.describe_start(engine.program, shards, answers, per_call, route))
+    say(summary.describe_start(engine.program, shards, answers, per_call, facts))
     parent = f" of {other.path}" if (other := engine.progress.parent) else ""
     changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")
     engine.note_start(_data_state(engine))

@@ -27,6 +27,10 @@ _RESOLUTION = 1e-3
 Arrays = Sequence[np.ndarray]
 
 
+class _NoNegatives(UsageError):
+    """A ranking metric's labels seem to be -1 and 1, so that one class would be ignored."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Collector:
     """The host's side of a collected metric. It holds no arrays of the trace."""
@@ -93,7 +97,12 @@ class Collection:
         return [trees.join_rows(*parts) for parts in zip(*self._parts, strict=True)]
 
     def finish(self) -> Any:
-        return self._collector.finish(self.arrays())
+        try:
+            return self._collector.finish(self.arrays())
+        except _NoNegatives:
+            if self._is_for_log:  # A few steps may lack a class by chance.
+                return np.nan
+            raise
 
 
 def require_room(name: str, size: int, is_for_log: bool) -> None:
@@ -112,12 +121,17 @@ def require_room(name: str, size: int, is_for_log: bool) -> None:
 
 def _by_score(arrays: Arrays) -> Arrays:
     """The distinct scores from the highest down, and the weight of each one's two classes."""
-    counts = (arrays[1] != 0) | (arrays[2] != 0)
+    counts = (arrays[1] != 0) | (arrays[2] > 0)
     scores, positives, negatives = (x[counts] for x in arrays)
     if np.isnan(positives).any():
         raise UsageError(
             "auroc and average_precision need labels that are 0 or 1, or negative to be ignored. "
             "For one of several classes, give labels == that class."
+        )
+    if (arrays[2] < 0).any() and positives.any() and not negatives.any():
+        raise _NoNegatives(
+            "auroc and average_precision got the labels -1 and 1, and no 0. A negative label marks "
+            "a position to ignore. If -1 is the other class, give labels > 0."
         )
     distinct, group = np.unique(scores, return_inverse=True)
     totals = (np.bincount(group, weights, len(distinct)) for weights in (positives, negatives))
@@ -154,13 +168,13 @@ class _Ranking(Collect):
                 f"has scores {scores.shape} for labels {labels.shape}. Give the score of class 1 "
                 "for each label."
             )
-        weights = jnp.where(labels >= 0, spread(self._values[2], labels.shape), 0)
-        is_other = (labels != 0) & (labels != 1) & (weights != 0)  # Marked, for the host to refuse.
-        return (
-            scores,
-            jnp.where(is_other, jnp.nan, weights * (labels == 1)),
-            weights * (labels == 0),
-        )
+        weights = spread(self._values[2], labels.shape)
+        # For the host to judge, NaN marks a label that is no class, and a negative weight -1.
+        is_other = (labels > 0) & (labels != 1) & (weights != 0)
+        positives = jnp.where(is_other, jnp.nan, jnp.where(labels == 1, weights, 0))
+        is_minus_one = (labels < 0) & (labels.astype(jnp.int32) == -1)
+        negatives = jnp.where(labels == 0, weights, jnp.where(is_minus_one, -weights, 0))
+        return scores, positives, negatives
 
 
 def auroc(

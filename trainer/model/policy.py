@@ -80,6 +80,8 @@ class Findings:
     lost_routing: bool = False
     # Whether a subclass of BatchNorm was called, which may take statistics in a way of its own.
     has_own_batch_norm: bool = False
+    # Whether a BatchNorm measured its input, and did not use its running averages.
+    measures_batches: bool = False
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,9 @@ class Policy:
         """Calls a BatchNorm so that it averages over the devices, and the user's own `vmap`."""
         self.findings.has_own_batch_norm |= type(layer) not in _BATCH_NORMS
         given = kwargs.get("use_running_average", args[1] if len(args) > 1 else None)
-        if self.cutter and not (layer.use_running_average if given is None else given):
+        measures = not (layer.use_running_average if given is None else given)
+        self.findings.measures_batches |= measures
+        if self.cutter and measures:
             self.cutter.refuse_whole_statistics(layer, args[0] if args else kwargs["x"])
         mapped = sites.current.value.axis_name
         named = layer.axis_name if isinstance(layer.axis_name, tuple | list) else [layer.axis_name]

@@ -3,11 +3,11 @@
 import datetime
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 
 from meshfit import trees
+from meshfit.analysis.survey import Survey
 from meshfit.cluster.roll_call import Answer
 from meshfit.data.shards import Shards
 from meshfit.errors import some_of
@@ -18,13 +18,14 @@ from meshfit.strategies.arrangements import Arrangement
 from meshfit.units import format_bytes, format_table, plural
 
 
-def device_signature(devices: Sequence[Any]) -> str:
+def device_signature(devices: Sequence[jax.Device]) -> str:
+    """The kind and the number of the devices and their hosts, in words."""
     hosts = len({device.process_index for device in devices})
     return f"{len(devices)} × {devices[0].device_kind} on {plural(hosts, 'host')}"
 
 
 def state_bytes(program: Program) -> dict[str, int]:
-    """Per device."""
+    """What the parameters, the optimizer and the rest of the state take on each device."""
     layout = program.layout
     parts = {
         "parameters": trees.bytes_per_device((layout.params, layout.ema, layout.ema_variables)),
@@ -38,9 +39,9 @@ def describe_start(
     shards: Shards,
     answers: Sequence[Answer],
     steps_per_call: int,
-    route: Route | None,
+    survey: Survey | None,
 ) -> str:
-    """The start-up lines. In a user's own loop, `route` is not known until the first batch."""
+    """The start-up lines. In a user's own loop, there is no `survey` until the first batch."""
     strategy, config, spec = program.strategy, program.config, program.spec
     devices = device_signature(strategy.devices)
     if (idle := jax.device_count() - len(strategy.devices)) > 0:
@@ -73,7 +74,8 @@ def describe_start(
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
     rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
-    rows += [*_statistics(program), *_pipeline(program), *_offload(program)]
+    rows += [*_statistics(program, survey), *_pipeline(program), *_offload(program)]
+    route = survey and program.training_route(survey.example)
     return format_table([*rows, exact_path(route)] if route and route.note else rows)
 
 
@@ -82,9 +84,10 @@ def exact_path(route: Route) -> tuple[str, str]:
     return "exact path", route.note
 
 
-def _statistics(program: Program) -> Iterator[tuple[str, str]]:
+def _statistics(program: Program, survey: Survey | None) -> Iterator[tuple[str, str]]:
     config, layout, notes = program.config, program.layout, []
-    if program.spec.statistics and config.microbatches > 1:
+    measures_batches = survey.measures_batches if survey else program.spec.statistics
+    if measures_batches and config.microbatches > 1:
         rows = plural(-(-config.batch_size // config.microbatches), "row")
         notes.append(f"BatchNorm's are per microbatch, of {rows}")
     if layout.ema is None and layout.ema_variables is not None:
@@ -117,7 +120,7 @@ def _offload(program: Program) -> Iterator[tuple[str, str]]:
         yield "offload", f"{' and '.join(held)} in host memory{note}"
 
 
-def start_record(program: Program, step: int, **more: Any) -> dict[str, Any]:
+def start_record(program: Program, step: int, **more: object) -> trees.Json:
     """A line of `starts.jsonl`."""
     strategy = program.strategy
     return {

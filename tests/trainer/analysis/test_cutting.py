@@ -77,6 +77,16 @@ def test_the_start_says_why_where_and_at_what_cost(capsys):
     assert "one more forward pass, and 256 B for the whole batch" in said
 
 
+def test_a_mean_that_is_proven_is_not_blamed_for_what_stands_beside_it(capsys):
+    def loss(model, batch, ctx):
+        mean = model(batch["x"]).mean()
+        return {"loss": mean, "largest": batch["x"].max(0).max()}
+
+    fit(configure("pmap", 2, batch_size=8), MLP, DATA, loss)
+    line = f"{__file__}:{loss.__code__.co_firstlineno + 2}"
+    assert f"reduce_max mixes rows, at {line}." in capsys.readouterr().out
+
+
 def normed(rngs):
     return nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0.5, rngs=rngs))
 
@@ -140,6 +150,49 @@ def test_batch_statistics_stay_per_microbatch(model, strategy, size, capsys):
     assert_close(trainer.state.params, nnx.to_pure_dict(params))
     assert_close(trainer.state.variables, nnx.to_pure_dict(nnx.state(expected, nnx.BatchStat)))
     assert "BatchNorm's are per microbatch, of 4 rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_proven", [True, False])
+@pytest.mark.parametrize("is_time_major", [False, True])
+def test_two_calls_take_turns_in_each_microbatch_on_either_path(is_proven, is_time_major):
+    data = DATA["x"][:, None] * np.arange(1.0, 4, dtype="float32")[:, None]
+
+    def views(model, x):
+        x = x.swapaxes(0, 1) if is_time_major else x
+        y = model(x) * model(1 + 2 * x[..., ::-1])
+        return y.swapaxes(0, 1) if is_time_major else y
+
+    def loss(model, x, ctx):
+        y = views(model, x)
+        return y if is_proven else {"loss": y, "spread": y.std()}
+
+    trainer = fit(configure("jit", 2, batch_size=8, microbatches=2), normed, data, loss)
+    expected = normed(nnx.Rngs(0))
+    plain = nnx.grad(lambda model: sum(views(model, data[i:8:2]).mean() for i in range(2)) / 2)
+    params = jax.tree.map(jnp.subtract, nnx.state(expected, nnx.Param), nnx.jit(plain)(expected))
+    assert_close(trainer.state.params, nnx.to_pure_dict(params))
+    assert_close(trainer.state.variables, nnx.to_pure_dict(nnx.state(expected, nnx.BatchStat)))
+
+
+@pytest.mark.parametrize("rows", [8, 4])
+def test_statistics_are_never_cut_along_an_axis_that_only_looks_like_the_rows(rows):
+    def loss(model, x, ctx):
+        return model(x.swapaxes(0, 1) if rows == 8 else x[:rows]).std()
+
+    config = configure("jit", 1, batch_size=8, microbatches=2)
+    with pytest.raises(UsageError, match="not clear which axis.*rows on the first axis"):
+        fit(config, normed, np.ones((8, 8, 16), "float32"), loss)
+
+
+def test_the_start_says_only_what_is_true_of_the_statistics(capsys):
+    def spectral(rngs):
+        return nnx.SpectralNorm(nnx.Linear(16, 8, rngs=rngs), rngs=rngs)
+
+    config = configure("jit", 1, batch_size=8, microbatches=2)
+    fit(config, spectral, DATA, spread)
+    assert "BatchNorm" not in capsys.readouterr().out
+    fit(config, normed, DATA, lambda model, batch, ctx: model(batch["x"][:3]).std())
+    assert "lacks some of the batch's rows measures all of that" in capsys.readouterr().out
 
 
 def test_statistics_that_cannot_be_per_microbatch_are_refused_with_the_line():

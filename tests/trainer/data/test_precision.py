@@ -12,6 +12,7 @@ RUINED = {
     "one column of many": {"t": np.column_stack([rng.normal(size=1000), STAMPS])},
     "a start and an end": {"t": YEAR, "end": YEAR + rng.uniform(1, 60, 1000)},
     "windows": {"t": YEAR[:, None] + np.arange(5)},
+    "zero for missing": {"t": np.where(rng.random(1000) < 0.02, 0, STAMPS)},
     "small steps": {"t": 1 + 1e-10 * np.arange(1000)},
 }
 ORDINARY = {
@@ -21,6 +22,7 @@ ORDINARY = {
     "a fine grid": np.linspace(1, 2, 10**6),
     "large": np.exp(rng.normal(25, 2, (1000, 20))),
     "times over a year": YEAR,
+    "saturated probabilities": 1 - 10 ** rng.uniform(-14, -9, 1000),
     "gaps": np.where(rng.random(1000) < 0.5, np.nan, rng.normal(size=1000)),
 }
 

@@ -126,3 +126,16 @@ def test_labels_are_0_or_1_or_ignored_and_a_nan_is_not_hidden():
     assert np.isnan(result([1, 2, 3, np.nan], [0, 1, 0, 1]))
     with pytest.raises(meshfit.UsageError, match="labels that are 0 or 1"):
         result([1, 2, 3, 4], [0, 1, 2, 1])
+    with pytest.raises(meshfit.UsageError, match="labels -1 and 1.*labels > 0"):
+        result([1, 2, 3, 4], [-1, 1, -1, 1])
+    assert result([1, 2, 3, 4], [0, 1, -1, -1]) == 1
+
+
+def test_a_log_line_that_lacks_a_class_has_no_number_and_does_not_stop_the_run():
+    def loss(model, batch, ctx):
+        return {"loss": model.w * batch[0], "precision": metrics.average_precision(*batch)}
+
+    data = np.float32([1, 2, 3, 4]), np.array([1, -1, 1, -1])
+    trainer = make(configure("jit", 1, batch_size=4), zero_weight, data, loss)
+    trainer.fit()
+    assert trainer.history[0]["precision"] is None

@@ -51,6 +51,7 @@ bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV
 	JAX_NUM_CPU_DEVICES=1 $(VENV)-torch/bin/python benchmarks/throughput.py --peer torch --strategies jit
 	$(BIN)/python benchmarks/schemes.py
 	$(BIN)/python benchmarks/overheads.py
+	$(VENV)-torch/bin/python benchmarks/checkpoints.py
 
 # On a TPU: make accelerator ACCELERATOR=tpu. With neither: ACCELERATOR=examples.
 ACCELERATOR ?= cuda

@@ -1,8 +1,6 @@
-"""Start-up, the stall of a save, and growth with the length of a run, each as a ratio."""
+"""Start-up, and growth with the length of a run, each as a ratio."""
 
 import argparse
-import contextlib
-import io
 import multiprocessing
 import os
 import subprocess
@@ -72,40 +70,6 @@ def startup(folder, rounds=7):
         print(f"  {name:22} {ratio:.2f}")
 
 
-def saving(folder, rounds=5):
-    import contenders
-    import jax
-    from etils import epath
-    from flax import nnx
-    from workloads import Workload, noise
-
-    from meshfit.checkpoints.record import Record
-    from meshfit.checkpoints.saving import Saver
-
-    def model(rngs):
-        return nnx.Sequential(*(nnx.Linear(2048, 2048, rngs=rngs) for _ in range(20)))
-
-    workload = Workload(model, None, 8)
-    trainer = contenders.make_trainer(workload, noise((2048,), count=64), strategy={"name": "fsdp"})
-    times = []
-    with Saver(epath.Path(folder), 1, []) as saver:
-        for step in range(1, rounds + 2):
-            trainer.config.steps = step
-            with contextlib.redirect_stdout(io.StringIO()):
-                trainer.fit()
-            began = time.perf_counter()
-            saver.save(trainer.state, Record(step, 0, {}, {}), ())
-            stall = time.perf_counter() - began
-            saver.wait()
-            times.append((stall, time.perf_counter() - began))
-    stall, whole = np.array(times[1:]).T  # The first compiles the checksums.
-    size = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
-    print(
-        f"Saving {size / 1e9:.2f} GB stalls the loop {np.median(stall):.2f} s of "
-        f"{np.median(whole):.2f} s: {np.median(stall / whole):.2f}"
-    )
-
-
 def own_memory():
     """Leaves out the pages of mapped files, which the system takes back as it needs."""
     lines = Path("/proc/self/status").read_text().splitlines()
@@ -148,7 +112,7 @@ def growth(folder, rounds=7, steps=1000, counts=(60_000, 600_000)):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, growth, saving)}
+    parts = {part.__name__: part for part in (startup, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

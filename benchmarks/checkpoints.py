@@ -47,7 +47,8 @@ def against_pytorch(folder, rounds):
     trainer = trained(2)
     state, config, root = trainer.state, trainer._engine.snapshot.saved, epath.Path(folder)
     tensors = [torch.from_numpy(np.array(x)) for x in jax.tree.leaves(state)]
-    target = restoring.Target(trainer._engine.program.layout, config, True, None)
+    program = trainer._engine.program
+    target = restoring.Target(program.layout, program.phases, config, True, None)
     stalls, times = [], []
 
     def save(step):

@@ -89,7 +89,7 @@ KEYS = {
     "optimizer.clip_norm": Key(None, _NUMBER, "The largest global norm of the gradient."),
     "precision": Key(
         "float32",
-        v.one_of("float32", "bfloat16"),
+        v.one_of("float32", "bfloat16", "float16"),
         '`"bfloat16"` runs the layers\' matmuls in bfloat16; weights and sums stay float32.',
     ),
     "remat": Key(

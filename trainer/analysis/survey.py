@@ -125,11 +125,12 @@ def _surprises(config: ConfigDict, findings: Sequence[Findings], jaxpr: Jaxpr) -
     if config.remat_policy and not config.remat:
         yield "remat_policy has no effect until remat names a block."
     narrow, total = jaxprs.matmul_flops(jaxpr, narrow_only=True), jaxprs.matmul_flops(jaxpr)
-    if config.precision == "bfloat16" and narrow < total / 2:
-        fix = "Cast the operands of your own matmuls with .astype(jnp.bfloat16)."
+    if config.precision != "float32" and narrow < total / 2:
+        fix = f"Cast the operands of your own matmuls with .astype(jnp.{config.precision})."
         if first.wide_layers:
             fix = f"These layers name a dtype: {some_of(first.wide_layers)}. Leave it as None."
-        yield f"precision='bfloat16' reaches only {narrow / total:.0%} of the arithmetic. {fix}"
+        share = f"{narrow / total:.0%} of the arithmetic"
+        yield f"precision={config.precision!r} reaches only {share}. {fix}"
     if first.dropouts and not any(first.dropouts):
         yield (
             "The Linen module keeps all of its dropout off in training. If a field such as "

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax import traverse_util
@@ -162,21 +161,6 @@ def to_state(arrays: Mapping[str, jax.Array], layout: State) -> State:
 
 def describe(array: Shaped) -> Json:
     return {"shape": list(array.shape), "dtype": str(array.dtype)}
-
-
-def sources(record: Record, wanted: Mapping[str, Shaped]) -> dict[str, str]:
-    """Maps each wanted array that an older run lacks, or holds narrower, to the one to copy."""
-    found = {}
-    for name, array in wanted.items():
-        if name.startswith("ema_variables/") and name not in record.arrays:
-            # The average of the batch statistics starts from where they stand.
-            found[name] = name.removeprefix("ema_")
-        elif name.split("/")[0] == "opt_state" and (about := record.arrays.get(name)):
-            # Older runs hold optimizer state in its initial dtype, though an update widens it.
-            old, new = jnp.dtype(about["dtype"]), array.dtype
-            if old != new and jnp.promote_types(old, new) == new:
-                found[name] = name
-    return found
 
 
 def refuse_other_shapes(

@@ -1,13 +1,13 @@
 """Restores a checkpoint straight into the wanted shardings, passing over damaged ones."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from etils import epath
 
 from meshfit import trees
@@ -17,14 +17,19 @@ from meshfit.checkpoints.checksums import checksums, digests
 from meshfit.checkpoints.record import DamageError, Record
 from meshfit.cluster import hosts
 from meshfit.configs import roles
-from meshfit.console import quiet_abandoned_transfers, quiet_libraries
+from meshfit.console import notice, quiet_abandoned_transfers, quiet_libraries
 from meshfit.errors import RunError, UsageError, some_of
 from meshfit.model.state import State
+from meshfit.step.migration import Migration
+from meshfit.step.phases import PhaseSpec
 from meshfit.trees import Json, Shaped
 
 
 class Target(NamedTuple):
+    """The state that a checkpoint is to be restored as."""
+
     layout: State  # Shapes with shardings.
+    phases: Sequence[PhaseSpec]
     config: Json  # As it would be saved, to explain a checkpoint that does not fit.
     is_training: bool
     # Makes the starting state again, for its frozen weights.
@@ -70,21 +75,20 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
         raise _unreadable(folder, error) from error
     if record.step != step:
         raise UsageError(f"{folder} holds step {record.step}. Rename the folder to match.")
-    derived = {
-        name: (source, wanted.pop(name)) for name, source in records.sources(record, wanted).items()
-    }
-    for name, (source, like) in derived.items():
-        if name == source:
-            wanted[name] = like.update(dtype=jnp.dtype(record.arrays[name]["dtype"]))
-    records.refuse_other_shapes(record, wanted, target.config, folder)
+    options = record.config["optimizer"], target.config["optimizer"]
+    migration = Migration(wanted, record.arrays, *options, target.phases)
+    kept = {name: about for name, about in record.arrays.items() if name not in migration.to_drop}
+    wanted = migration.to_read
+    records.refuse_other_shapes(
+        dataclasses.replace(record, arrays=kept), wanted, target.config, folder
+    )
     roles.refuse_misreading(record.config, target.config, folder, target.is_training)
     shared = {name: wanted.pop(name) for name in record.frozen}
     arrays = _read_frozen(folder, shared, record, target) if shared else {}
     arrays |= _read_checked(folder, wanted, record)
-    for name, (source, like) in derived.items():
-        cast = functools.partial(jnp.array, dtype=like.dtype)  # A copy, since both are donated.
-        arrays[name] = jax.jit(cast, out_shardings=like.sharding)(arrays[source])
-    return records.to_state(arrays, target.layout), record
+    if migration.restarted:
+        notice(migration.describe())
+    return records.to_state(migration.finish(arrays), target.layout), record
 
 
 def _read_frozen(

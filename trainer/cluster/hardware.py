@@ -45,6 +45,11 @@ def peak_flops(kind: str) -> float | None:
     return None if "MIG" in kind else _look_up(_PEAK_FLOPS, kind)
 
 
+def lacks_bfloat16(device: jax.Device) -> bool:
+    """Whether it is an NVIDIA GPU from before Ampere, such as a T4 or a V100."""
+    return bool(re.fullmatch(r"[1-7]\.\d", str(getattr(device, "compute_capability", ""))))
+
+
 def tpu_memory(kind: str) -> int | None:
     return int(gibibytes * 2**30) if (gibibytes := _look_up(_TPU_GIB, kind)) else None
 

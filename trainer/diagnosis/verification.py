@@ -21,6 +21,7 @@ from meshfit.data.shards import Shards
 from meshfit.data.splits import Splits
 from meshfit.errors import UsageError
 from meshfit.model.state import State
+from meshfit.step.half_precision import can_be_lowered
 from meshfit.step.program import Program
 from meshfit.step.random_keys import Purpose, random_key
 from meshfit.strategies import check_strategy, registry
@@ -79,7 +80,7 @@ class Verification:
 
 _ROUNDING = 1e-4
 # The fields of the state that a gradient does not need.
-_UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "ema", "ema_variables"])
+_UNUSED: dict[str, Any] = dict.fromkeys(["opt_state", "remainders", "ema", "ema_variables"])
 
 
 def require_comparable(devices: Sequence[jax.Device]) -> None:
@@ -116,6 +117,7 @@ def verify(
 ) -> Verification:
     """Compares ways to take the step that `program` would take next, at `position` in the data."""
     trials = _Trials(program, dataclasses.replace(state, **_UNUSED), splits, position, survey)
+    trials.lower_loss_scale()
     return Verification([trials.compare(way) for way in trials.ways()])
 
 
@@ -130,6 +132,15 @@ class _Trials:
         self.state, self.splits, self.position, self.survey = state, splits, position, survey
         self.own = Arrangement.of(self.config.strategy)
         self.run, self.compiled = functools.cache(self._run), functools.cache(self._compile)
+
+    def lower_loss_scale(self) -> None:
+        """Under float16, training would skip steps until its loss scale fits. So does this."""
+        while self.config.precision == "float16" and can_be_lowered(self.state.loss_scale):
+            fits = _is_finite(self._run(_REFERENCE, False))
+            # Once more than it takes, since other layouts add up other partial sums.
+            self.state = dataclasses.replace(self.state, loss_scale=self.state.loss_scale / 4)
+            if fits:
+                break
 
     def ways(self) -> Iterator[_Way]:
         arrangements = *map(Arrangement, registry.BUILT_IN), *self._with_widths(), self.own
@@ -167,7 +178,7 @@ class _Trials:
             grads, variables, metrics = {}, trees.named(state.variables), {}
             for phase in program.phases:  # Each on the same weights, and whether due or not.
                 arrays = state.model_arrays() | variables
-                own, written, totals, kept = step.gradients(phase, arrays, state.step, shards, key)
+                own, written, totals, kept = step.gradients(phase, state, arrays, shards, key)
                 grads.update({f"{phase.name} {name}".strip(): x for name, x in own.items()})
                 variables.update(written)
                 metrics.update(totals.by_name() | trees.named(kept))
@@ -204,7 +215,7 @@ class _Trials:
 
     def compare(self, way: _Way) -> Comparison:
         expected = self.run(_REFERENCE, False)
-        if not all(np.isfinite(grad).all() for grad in expected.gradients.values()):
+        if not _is_finite(expected):
             raise UsageError("The gradient is not finite even on one device. Fix the loss first.")
         name = f"{way.arrangement} on {len(self.devices)}"
         if way.microbatches > 1:
@@ -297,3 +308,7 @@ _CONSTANT_GENERATOR = jax.extend.random.define_prng_impl(
 def constant_key() -> jax.Array:
     """A key whose every uniform draw is 0.1: dropout keeps all, and noise is a constant."""
     return jax.random.key(0, impl=_CONSTANT_GENERATOR)
+
+
+def _is_finite(result: _Result) -> bool:
+    return all(np.isfinite(grad).all() for grad in result.gradients.values())

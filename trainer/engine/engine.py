@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from etils import epath
 from ml_collections import ConfigDict
@@ -25,7 +26,7 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hardware, hosts, joining
 from meshfit.configs import reads, roles, stored
 from meshfit.configs.defaults import default_config
-from meshfit.configs.validation import with_changes
+from meshfit.configs.validation import validate, with_changes
 from meshfit.console import notice
 from meshfit.data.splits import Splits
 from meshfit.engine import beginning
@@ -40,7 +41,7 @@ from meshfit.model.state import State
 from meshfit.planning import auto
 from meshfit.planning.planner import Subject
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
-from meshfit.step import optimizers, phases
+from meshfit.step import cohorts, optimizers, phases
 from meshfit.step.compiled import CompiledFunctions
 from meshfit.step.layout import warn_of_whole_arrays
 from meshfit.step.program import Program
@@ -294,7 +295,24 @@ class Engine:
 
     @functools.cached_property
     def default_optimizer(self) -> optax.GradientTransformation:
-        return optimizers.make_optimizer(self.config.optimizer, self.schedule)
+        engine = weakref.proxy(self)
+
+        def missed_so_far() -> list[np.ndarray]:
+            held = engine._progress
+            return cohorts.missed_so_far(held.state.opt_state) if held and not held.is_lost else []
+
+        given = self.config.optimizer, self.schedule, self.spec, missed_so_far
+        return optimizers.ConfigOptimizer(*given).transformation()
+
+    def unread_optimizer_keys(self) -> list[str]:
+        """The keys of `config.optimizer` that were set, and that nothing traced so far has read."""
+        if any(phase.is_configured for phase in self.unplaced.phases):
+            return []
+        changed = stored.differences(stored.to_json(validate({})), self.snapshot.saved)
+        read = self.methods.keys_read()
+        return [
+            k for k in changed if roles.is_under(k, "optimizer") and not roles.is_under(k, *read)
+        ]
 
     @functools.cached_property
     def analysis(self) -> Analysis:
@@ -303,13 +321,16 @@ class Engine:
     @functools.cached_property
     def unplaced(self) -> Program:
         """The program before a strategy is chosen. `Program.on` places it."""
-        found = phases.resolve(
+        resolve = functools.partial(
+            phases.resolve,
             self.methods,
             self.spec,
             self.config.optimizer,
             self.schedule,
-            lambda: vars(self).get("default_optimizer"),
+            configured=lambda: self.default_optimizer,
+            was_asked_for=lambda: "default_optimizer" in vars(self),
         )
+        found = self.methods.run(resolve)  # A schedule of the user's may read the config.
         strategy = Strategy(self.devices, default_config().strategy)
         return Program(self.methods, self.spec, found, self.analysis.route, strategy, self.config)
 
@@ -413,9 +434,8 @@ class Engine:
             if held.config:
                 roles.refuse_misreading(held.config, saved, f"step {held.step}", tidy)
             return held
-        target = Target(
-            program.layout, saved, tidy, lambda: beginning.first_state(program, self.spec)[0]
-        )
+        remake = functools.partial(beginning.first_state, program, self.spec)
+        target = Target(program.layout, program.phases, saved, tidy, lambda: remake()[0])
         if workdir and (
             held := progresses.restore(program, target, workdir, self.loaded_step, tidy)
         ):
@@ -462,6 +482,10 @@ class Engine:
         """Uncounts the last steps, which the guard halted and so changed nothing."""
         state = jax.block_until_ready(self.progress.state)
         self._move_on(-count, dataclasses.replace(state, halted=self.program.replicate(False)))
+
+    def set_learning_rate_scale(self, scale: float) -> None:
+        array = self.program.replicate(np.float32(scale))
+        self._note(state=dataclasses.replace(self.progress.state, learning_rate_scale=array))
 
     def _move_on(self, count: int, state: State) -> None:
         held = self._progress

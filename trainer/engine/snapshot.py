@@ -13,7 +13,7 @@ from meshfit.configs import stored
 from meshfit.configs.defaults import flatten
 from meshfit.configs.validation import validate
 from meshfit.engine.fingerprints import Fingerprinter
-from meshfit.step import optimizers
+from meshfit.step import aliases
 from meshfit.strategies import registry
 from meshfit.trees import Json
 
@@ -34,7 +34,7 @@ class Snapshot:
         devices = registry.pick_devices(config.strategy.devices)
         if config.strategy.name != "auto":
             registry.find(config.strategy.name)
-        optimizers.find_alias(config.optimizer)
+        aliases.find_alias(config.optimizer)
         workdir = Workdir(config.workdir) if config.workdir else None
         saved = stored.to_json(config)
         if workdir:

@@ -152,7 +152,7 @@ class Stepper:
         rows = report.columns.split(report.values)
         is_sound = rows.status.is_sound
         self.window.add(report, is_sound)
-        for row in np.flatnonzero(~is_sound).tolist():
+        for row in np.flatnonzero(~is_sound & (rows.status.overflowed == 0)).tolist():
             self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in rows.status)))
         self.reported_step += len(is_sound)
         if rows.ran[is_sound, 0].any():

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from meshfit.configs import reads
 from meshfit.configs.defaults import Section, dotted
+from meshfit.configs.keys import SECTIONS
 from meshfit.engine.fingerprints import Fingerprinter
 from meshfit.model.constraints import CONSTRAIN
 
@@ -26,7 +27,8 @@ def read_attribute(trainer: object, name: str) -> ConfigDict | None:
     """Notes that an attribute of a trainer is read. Gives what stands in for it, if anything."""
     if (watch := _reading.get()) is None or watch._trainer() is not trainer:
         return None
-    watch.attributes.add(name)
+    if name != "_engine":  # meshfit's own default methods read that.
+        watch.attributes.add(name)
     return watch.config if name == "config" else None
 
 
@@ -99,6 +101,11 @@ class Watch:
             else f"config.{dotted(self._keys[what], what[1])}"
             for what in self._changed
         ]
+
+    def keys_read(self) -> set[str]:
+        """The dotted keys that the methods have read, and the sections that they have listed."""
+        read = ((dotted(section, key), key) for (_, key), section in self._keys.items())
+        return {name for name, key in read if name and (key is None or name not in SECTIONS)}
 
     def _fingerprints(self) -> dict[Any, Any]:
         trainer, values = self._trainer(), dict[Any, Any]()

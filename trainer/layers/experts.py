@@ -60,7 +60,8 @@ class Experts(nnx.Module):
         x, mask = _checked(x, mask, len(self.router[...]))
         policy = policies.active.get()
         weights = tuple(promotable(w[...]) for w in (self.gate, self.up, self.down))
-        dtype = jnp.bfloat16 if policy and policy.bfloat16 else jnp.result_type(x, *weights)
+        half = policy.half if policy else None
+        dtype = jnp.result_type(x, *weights) if half is None else half
         # At full precision, since rounding here changes which experts a token gets.
         full = wide(dtype)
         logits = jnp.matmul(x.astype(full), self.router[...].astype(full), precision="highest")

@@ -147,14 +147,15 @@ def _with_gathered_weights(traced: core.ClosedJaxpr, classes: int, site: sites.S
 
 
 def dtype_in_use(traced: core.ClosedJaxpr, index: int) -> DTypeLike:
-    """The dtype of a trace's captured weight, or bfloat16 if every use first casts it to that."""
+    """The dtype of a trace's captured weight, or the 16-bit one that every use casts it to."""
     weight = traced.jaxpr.constvars[index]
     dtypes = {
         use.params["new_dtype"] if use.primitive.name == "convert_element_type" else None
         for use in traced.eqns
         if any(variable is weight for variable in use.invars)
     }
-    return jnp.bfloat16 if dtypes == {jnp.dtype(jnp.bfloat16)} else traced.consts[index].dtype
+    halves = (x for x in (jnp.bfloat16, jnp.float16) if dtypes == {jnp.dtype(x)})
+    return next(halves, None) or traced.consts[index].dtype
 
 
 @jax.custom_jvp

@@ -4,6 +4,7 @@ import time
 
 from meshfit.cluster import hosts
 from meshfit.loop.interrupts import Interrupts
+from meshfit.loop.rate_scale import RateScale
 
 _SECONDS_BETWEEN_EXCHANGES = 0.5
 
@@ -11,7 +12,10 @@ _SECONDS_BETWEEN_EXCHANGES = 0.5
 class Decision:
     """Its attributes are the same on every host."""
 
-    def __init__(self, interrupts: Interrupts, save_every_seconds: float | None) -> None:
+    def __init__(
+        self, interrupts: Interrupts, save_every_seconds: float | None, rate_scale: RateScale
+    ) -> None:
+        self.rate_scale = rate_scale
         self.signal, self.seconds_since_signal = 0, 0.0
         self.is_stopped = False
         self.is_time_to_save = False
@@ -41,7 +45,9 @@ class Decision:
         now = time.monotonic()
         save = bool(self._save_every and now - self._saved_at >= self._save_every)
         own = (self._interrupts.signal, self._wants_stop, save, now - self._exchanged_at)
-        signals, stops, saves, seconds = zip(*hosts.exchange(own), strict=True)
+        answers = hosts.exchange((*own, self.rate_scale.settings))
+        signals, stops, saves, seconds, settings = zip(*answers, strict=True)
+        self.rate_scale.agree(settings)
         self.seconds_since_signal += max(seconds) if self.signal else 0
         self.signal, self.is_stopped = max(signals), any(stops)
         self.is_time_to_save |= any(saves)

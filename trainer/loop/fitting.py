@@ -31,6 +31,7 @@ from meshfit.loop.hooks.logging import Logging
 from meshfit.loop.hooks.profiling import Profiling
 from meshfit.loop.interrupts import Interrupts, exception_for
 from meshfit.loop.loop import Loop
+from meshfit.loop.rate_scale import RateScale
 from meshfit.loop.run import Callback, Run
 from meshfit.loop.watchdog import Watchdog
 from meshfit.reporting import writers
@@ -106,7 +107,7 @@ def _make_loop(
     )
     stack.callback(stepper.close)
     starting.announce(engine, shards, answers, stepper)
-    decision = Decision(interrupts, config.checkpoint.every_seconds)
+    decision = Decision(interrupts, config.checkpoint.every_seconds, RateScale(engine))
     display = Display(stepper, engine.total_steps(), config.batch_size)
     opened = _open_writers(trainer, engine, stack, display)
     run = Run(trainer, engine, stepper, decision, opened, feeding.take_step if feeding else None)

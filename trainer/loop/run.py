@@ -11,6 +11,7 @@ from meshfit.errors import RunError, UsageError
 from meshfit.loop.decision import Decision
 from meshfit.reporting.writers import Writer, loggable
 from meshfit.step.phases import prefixed
+from meshfit.trees import Batch
 
 
 class Run:
@@ -31,7 +32,7 @@ class Run:
         stepper: Stepper,
         decision: Decision,
         writers: Sequence[Writer],
-        take_step: Callable[[Any], Mapping[str, Any]] | None = None,
+        take_step: Callable[[Batch], Mapping[str, Any]] | None = None,
     ) -> None:
         self.trainer = trainer
         self.steps = engine.total_steps()
@@ -51,7 +52,16 @@ class Run:
         """Whether it has reached `steps`, or has been stopped or interrupted."""
         return self.step >= self.steps or self._decision.is_stopped or bool(self._decision.signal)
 
-    def train_on(self, batch: Any) -> Mapping[str, Any]:
+    @property
+    def learning_rate_scale(self) -> float:
+        """Multiplies every optimizer's update from the next step on. Set it; it is saved."""
+        return self._decision.rate_scale.value
+
+    @learning_rate_scale.setter
+    def learning_rate_scale(self, value: float) -> None:
+        self._decision.rate_scale.set(value)
+
+    def train_on(self, batch: Batch) -> Mapping[str, Any]:
         """Takes one step on all `batch_size` rows, which are the same on every host.
 
         The result is that step's metrics, and waits for the devices only when it is read. Once

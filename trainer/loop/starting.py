@@ -88,6 +88,12 @@ def survey(engine: Engine, example: Example) -> Survey:
     require_room(facts.entries, logged_steps * config.batch_size, is_for_log=True)
     for hazard in facts.hazards() if hosts.is_lead() else ():
         warnings.warn(hazard, stacklevel=1)
+    if hosts.is_lead() and (unread := engine.unread_optimizer_keys()):
+        warnings.warn(
+            f"{', '.join(unread)}: set, but read by nothing, since the trainer makes its own "
+            "optimizer. Read it there, build on super().make_optimizer(), or leave it unset.",
+            stacklevel=1,
+        )
     return facts
 
 

@@ -15,6 +15,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax import nnx
 from jax import ad_checkpoint
@@ -65,7 +66,7 @@ class Findings:
     # The intercepted calls, counted by (class name, nesting depth).
     calls: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
     rematerialised: set[str] = field(default_factory=set)
-    # The layers whose own `dtype` kept them from bfloat16.
+    # The layers whose own `dtype` kept them from mixed precision.
     wide_layers: dict[str, None] = field(default_factory=dict)
     # For each call of a Linen dropout layer in training mode, whether it was on.
     dropouts: list[bool] = field(default_factory=list)
@@ -88,7 +89,7 @@ class Findings:
 class Policy:
     """The settings for one trace of the user's code. `changed` varies them for an inner call."""
 
-    bfloat16: bool = False
+    half: np.dtype | None = None  # The 16-bit dtype that layers compute in, under mixed precision.
     # Every layer returns float32, for models whose loops cannot change dtype midway.
     widen_layers: bool = False
     # Activation checkpointing: the names of the block classes, whether the blocks keep their
@@ -116,7 +117,7 @@ class Policy:
 
     def intercepts(self, cls: type) -> bool:
         """Whether there is anything to do around the calls of a module class."""
-        settings = self.bfloat16, self.remat, self.pins_rows, self.lists_calls, self.cutter
+        settings = self.half is not None, self.remat, self.pins_rows, self.lists_calls, self.cutter
         return any(settings) or issubclass(cls, (*_BATCH_NORMS, *_REPARAMETERISING))
 
     def wants_remat(self, module: Module, method: str) -> bool:
@@ -144,7 +145,7 @@ class Policy:
 
     def call(self, module: Module, method: str, run: Method, args: Args, kwargs: Kwargs) -> PyTree:
         """Returns `run(*args, **kwargs)`, the named method of `module`, under this policy."""
-        dtype = {"dtype": jnp.bfloat16} if self._uses_bfloat16(module, method, args) else {}
+        dtype = {"dtype": self.half} if self._uses_half(module, method, args) else {}
         if isinstance(module, nn.Module) and self.wants_remat(module, method):
             args, kwargs = self.block_inputs((args, kwargs))  # Linen's remat is around this call.
         if method == "__call__":
@@ -156,9 +157,12 @@ class Policy:
         with changed(depth=self.depth + 1), overridden(module, dtype):
             result = run(*args, **kwargs)
         # What leaves the model goes into the loss, whose softmax and sums need float32.
-        if self.bfloat16 and (self.depth == 0 or (self.widen_layers and dtype)):
-            result = _map_arrays(_widen, result)
+        if self.half is not None and (self.depth == 0 or (self.widen_layers and dtype)):
+            result = _map_arrays(self._widened, result)
         return self.pinned(result)
+
+    def _widened(self, array: jax.Array) -> jax.Array:
+        return array.astype(jnp.float32) if array.dtype == self.half else array
 
     def note_traffic(self, width: str, arrays: PyTree) -> None:
         """Counts activations that would travel between devices if `width` were above 1."""
@@ -196,11 +200,11 @@ class Policy:
         with overridden(layer, attributes), jax.named_scope(BATCH_NORM):
             return run(*args, **kwargs)
 
-    def _uses_bfloat16(self, module: Module, method: str, args: Args) -> bool:
-        """Whether to run this call in bfloat16. It notes a layer that names a wider dtype."""
+    def _uses_half(self, module: Module, method: str, args: Args) -> bool:
+        """Whether to run this call in 16 bits. It notes a layer that names a wider dtype."""
         # Lookups stay float32: their gradient is a long sum, which bfloat16 cuts off at 256.
         is_attend = isinstance(module, nnx.Embed | nn.Embed) and method == "attend"
-        if not (self.bfloat16 and (is_attend or isinstance(module, _MATMULS))):
+        if not (self.half is not None and (is_attend or isinstance(module, _MATMULS))):
             return False
         layer: Any = module
         dtypes = [layer.param_dtype, *(x.dtype for x in args if isinstance(x, jax.Array))]
@@ -271,10 +275,6 @@ def _offloading(keeps_matmuls: bool, primitive: Primitive, *args: Any, **params:
     if given_name(primitive, params) == _BLOCK_INPUT:
         return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
     return keeps_matmuls and _is_weights_matmul(primitive, *args, **params)
-
-
-def _widen(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array
 
 
 def _map_arrays(function: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:

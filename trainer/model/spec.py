@@ -48,7 +48,7 @@ _KINDS: dict[type, Kind] = {
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Describes one array of the model. Its last three fields are those of `ArrayInfo`."""
+    """Describes one array of the model. `annotation` and the two axes are those of `ArrayInfo`."""
 
     keys: Keys
     kind: Kind
@@ -57,6 +57,7 @@ class Slot:
     annotation: tuple[Any, ...] | None
     layer_axis: int | None = None
     expert_axis: int | None = None
+    stacked_axes: int = 0  # How many of its first axes are layers or experts.
 
 
 class ModelSpec:
@@ -125,10 +126,11 @@ class ModelSpec:
             name = "/".join(map(str, keys))
             kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
             array = strong(leaf)
-            layer_axis = 0 if stacks.intersection(_parents(keys)) else None
+            layers = len(stacks.intersection(_parents(keys)))
             expert_axis = array.ndim - 3 if EXPERT_AXES in _metadata(holder) else None
+            axes = 0 if layers else None, expert_axis, layers + (expert_axis is not None)
             self.slots[name] = Slot(
-                keys, kind, array.shape, array.dtype, annotation_of(holder), layer_axis, expert_axis
+                keys, kind, array.shape, array.dtype, annotation_of(holder), *axes
             )
             if kind not in (Kind.KEY, Kind.COUNT):
                 arrays[name] = array
@@ -143,6 +145,10 @@ class ModelSpec:
     def _owners(self, names: Iterable[str]) -> set[Keys]:
         """The modules that hold any of these arrays, at any depth."""
         return {keys for name in names for keys in _parents(self.slots[name].keys)}
+
+    def token_tables(self) -> set[str]:
+        """The parameters with a row or a column for each token: those of Flax's `Embed` layers."""
+        return {name for name in self.parameters if self.slots[name].keys[-1] == "embedding"}
 
     def abstract_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes and dtypes of the parameters and the variables."""

@@ -32,7 +32,7 @@ def _split(program: Program, name: str, sharding: NamedSharding) -> _Split:
 
 
 def _itemsize(program: Program, unmixed: int = 4) -> int:
-    return 2 if program.config.precision == "bfloat16" else unmixed
+    return unmixed if program.config.precision == "float32" else 2
 
 
 def gradient_bytes(program: Program, whole: bool = False) -> int:

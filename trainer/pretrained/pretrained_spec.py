@@ -83,6 +83,9 @@ class PretrainedSpec(ModelSpec):
             self.adapted, self._frozen = adapting.adapt(model, layers, self.decoders, self.config)
         return model
 
+    def token_tables(self) -> set[str]:
+        return super().token_tables() | {path_of(path, "lm_head/kernel") for path in self.decoders}
+
     def names_in(self, decoder: str) -> dict[str, Name]:
         """The published name of each array of the decoder at that path."""
         table = published.decoder_names(*self.decoders[decoder])

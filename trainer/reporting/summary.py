@@ -8,6 +8,7 @@ import jax
 
 from meshfit import trees
 from meshfit.analysis.survey import Survey
+from meshfit.cluster.hardware import lacks_bfloat16
 from meshfit.cluster.roll_call import Answer
 from meshfit.data.shards import Shards
 from meshfit.errors import some_of
@@ -29,7 +30,7 @@ def state_bytes(program: Program) -> dict[str, int]:
     layout = program.layout
     parts = {
         "parameters": trees.bytes_per_device((layout.params, layout.ema, layout.ema_variables)),
-        "optimizer": trees.bytes_per_device(layout.opt_state),
+        "optimizer": trees.bytes_per_device((layout.opt_state, layout.remainders)),
     }
     return parts | {"other": trees.bytes_per_device(layout) - sum(parts.values())}
 
@@ -75,6 +76,7 @@ def describe_start(
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
     rows += [("batch", batch), ("model", f"{model}, {config.precision}"), ("state", state)]
     rows += [*_statistics(program, survey), *_pipeline(program), *_offload(program)]
+    rows += _precision(program)
     route = survey and program.training_route(survey.example)
     return format_table([*rows, exact_path(route)] if route and route.note else rows)
 
@@ -94,6 +96,16 @@ def _statistics(program: Program, survey: Survey | None) -> Iterator[tuple[str, 
         notes.append("measured at the schedule-free weights too, in one more forward pass")
     if notes:
         yield "statistics", "; ".join(notes)
+
+
+def _precision(program: Program) -> Iterator[tuple[str, str]]:
+    device = program.strategy.devices[0]
+    if program.config.precision == "bfloat16" and lacks_bfloat16(device):
+        yield (
+            "precision",
+            f"a {device.device_kind} computes bfloat16 in float32, with no tensor cores; "
+            "precision='float16' would use them",
+        )
 
 
 def _pipeline(program: Program) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from meshfit import trees
 from meshfit.metrics.totals import Collected, Tally, Totals
@@ -44,6 +45,8 @@ class Differentiator:
     route: Route
     shardings: dict[str, NamedSharding]
     form: Form
+    # Keeps small cotangents within float16's range. The gradients are divided by it again.
+    loss_scale: jax.Array | None
 
     def __call__(self, arrays: Arrays, step: jax.Array, shards: Batch, key: jax.Array) -> Gradients:
         """`shards` has the axes (shard, row, ...), and may end in padding."""
@@ -60,6 +63,8 @@ class Differentiator:
             largest = jax.lax.pmax(largest, strategy.axis_name) if strategy.axis_name else largest
             written[name] = largest.astype(arrays[name].dtype)
         grads, totals = strategy.sum((grads, totals))
+        if self.loss_scale is not None:
+            grads = {name: grad / self.loss_scale for name, grad in grads.items()}
         return Gradients(grads, written, totals, jax.tree.map(strategy.gather, collected))
 
     def _trained(self, arrays: Arrays) -> Arrays:
@@ -71,7 +76,7 @@ class Differentiator:
             {n: grads[n] for n in self.shardings}, self.shardings
         )
 
-    def _loss(self, arrays: Arrays, whole: Inputs, index: Any) -> tuple[Tally, Arrays]:
+    def _loss(self, arrays: Arrays, whole: Inputs, index: ArrayLike) -> tuple[Tally, Arrays]:
         """The loss of one microbatch, without its padding."""
         count = self.route.accumulates
         batch = jax.tree.map(
@@ -84,7 +89,7 @@ class Differentiator:
         return tally, {n: changes[n] for n in self.objective.spec.variables if n in changes}
 
     def _backward(
-        self, arrays: Arrays, whole: Inputs, index: Any, weights: jax.Array | None
+        self, arrays: Arrays, whole: Inputs, index: ArrayLike, weights: jax.Array | None
     ) -> Gradients:
         """One microbatch's share. Without `weights`, all have the same denominators."""
 
@@ -97,8 +102,9 @@ class Differentiator:
         def gradient(trained: Arrays) -> Any:
             share, pull_back, (written, *metrics) = jax.vjp(share_of_loss, trained, has_aux=True)
             # Metrics first. Left for last, they keep the logits alive through the whole pass.
-            one, metrics = jax.lax.optimization_barrier((jnp.ones_like(share), metrics))
-            return pull_back(one)[0], written, *metrics
+            seed = jnp.full_like(share, 1 if self.loss_scale is None else self.loss_scale)
+            seed, metrics = jax.lax.optimization_barrier((seed, metrics))
+            return pull_back(seed)[0], written, *metrics
 
         rules = rules_for(self.objective.site, self.form.rewrites)
         grads, *rest = call_rewritten(gradient, self._trained(arrays), rules)

@@ -10,6 +10,7 @@ from meshfit.errors import UsageError, some_of
 from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
 from meshfit.step import offloading
+from meshfit.step.cohorts import is_clocks
 from meshfit.strategies.contract import ArrayInfo, Role, Strategy
 from meshfit.units import format_bytes
 
@@ -19,10 +20,12 @@ _ROLES: dict[str, Role] = {
     "variables": "variable",
     "ema_variables": "variable",
     "opt_state": "optimizer",
+    "remainders": "optimizer",
 }
 
 
 def describe(spec: ModelSpec, name: str, role: Role) -> ArrayInfo:
+    """What a strategy is told of the model's array `name`, or of one that mirrors it."""
     slot = spec.slots[name]
     axes = slot.annotation, slot.layer_axis, slot.expert_axis
     return ArrayInfo(name, slot.shape, slot.dtype, role, *axes)
@@ -42,7 +45,7 @@ def lay_out(shapes: State, spec: ModelSpec, strategy: Strategy, offload: bool) -
     def place(name: str, shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         field = name.partition("/")[0]
         sharding = strategy.replicated
-        if field in _ROLES and not trees.is_key(shape):
+        if field in _ROLES and not (trees.is_key(shape) or is_clocks(name)):
             owner = trees.owner_of(name, spec.slots)
             array = ArrayInfo(name, shape.shape, shape.dtype, _ROLES[field])
             if owner and spec.slots[owner].shape == shape.shape:

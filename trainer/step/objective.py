@@ -56,6 +56,8 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    """The user's `loss`, `outputs` and `after_update`, for one place and one way to cut a batch."""
+
     methods: Methods
     spec: ModelSpec
     config: ConfigDict
@@ -125,7 +127,7 @@ class Objective:
             model, before, own_key = self._build(arrays, key, inputs.training)
             ctx = Context(inputs.training, inputs.step, own_key, rows)
             policy = Policy(
-                bfloat16=config.precision == "bfloat16",
+                half=None if config.precision == "float32" else jnp.dtype(config.precision),
                 widen_layers=widen,
                 remat=frozenset(map(class_name, config.remat) if inputs.training else ()),
                 keeps_matmuls=config.remat_policy == "matmuls",
@@ -145,7 +147,7 @@ class Objective:
                     # A copy of the containers, since `loss` may well pop from its batch.
                     result = method(model, jax.tree.map(lambda x: x, batch), ctx, rows)
             except TypeError as error:
-                if widen or not (policy.bfloat16 and is_dtype_clash(error)):
+                if widen or policy.half is None or not is_dtype_clash(error):
                     raise
                 return run(batch, cutter, widen=True)
             if self.record is not None:
@@ -171,11 +173,11 @@ def side_by_side(tallies: list[Tally]) -> Tally:
 
 
 def is_dtype_clash(error: TypeError) -> bool:
-    """Whether a loop's carry, a branch or a lax operation met bfloat16 where it had float32.
+    """Whether a loop's carry, a branch or a lax operation met 16 bits where it had float32.
 
     Only tracing shows that, and JAX says so in the text alone.
     """
-    return bool(re.search(r"\bbfloat16\b", str(error)) and re.search(r"\bfloat32\b", str(error)))
+    return bool(re.search(r"\bb?float16\b", str(error)) and re.search(r"\bfloat32\b", str(error)))
 
 
 def class_name(block: type | str) -> str:

@@ -2,13 +2,14 @@
 
 import collections
 from collections.abc import Callable, Collection
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
 from meshfit import trees
 from meshfit.model.state import State
+from meshfit.step.cohorts import is_clocks
+from meshfit.trees import PyTree, Shaped
 
 HOST = "pinned_host"
 # More turns hold less of the state on a device at once, and take longer to trace.
@@ -40,9 +41,10 @@ def on_host(sharding: NamedSharding) -> NamedSharding:
     return sharding.with_memory_kind(HOST)
 
 
-def movable(opt_state: Any) -> list[Any]:
+def movable(opt_state: PyTree) -> list[Shaped]:
     """The arrays that `offload` moves. Counters and rates stay on the devices."""
-    return [x for x in jax.tree.leaves(opt_state) if x.ndim and not trees.is_key(x)]
+    arrays = (x for name, x in trees.named(opt_state).items() if not is_clocks(name))
+    return [x for x in arrays if x.ndim and not trees.is_key(x)]
 
 
 def largest_turn(state: State) -> int:
@@ -66,7 +68,7 @@ def in_turns(update: Callable[[State], State], state: State, after: jax.Array) -
     if not away:
         return update(state)
     new: dict[str, jax.Array] = {}
-    before: Any = after
+    before = after
 
     def when_due(name: str, array: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier((array, before))[0] if name in away else array
@@ -80,7 +82,9 @@ def in_turns(update: Callable[[State], State], state: State, after: jax.Array) -
     return trees.map_named(lambda name, _: new[name], state)
 
 
-def _shares(arrays: dict[str, Any], params: Collection[str], away: set[str]) -> list[list[str]]:
+def _shares(
+    arrays: dict[str, jax.Array], params: Collection[str], away: set[str]
+) -> list[list[str]]:
     """The arrays' names in turns of about equal size, each parameter with what mirrors it."""
     owned: dict[str | None, list[str]] = {}
     for name in arrays:

@@ -1,24 +1,31 @@
 """The optimizer that `config.optimizer` describes."""
 
+import collections
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from meshfit import trees
 from meshfit.configs.patterns import matches
-from meshfit.errors import UsageError, suggest
-from meshfit.step import norms
+from meshfit.errors import UsageError
+from meshfit.model.spec import Arrays, ModelSpec
+from meshfit.step import aliases, cohorts, norms
+from meshfit.step.cohorts import Clocks, Cohort
+from meshfit.trees import Json, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
+    """An item of `optimizer.groups`."""
+
     pattern: str  # Empty for the parameters that are in none.
     weight_decay: float
     learning_rate_scale: float = 1.0
@@ -27,26 +34,23 @@ class Group:
     def scaled(self, array: jax.Array) -> jax.Array:
         return array if self.learning_rate_scale == 1 else array * self.learning_rate_scale
 
-    def once_started(self, now: Any, array: jax.Array) -> jax.Array:
+    def once_started(self, now: jax.Array, array: jax.Array) -> jax.Array:
         """Zeros until `start` steps are done."""
         return jnp.where(now >= self.start, array, 0) if self.start else array
 
 
-def group_of(options: ConfigDict, path: str) -> Group:
-    found = (pair for pair in options.groups if matches(pair[0], path))
+def group_of(options: ConfigDict | Json, path: str) -> Group:
+    """The group of the parameter at `path`, by `config.optimizer` or a stored copy of it."""
+    found = (pair for pair in options.get("groups", ()) if matches(pair[0], path))
     pattern, own = next(found, ("", {}))
-    return Group(pattern, **{"weight_decay": options.weight_decay, **own})
-
-
-# Those of optax.contrib whose updates are proportional to the rate.
-_LINEAR = ("muon", "ademamix", "simplified_ademamix", "adopt", "acprop")
+    return Group(pattern, **{"weight_decay": options["weight_decay"], **own})
 
 
 def make_schedule(options: ConfigDict, total_steps: Callable[[], int]) -> optax.Schedule:
-    """`total_steps` is called only to trace a decay, since counting epochs needs the data."""
+    """The rate by step. `total_steps` is called only for a decay, since it may need the data."""
     peak, warmup, final = options.learning_rate, options.warmup_steps, options.final_scale
 
-    def schedule(count: Any) -> Any:
+    def schedule(count: ArrayLike) -> ArrayLike:
         pieces = {0: optax.linear_schedule(0.0, peak, warmup)} if warmup else {}
         pieces[warmup] = optax.constant_schedule(peak)
         if options.schedule != "constant":
@@ -62,105 +66,155 @@ def make_schedule(options: ConfigDict, total_steps: Callable[[], int]) -> optax.
     return schedule
 
 
-@functools.cache
-def _aliases() -> dict[str, Any]:
-    return {
-        name: alias
-        for module in (optax.contrib, optax)
-        for name, alias in vars(module).items()
-        if (inspect.isfunction(alias) or isinstance(alias, functools.partial))
-        and next(iter(inspect.signature(alias).parameters), None) == "learning_rate"
-        and not name.startswith("scale_by")
-    }
+class ConfigOptimizer:
+    """The `init` and `update` of the config's optimizer.
 
+    Its state is (`Clocks`, the alias's state, a count) whatever the rate, schedule, decay, clipping
+    and groups, so a resumed run can change them.
 
-def find_alias(options: ConfigDict) -> Callable[..., optax.GradientTransformation]:
-    aliases = _aliases()
-    if options.name not in aliases:
-        hint = suggest(options.name.lower(), aliases)
-        raise UsageError(f"optimizer.name={options.name!r} is not an Optax optimizer. {hint}")
-    accepted = set(inspect.signature(aliases[options.name]).parameters)
-    for key in options.options:
-        if key in ("learning_rate", "weight_decay"):
-            raise UsageError(f"optimizer.options.{key} has a key of its own: set optimizer.{key}.")
-        if key not in accepted:
+    Args:
+        missed_so_far: Gives the `Clocks` of the state that is about to be trained. Parameters
+            whose clocks agree share one call of the alias, so the step is traced to suit.
+    """
+
+    def __init__(
+        self,
+        options: ConfigDict,
+        schedule: optax.Schedule,
+        spec: ModelSpec,
+        missed_so_far: Callable[[], list[np.ndarray]],
+    ) -> None:
+        self._options, self._schedule, self._missed_so_far = options, schedule, missed_so_far
+        self._alias, arguments = aliases.find_alias(options), options.options.to_dict()
+        self._stacked_axes = {name: slot.stacked_axes for name, slot in spec.slots.items()}
+        self._by_layer = aliases.works_by_layer(options)
+        shapes = self._one_layer(spec.nest(spec.abstract_arrays(), spec.trainable))
+        for key, mask in arguments.items():
+            if key.endswith("mask") and mask is not None:
+                arguments[key] = _by_path(key, mask, shapes)
+        self._decays = arguments.get("mask", arguments.get("weight_decay_mask", _decayed))
+        # Optax's own decay differs from alias to alias, and some of them ignore their mask.
+        if "weight_decay" in inspect.signature(self._alias).parameters:
+            arguments["weight_decay"] = 0.0
+        if options.name == "muon" and self._by_layer:
+            arguments["muon_weight_dimension_numbers"] = _hidden_matrices(spec)
+        self._arguments = arguments
+        try:
+            self._plain = self._inner(schedule)
+        except TypeError as error:
             raise UsageError(
-                f"optimizer.options.{key} is not an argument of optax.{options.name}. "
-                + suggest(key, accepted - {"learning_rate", "weight_decay"})
-            )
-    alias = aliases[options.name]
-    # A group's updates are scaled, which is a scaled rate only where they are linear in it.
-    linear = {*vars(optax), *_LINEAR} - {"fromage", "lbfgs"}
-    if options.groups and options.name not in linear:
-        raise UsageError(
-            f"optimizer.groups cannot scale the rate of {options.name!r}. Use another optimizer, "
-            "or optax.partition in make_optimizer."
+                f"optimizer.name={options.name!r} cannot be built from the config: {error}. Give "
+                "what is missing in optimizer.options, or override make_optimizer."
+            ) from None
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        return optax.GradientTransformationExtraArgs(self.init, self.update)
+
+    def _inner(self, rate: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(self._alias(rate, **self._arguments))
+
+    def _one_layer(self, params: PyTree) -> PyTree:
+        return trees.map_named(
+            lambda name, x: cohorts.layer_of(x, self._stacked_axes.get(name, 0)), params
         )
-    return alias
 
+    def _layers(self, name: str, array: jax.Array) -> tuple[int, ...]:
+        """The leading axes of a parameter that the alias must not see."""
+        return array.shape[: self._stacked_axes.get(name, 0)] if self._by_layer else ()
 
-def make_optimizer(
-    options: ConfigDict, schedule: optax.Schedule, every: int = 1
-) -> optax.GradientTransformation:
-    """Its state has the same structure whatever the rate, schedule, decay, clipping and groups, so
-    a resumed run can change them. It is for a phase that runs once in `every` steps."""
-    alias, arguments = find_alias(options), options.options.to_dict()
-    accepted = inspect.signature(alias).parameters
-    # Optax's own decay differs from alias to alias, and some of them ignore their mask.
-    if "weight_decay" in accepted:
-        arguments["weight_decay"] = 0.0
-    mask = arguments.get("mask", arguments.get("weight_decay_mask", _decayed))
+    def init(self, params: PyTree) -> optax.OptState:
+        arrays, alike = trees.named(params), collections.defaultdict(set)
+        for name, array in arrays.items():
+            alike[self._layers(name, array)].add(name)
+        if any(alike):
+            found: Arrays = {}
+            for layers, names in alike.items():
+                found |= Cohort(names, layers).init(self._plain, params)
+            like = jax.eval_shape(self._plain.init, self._one_layer(params))
+            moments = trees.map_named(lambda name, _: found[name], like)
+        else:
+            moments = self._plain.init(params)
+        clocks = Clocks(jnp.zeros(len(arrays), jnp.int32))
+        return clocks, moments, optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
-    def inner(ahead: Any = None) -> optax.GradientTransformationExtraArgs:
-        """`ahead` is how far the schedule is ahead of the optimizer's own count."""
-        rate = schedule if ahead is None else lambda count: schedule(count + ahead)
-        return optax.with_extra_args_support(alias(rate, **arguments))
-
-    try:
-        plain = inner()
-    except TypeError as error:
-        raise UsageError(
-            f"optimizer.name={options.name!r} cannot be built from the config: {error}. Give what "
-            "is missing in optimizer.options, or override make_optimizer."
-        ) from None
-
-    def init(params: Any) -> Any:
-        count = optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
-        return optax.EmptyState(), plain.init(params), count
-
-    def update(grads: Any, state: Any, params: Any = None, clock: Any = None, **more: Any) -> Any:
-        count = state[2].count
+    def update(
+        self,
+        grads: PyTree,
+        state: Any,
+        params: PyTree = None,
+        clock: jax.Array | None = None,
+        **extra: object,
+    ) -> tuple[PyTree, optax.OptState]:
+        """`clock` is the run's steps so far, in a phase that does not run in each of them."""
+        options, count = self._options, state[2].count
         now = count if clock is None else clock
         groups = trees.map_named(lambda name, _: group_of(options, name), grads)
         grads = jax.tree.map(lambda g, x: g.once_started(now, x), groups, grads)
         grads = _clip(grads, options.clip_norm) if options.clip_norm else grads
-        first = plain if clock is None else inner(clock - count)
-        updates, moments = first.update(grads, state[1], params, **more)
-        for start in sorted({group.start for group in jax.tree.leaves(groups)} - {0}):
-            # These count from their own start, as a new optimizer would.
-            missed = jnp.minimum(start // every, count)
-            late = inner(now - count + missed).update(
-                grads, _set_back(state[1], missed), params, **more
-            )
-            names = {n: group.start == start for n, group in trees.named(groups).items()}
-            kept = jax.tree.map(functools.partial(jnp.where, now >= start), late[1], state[1])
-            updates, moments = _take(names, late[0], updates), _take(names, kept, moments)
+        updates, moments, clocks = self._run_alias(grads, state, params, clock, groups, extra)
         if any(group.weight_decay for group in jax.tree.leaves(groups)):
-            updates = _decay(updates, params, groups, schedule(now), mask)
+            decays = self._decays(self._one_layer(params)) if self._decays else True
+            updates = _decay(updates, params, groups, self._schedule(now), decays)
         updates = jax.tree.map(lambda g, x: g.once_started(now, g.scaled(x)), groups, updates)
-        return updates, (state[0], moments, optax.ScaleByScheduleState(count + 1))
+        return updates, (clocks, moments, optax.ScaleByScheduleState(count + 1))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def _run_alias(
+        self,
+        grads: PyTree,
+        state: Any,
+        params: PyTree,
+        clock: jax.Array | None,
+        groups: PyTree,
+        extra: Mapping[str, object],
+    ) -> tuple[PyTree, optax.OptState, Clocks]:
+        """The alias's updates and state, with each cohort counting from its own start."""
+        (missed,), moments, (count,) = state
+        now = count if clock is None else clock
+
+        def with_own_count(own: jax.Array) -> optax.GradientTransformationExtraArgs:
+            return self._inner(lambda step: self._schedule(step + (now - own)))
+
+        on_time = self._plain if clock is None else with_own_count(count)
+        arrays = dict(sorted(trees.named(grads).items()))
+        starts = {name: group.start for name, group in trees.named(groups).items()}
+        known = [each for each in self._missed_so_far() if len(each) == len(arrays)]
+        alike = collections.defaultdict(dict)
+        for i, (name, array) in enumerate(arrays.items()):
+            history = tuple(int(each[i]) for each in known)
+            alike[starts[name], history, self._layers(name, array)][name] = i
+        if not any(start or any(history) or layers for start, history, layers in alike):
+            return *on_time.update(grads, moments, params, **extra), Clocks(missed)
+
+        before = trees.named(moments)
+        updates, after = dict[str, jax.Array](), dict(before)
+        for (start, history, layers), places in alike.items():
+            optimizer, given = on_time, before
+            if start or any(history):
+                behind = missed[min(places.values())]
+                optimizer = with_own_count(count - behind)
+                given = cohorts.set_back(optimizer, before, behind, count)
+            found, own, _ = Cohort(places, layers).update(optimizer, grads, given, params, extra)
+            updates |= found
+            after |= {
+                n: jnp.where(now >= start, x, before[n]) if start else x for n, x in own.items()
+            }
+        after |= Cohort((), ()).update(on_time, grads, before, params, extra)[2]
+        waiting = now < np.array([starts[name] for name in arrays])
+        return (
+            trees.map_named(lambda name, _: updates[name], grads),
+            trees.map_named(lambda name, _: after[name], moments),
+            Clocks(missed + waiting),
+        )
 
 
 def rates(
     options: ConfigDict, schedule: optax.Schedule, names: Iterable[str]
-) -> Callable[[Any], dict[str, Any]]:
+) -> Callable[[jax.Array], Arrays]:
     """Gives the rates to log for these parameters, from the steps done."""
     used = {group_of(options, name) for name in names}
     groups = sorted((group for group in used if group.pattern), key=lambda group: group.pattern)
 
-    def at(now: Any) -> dict[str, Any]:
+    def at(now: jax.Array) -> Arrays:
         rate = jnp.asarray(schedule(now))
         own = {f"learning_rate/{g.pattern}": g.once_started(now, g.scaled(rate)) for g in groups}
         return {"learning_rate": rate, **own}
@@ -168,23 +222,27 @@ def rates(
     return at
 
 
-def _set_back(state: Any, steps: jax.Array) -> Any:
-    return trees.map_named(lambda n, x: x - steps if n.split("/")[-1] == "count" else x, state)
+def _by_path(key: str, mask: Any, shapes: PyTree) -> Callable[[PyTree], PyTree]:
+    """A mask as Optax takes it, as a function that also answers for some of the parameters."""
+    try:
+        flags = trees.named(jax.tree.broadcast(mask(shapes) if callable(mask) else mask, shapes))
+    except ValueError as error:
+        raise UsageError(
+            f"optimizer.options.{key} does not have the structure of the trained parameters: "
+            f"{error!s:.300}"
+        ) from None
+    return lambda params: trees.map_named(lambda name, _: flags[name], params)
 
 
-def _take(chosen: dict[str, bool], new: Any, old: Any) -> Any:
-    """`old`, with `new`'s arrays for the chosen parameters. Optax nests them under other names."""
-    others = trees.named(new)
-
-    def pick(name: str, array: jax.Array) -> jax.Array:
-        keys = name.split("/")
-        tails = ("/".join(keys[i:]) for i in range(len(keys)))
-        return others[name] if next((chosen[t] for t in tails if t in chosen), False) else array
-
-    return trees.map_named(pick, old)
+def _hidden_matrices(spec: ModelSpec) -> Callable[[PyTree], PyTree]:
+    """What Muon orthogonalises. As its authors advise, token tables are left to Adam."""
+    tables, matrix = spec.token_tables(), optax.contrib.MuonDimensionNumbers()
+    return lambda params: trees.map_named(
+        lambda name, x: matrix if x.ndim == 2 and name not in tables else None, params
+    )
 
 
-def _clip(grads: Any, most: float) -> Any:
+def _clip(grads: PyTree, most: float) -> PyTree:
     """Optax's `clip_by_global_norm` squares in the gradient's own dtype, which overflows."""
     arrays = jax.tree.leaves(grads)
     norm = norms.from_squares(norms.squares(arrays), norms.squares(arrays, shrunk=True))
@@ -192,21 +250,22 @@ def _clip(grads: Any, most: float) -> Any:
     return jax.tree.map(lambda x: (x / excess).astype(x.dtype), grads)
 
 
-def _decayed(params: Any) -> Any:
-    # Stacked layers and attention heads give biases and norms a second axis, hence the names.
+def _decayed(params: PyTree) -> PyTree:
+    # Attention heads give biases and norms a second axis, hence the names.
     return trees.map_named(
         lambda name, x: x.ndim > 1 and name.rpartition("/")[2] not in ("bias", "scale"), params
     )
 
 
-def _decay(updates: Any, params: Any, groups: Any, rate: Any, mask: Any) -> Any:
-    """AdamW's decay. `mask` is as Optax takes it."""
+def _decay(
+    updates: PyTree, params: PyTree, groups: PyTree, rate: ArrayLike, mask: PyTree
+) -> PyTree:
+    """AdamW's decay. `mask` has a flag for each parameter, or one for all."""
 
     def one(group: Group, update: jax.Array, weights: jax.Array) -> jax.Array:
         return update - group.weight_decay * rate * weights if group.weight_decay else update
 
-    def decay(is_on: bool, *parts: Any) -> Any:
+    def decay(is_on: bool, *parts: PyTree) -> PyTree:
         return jax.tree.map(one, *parts) if is_on else parts[1]
 
-    chosen = mask(params) if callable(mask) else mask
-    return jax.tree.map(decay, True if chosen is None else chosen, groups, updates, params)
+    return jax.tree.map(decay, mask, groups, updates, params)

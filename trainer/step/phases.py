@@ -5,14 +5,18 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
 from meshfit.configs import values
 from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
-from meshfit.model.spec import ModelSpec
+from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.step import optimizers, wrapped
+from meshfit.step.half_precision import is_half
+from meshfit.trees import PyTree
 
 # The name of a plain trainer's one phase.
 ONLY = ""
@@ -31,7 +35,7 @@ class Phase:
 
     loss: Callable[..., Any]
     trains: Sequence[str]
-    optimizer: Any = None
+    optimizer: optax.GradientTransformation | None = None
     every: int = 1
 
     def __post_init__(self) -> None:
@@ -50,27 +54,31 @@ class PhaseSpec:
     trained: list[str]
     optimizer: wrapped.Optimizer
     # The learning rates by name and by the steps done, if the optimizer is the config's.
-    rates: Callable[[Any], dict[str, Any]] | None
+    rates: Callable[[jax.Array], Arrays] | None
     every: int = 1
+    # Whether it is, or is built on, the config's optimizer. That sees 16-bit weights in float32.
+    is_configured: bool = False
 
-    def state_in(self, opt_state: Any) -> Any:
+    def state_in(self, opt_state: PyTree) -> PyTree:
+        """This phase's part of the state's `opt_state`."""
         return opt_state if self.name == ONLY else opt_state[self.name]
 
 
-def joined(states: Mapping[str, Any]) -> Any:
+def joined(states: Mapping[str, PyTree]) -> PyTree:
     """The state's `opt_state`, from that of each phase."""
     return states[ONLY] if ONLY in states else dict(states)
 
 
 def prefixed(phase: str, name: str) -> str:
+    """The name under which a phase's metric is logged."""
     return name if phase == ONLY else f"{phase}_{name}"
 
 
 class Methods(Protocol):
     """The methods of a `Trainer` that say what is trained, and how."""
 
-    def make_phases(self) -> Any: ...
-    def make_optimizer(self) -> Any: ...
+    def make_phases(self) -> object: ...
+    def make_optimizer(self) -> object: ...
     def overrides(self, name: str) -> bool: ...
 
 
@@ -79,12 +87,13 @@ def resolve(
     spec: ModelSpec,
     options: ConfigDict,
     schedule: optax.Schedule,
-    default_optimizer: Callable[[], Any],
+    configured: Callable[[], optax.GradientTransformation],
+    was_asked_for: Callable[[], bool],
 ) -> list[PhaseSpec]:
     """A trainer's phases, or the only one of a trainer with a plain `loss`.
 
-    `options` is `config.optimizer`. `default_optimizer` gives the optimizer that was made from
-    it, if `make_optimizer` has asked for that.
+    `options` is `config.optimizer`. `configured` gives the optimizer that it describes, and
+    `was_asked_for` says whether `make_optimizer` has asked for that.
     """
     for pattern, _ in options.groups:
         select([pattern], spec.parameters, "optimizer.groups")
@@ -94,21 +103,26 @@ def resolve(
                 f"The trainer defines both make_phases and {both[0]}. Phases take the place of "
                 f"{both[0]}: rename or delete it, and give each Phase its own."
             )
-        return _several(given, spec, options, schedule)
+        return _several(given, spec, options, schedule, configured)
     given, rates = methods.make_optimizer(), None
-    if given is default_optimizer():
+    if (is_configured := was_asked_for()) and given is configured():
         rates = optimizers.rates(options, schedule, spec.trainable)
-    elif options.groups and default_optimizer() is None:
+    elif options.groups and not is_configured:
         raise UsageError(
             "optimizer.groups has no effect, since make_optimizer is overridden. Leave it "
             "empty, or build on super().make_optimizer()."
         )
-    optimizer = wrapped.Optimizer(given, _shapes(spec, spec.trainable), is_own=rates is not None)
-    return [PhaseSpec(ONLY, spec.trainable, optimizer, rates)]
+    shapes = _shapes(spec, spec.trainable, is_configured)
+    optimizer = wrapped.Optimizer(given, shapes, is_own=rates is not None)
+    return [PhaseSpec(ONLY, spec.trainable, optimizer, rates, is_configured=is_configured)]
 
 
 def _several(
-    phases: Any, spec: ModelSpec, options: ConfigDict, schedule: optax.Schedule
+    phases: object,
+    spec: ModelSpec,
+    options: ConfigDict,
+    schedule: optax.Schedule,
+    configured: Callable[[], optax.GradientTransformation],
 ) -> list[PhaseSpec]:
     if not (isinstance(phases, Mapping) and phases):
         raise UsageError(f"make_phases returned {phases!r:.80}. Return a dict of meshfit.Phase.")
@@ -128,15 +142,19 @@ def _several(
             )
         given, rates = phase.optimizer, None
         if given is None:
-            given = optimizers.make_optimizer(options, schedule, phase.every)
+            given = configured()
             rates = optimizers.rates(options, schedule, trained)
         is_own = rates is not None
         optimizer = wrapped.Optimizer(
-            given, _shapes(spec, trained), takes_clock=is_own, is_own=is_own
+            given, _shapes(spec, trained, is_own), takes_clock=is_own, is_own=is_own
         )
-        resolved.append(PhaseSpec(name, trained, optimizer, rates, phase.every))
+        resolved.append(PhaseSpec(name, trained, optimizer, rates, phase.every, is_own))
     return resolved
 
 
-def _shapes(spec: ModelSpec, names: list[str]) -> Any:
-    return spec.nest(spec.abstract_arrays(), names)
+def _shapes(spec: ModelSpec, names: list[str], is_configured: bool) -> PyTree:
+    """The parameters as the optimizer sees them."""
+    arrays = spec.abstract_arrays()
+    if is_configured:
+        arrays |= {n: x.update(dtype=jnp.float32) for n, x in arrays.items() if is_half(x.dtype)}
+    return spec.nest(arrays, names)

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from meshfit import trees
 from meshfit.model.site import Site
 from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.model.state import State
-from meshfit.step import wrapped
+from meshfit.step import half_precision, wrapped
 from meshfit.step.compiled import CompiledFunctions, digest
 from meshfit.step.forms import form_for
 from meshfit.step.gradients import first_rows
@@ -27,6 +28,7 @@ from meshfit.step.reports import Report
 from meshfit.step.rewrites import call_rewritten, rules_for
 from meshfit.step.routes import Call, Route, example_in
 from meshfit.step.step import Step, evaluation_stand_ins
+from meshfit.step.update import widened_names
 from meshfit.strategies import Strategy
 from meshfit.trees import Batch, Example, PyTree
 
@@ -177,7 +179,13 @@ class Program:
     def _initial_state(self, weights: Arrays) -> State:
         spec = self.spec
         arrays = spec.initial_arrays() | weights
-        states = {p.name: p.optimizer.init(spec.nest(arrays, p.trained)) for p in self.phases}
+        states, remainders = {}, {}
+        for phase in self.phases:
+            wide = {name: arrays[name].astype(jnp.float32) for name in widened_names(spec, phase)}
+            states[phase.name] = phase.optimizer.init(spec.nest(arrays | wide, phase.trained))
+            remainders |= {
+                n: jnp.zeros_like(x, half_precision.REMAINDER_DTYPE) for n, x in wide.items()
+            }
 
         def average(names: list[str], is_kept: bool) -> PyTree:
             if not (is_kept and names):
@@ -194,6 +202,10 @@ class Program:
             ema_variables=average(spec.statistics, averages or wrapped.is_schedule_free(states)),
             skipped=jnp.zeros((), jnp.int32),
             halted=jnp.zeros((), bool),
+            learning_rate_scale=jnp.ones((), jnp.float32),
+            loss_scale=jnp.full((), half_precision.FIRST_LOSS_SCALE, jnp.float32),
+            overflows=jnp.zeros((), jnp.int32),
+            remainders=spec.nest(remainders, remainders) or None,
         )
 
     def _creator(self) -> Any:
@@ -207,7 +219,7 @@ class Program:
         """Equal for programs that create the same state."""
         return digest(self._creator().lower({}))
 
-    def replicate(self, value: Any) -> jax.Array:
+    def replicate(self, value: ArrayLike) -> jax.Array:
         """A host value on every device, by way of none."""
         value = np.asarray(value)
         return trees.from_host(value.shape, self.strategy.replicated, lambda _: value)
@@ -243,14 +255,14 @@ def _signature(block: Batch) -> tuple[Any, ...]:
 
 
 def _looped(step: Step) -> Callable[..., tuple[State, Report]]:
-    def train_step(state: State, block: Any, span: jax.Array | None) -> tuple[State, Report]:
+    def train_step(state: State, block: Batch, span: jax.Array | None) -> tuple[State, Report]:
         """Takes the steps `span[0]` to `span[1]` of a block with axes (shard, step, row, ...).
 
         The span is data, so hooks can cut a block anywhere without a new compile.
         """
         return step.objective.methods.run(lambda: take(state, block, span))
 
-    def take(state: State, block: Any, span: jax.Array | None) -> tuple[State, Report]:
+    def take(state: State, block: Batch, span: jax.Array | None) -> tuple[State, Report]:
         length = jax.tree.leaves(block)[0].shape[1]
         first = jax.tree.map(lambda x: x[:, 0], block)
         if span is None:

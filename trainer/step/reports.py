@@ -28,6 +28,7 @@ class Status(NamedTuple):
     fault: Any  # The first gradient or variable that is not finite, over all phases, or -1.
     bad_loss: Any  # The first phase whose loss is not finite, or -1.
     halted: Any
+    overflowed: Any  # Whether the fault is only that the loss scale was too large.
 
     @property
     def is_sound(self) -> Any:

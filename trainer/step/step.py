@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from meshfit import trees
+from meshfit.metrics.totals import Totals
 from meshfit.model.spec import Arrays
 from meshfit.model.state import State
-from meshfit.step import norms, offloading, reports, wrapped
+from meshfit.step import half_precision, norms, offloading, reports, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import Differentiator, Gradients, normalise
 from meshfit.step.objective import Objective
@@ -19,8 +20,9 @@ from meshfit.step.phases import ONLY, PhaseSpec
 from meshfit.step.random_keys import Purpose, random_key
 from meshfit.step.reports import Outcome, Report, Status
 from meshfit.step.routes import Route
-from meshfit.step.update import Changes, commit, optimize
+from meshfit.step.update import Changes, commit, optimize, widened_names
 from meshfit.strategies import Strategy
+from meshfit.trees import Batch, PyTree
 
 # A phase's update, still to be made. It takes the state at the start of the step.
 Pending = Callable[[State], Changes]
@@ -28,6 +30,8 @@ Pending = Callable[[State], Changes]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
+    """Takes the gradients of each phase, and updates the state unless one is not finite."""
+
     objective: Objective
     strategy: Strategy
     route: Route
@@ -35,12 +39,12 @@ class Step:
     gradient_shardings: dict[str, jax.sharding.NamedSharding]
     form: Form
 
-    def __call__(self, state: State, shards: Any) -> tuple[State, Report]:
+    def __call__(self, state: State, shards: Batch) -> tuple[State, Report]:
         """`shards` has the axes (shard, row, ...)."""
         config = self.objective.config
         stored, state = state, trees.fetched(state)
         key = random_key(config.seed, Purpose.TRAIN, state.step)
-        done, outcomes = Changes({}, {}, {}), {}
+        done, outcomes = Changes.of({}), {}
         for phase in self.phases:
             attempt = self._attempt if phase.every == 1 else self._attempt_if_due
             pending, outcomes[phase.name] = attempt(phase, state, done, shards, key)
@@ -59,42 +63,77 @@ class Step:
         if new.ema is None and new.ema_variables is not None:
             new = dataclasses.replace(new, ema_variables=self._statistics(new, shards, key, sound))
 
+        overflowed = self._has_overflowed(state, outcomes)
+        if self._scales_loss:
+            scale = half_precision.next_loss_scale(state.loss_scale, state.step, sound, overflowed)
+            new = dataclasses.replace(new, loss_scale=scale, overflows=state.overflows + overflowed)
+            bad &= ~overflowed
         halted = state.halted | (bad & (state.skipped >= config.skip_nonfinite))
         rates = [_rates(phase, state, new) for phase in self.phases]
+        if self._scales_loss:
+            rates[0]["loss_scale"] = state.loss_scale
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
-        status = Status(_first(faults), _first(bad_losses), halted)
+        status = Status(_first(faults), _first(bad_losses), halted, overflowed)
         return new, reports.pack(outcomes, rates, status)
 
+    @property
+    def _scales_loss(self) -> bool:
+        return self.objective.config.precision == "float16"
+
+    def _has_overflowed(self, state: State, outcomes: dict[str, Outcome]) -> jax.Array:
+        """Whether the first thing to go wrong was a gradient, with a loss scale to blame for it.
+
+        A later phase sees the weights that an overflow has spoiled, so it proves nothing.
+        """
+        found = jnp.zeros((), bool)
+        for phase in reversed(self.phases) if self._scales_loss else ():
+            outcome, count = outcomes[phase.name], len(phase.trained)
+            is_forward = ~jnp.isfinite(_loss(outcome.totals)) | outcome.faults[count:].any()
+            found = ~is_forward & (outcome.faults[:count].any() | found)
+        return found & ~state.halted & half_precision.can_be_lowered(state.loss_scale)
+
     def gradients(
-        self, phase: PhaseSpec, arrays: Arrays, step: jax.Array, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, state: State, arrays: Arrays, shards: Batch, key: jax.Array
     ) -> Gradients:
+        """One phase's gradients in the step after `state`, for the model with `arrays`."""
         objective = dataclasses.replace(self.objective, phase=phase.name)
         shardings = {name: self.gradient_shardings[name] for name in phase.trained}
-        differentiate = Differentiator(objective, self.strategy, self.route, shardings, self.form)
-        return differentiate(arrays, step, shards, key)
+        scale = state.loss_scale if self._scales_loss else None
+        differentiate = Differentiator(
+            objective, self.strategy, self.route, shardings, self.form, scale
+        )
+        return differentiate(arrays, state.step, shards, key)
 
     def _attempt(
-        self, phase: PhaseSpec, state: State, done: Changes, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, state: State, done: Changes, shards: Batch, key: jax.Array
     ) -> tuple[Pending, Outcome]:
         spec = self.objective.spec
-        arrays = state.model_arrays() | done.arrays
-        grads, written, totals, collected = self.gradients(phase, arrays, state.step, shards, key)
-        grads = {n: grads[n].astype(spec.slots[n].dtype) for n in sorted(grads)}
+        dtypes = {name: spec.slots[name].dtype for name in sorted(phase.trained)}
+        dtypes |= dict.fromkeys(widened_names(spec, phase), np.dtype("float32"))
+
+        def take(arrays: Arrays) -> Gradients:
+            found = self.gradients(phase, state, arrays, shards, key)
+            return found._replace(grads={n: found.grads[n].astype(x) for n, x in dtypes.items()})
+
+        def again(arrays: Arrays) -> tuple[jax.Array, Arrays]:
+            found = take(arrays)
+            return _loss(found.totals), found.grads
+
+        grads, written, totals, collected = take(state.model_arrays() | done.arrays)
         norm, is_finite = self._measure(list(grads.values()))
         nans = [_has_nan(written.get(name)) for name in spec.variables]
         faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
 
         def pending(old: State) -> Changes:
-            arrays = old.model_arrays() | done.arrays
-            moved = optimize(spec, phase, old, arrays, grads, _loss(totals))
-            return Changes(written, {}, {}).then(moved)
+            moved = optimize(spec, phase, old, done, grads, _loss(totals), again)
+            return Changes.of(written).then(moved)
 
         return pending, Outcome(totals, collected, jnp.ones((), bool), norm, faults)
 
     def _attempt_if_due(
-        self, phase: PhaseSpec, state: State, done: Changes, shards: Any, key: jax.Array
+        self, phase: PhaseSpec, state: State, done: Changes, shards: Batch, key: jax.Array
     ) -> tuple[Pending, Outcome]:
         @jax.jit  # So that it is traced once.
         def take() -> tuple[Changes, Outcome]:
@@ -108,21 +147,22 @@ class Step:
             like, outcome = jax.tree.map(jnp.zeros_like, take.eval_shape())
             arrays = state.model_arrays() | done.arrays
             same = {name: arrays[name] for name in like.arrays}
-            return Changes(
-                same, {phase.name: phase.state_in(state.opt_state)}, like.updated
-            ), outcome
+            remainders = trees.named(state.remainders) | done.remainders
+            left = {name: remainders[name] for name in like.remainders}
+            opt_states = {phase.name: phase.state_in(state.opt_state)}
+            return Changes(same, left, opt_states, like.updated), outcome
 
         changes, outcome = jax.lax.cond((state.step + 1) % phase.every == 0, take, leave)
         return lambda _: changes, outcome
 
-    def _statistics(self, state: State, shards: Any, key: jax.Array, sound: jax.Array) -> Any:
+    def _statistics(self, state: State, shards: Batch, key: jax.Array, sound: jax.Array) -> PyTree:
         """The batch statistics at the weights that a schedule-free optimizer is evaluated with.
 
         That takes a forward pass of its own. The compiler drops the backward one.
         """
         arrays = state.model_arrays() | evaluation_stand_ins(state)
         for phase in self.phases:
-            written = self.gradients(phase, arrays, state.step, shards, key).written
+            written = self.gradients(phase, state, arrays, shards, key).written
             is_due = sound & ((state.step + 1) % phase.every == 0)
             own = written.keys() & set(self.objective.spec.statistics)
             arrays |= {name: jax.lax.select(is_due, written[name], arrays[name]) for name in own}
@@ -169,7 +209,7 @@ def evaluation_stand_ins(state: State) -> Arrays:
     return {name: x.astype(live[name].dtype) for name, x in averages.items()}
 
 
-def _loss(totals: Any) -> jax.Array:
+def _loss(totals: Totals) -> jax.Array:
     return normalise(totals.terms[:, 0], totals.terms[:, 1])
 
 
@@ -177,14 +217,16 @@ def _first(flags: jax.Array) -> jax.Array:
     return jnp.where(flags.any(), flags.argmax(), -1)
 
 
-def _rates(phase: PhaseSpec, old: State, new: State) -> dict[str, Any]:
+def _rates(phase: PhaseSpec, old: State, new: State) -> Arrays:
     if phase.rates:
-        return phase.rates(old.step - old.skipped)
-    rate = wrapped.injected_rate(phase.state_in(new.opt_state))
-    return {} if rate is None else {"learning_rate": rate}
+        rates = phase.rates(old.sound_steps)
+    else:
+        rate = wrapped.injected_rate(phase.state_in(new.opt_state))
+        rates = {} if rate is None else {"learning_rate": rate}
+    return {name: rate * old.learning_rate_scale for name, rate in rates.items()}
 
 
-def _has_nan(array: jax.Array | None) -> Any:
+def _has_nan(array: jax.Array | None) -> jax.Array | bool:
     # Not infinity, which a running minimum or an attention mask may rightly hold.
     if array is None or not jnp.issubdtype(array.dtype, jnp.inexact):
         return False

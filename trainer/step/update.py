@@ -1,7 +1,8 @@
 """What a sound step does to the state: each phase's optimizer, `after_update`, then the average."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,45 +11,75 @@ import optax
 from meshfit import trees
 from meshfit.model.spec import Arrays, ModelSpec, strong
 from meshfit.model.state import State
-from meshfit.step import phases
+from meshfit.step import half_precision, phases
 from meshfit.step.objective import Objective
 from meshfit.step.phases import PhaseSpec
 from meshfit.step.wrapped import has_updated
+from meshfit.trees import PyTree
 
 
 class Changes(NamedTuple):
-    """What phases have done, which is no phase of the state until the guard has let it through."""
+    """What phases have done, which is no part of the state until the guard has let it through."""
 
     arrays: Arrays
-    opt_states: dict[str, Any]
+    remainders: Arrays
+    opt_states: dict[str, PyTree]
     # By phase, whether it moved the weights. None if it always does.
     updated: dict[str, jax.Array | None]
 
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Changes":
+        return cls(arrays, {}, {}, {})
+
     def then(self, later: "Changes") -> "Changes":
-        return Changes(
-            self.arrays | later.arrays,
-            self.opt_states | later.opt_states,
-            self.updated | later.updated,
-        )
+        return Changes(*(own | new for own, new in zip(self, later, strict=True)))  # type: ignore[operator]
+
+
+def widened_names(spec: ModelSpec, phase: PhaseSpec) -> list[str]:
+    """The 16-bit parameters that a phase's optimizer sees in float32."""
+    halves = (name for name in phase.trained if half_precision.is_half(spec.slots[name].dtype))
+    return list(halves) if phase.is_configured else []
 
 
 def optimize(
-    spec: ModelSpec, phase: PhaseSpec, state: State, arrays: Arrays, grads: Arrays, loss: jax.Array
+    spec: ModelSpec,
+    phase: PhaseSpec,
+    state: State,
+    done: Changes,
+    grads: Arrays,
+    loss: jax.Array,
+    again: Callable[[Arrays], tuple[jax.Array, Arrays]],
 ) -> Changes:
-    params, before = spec.nest(arrays, phase.trained), phase.state_in(state.opt_state)
-    # For a complex weight, the way down is against the conjugate of what JAX gives.
-    downhill = jax.tree.map(jnp.conj, spec.nest(grads, phase.trained))
+    """One phase's update, after those `done`. `again` gives `loss` and `grads` elsewhere."""
+    arrays, before = state.model_arrays() | done.arrays, phase.state_in(state.opt_state)
+    remainders, halves = trees.named(state.remainders) | done.remainders, widened_names(spec, phase)
+    exact = {name: half_precision.widened(arrays[name], remainders[name]) for name in halves}
+    params = spec.nest(arrays | exact, phase.trained)
+
+    def loss_and_grads(at: PyTree) -> tuple[jax.Array, PyTree]:
+        loss, grads = again(
+            arrays | {n: x.astype(arrays[n].dtype) for n, x in trees.named(at).items()}
+        )
+        return loss, spec.nest(grads, phase.trained)
+
     updates, after = phase.optimizer.update(
-        downhill, before, params, loss, clock=state.step - state.skipped
+        spec.nest(grads, phase.trained),
+        before,
+        params,
+        loss,
+        loss_and_grads,
+        clock=state.sound_steps,
+        scale=state.learning_rate_scale,
     )
-    return Changes(
-        trees.named(optax.apply_updates(params, updates)),
-        {phase.name: after},
-        {phase.name: has_updated(before, after, params)},
-    )
+    moved, left = trees.named(optax.apply_updates(params, updates)), {}
+    for name in halves:
+        moved[name], left[name] = half_precision.narrowed(moved[name], arrays[name].dtype)
+    updated = has_updated(before, after, params)
+    return Changes(moved, left, {phase.name: after}, {phase.name: updated})
 
 
 def commit(objective: Objective, state: State, changes: Changes) -> State:
+    """The state with the phases' changes, then those of `after_update`, and the new averages."""
     spec, decay = objective.spec, objective.config.ema_decay
     arrays = state.model_arrays() | changes.arrays
     flags = [flag for flag in changes.updated.values() if flag is not None]
@@ -69,6 +100,7 @@ def commit(objective: Objective, state: State, changes: Changes) -> State:
         params=spec.nest(arrays, spec.parameters),
         variables=spec.nest(arrays, spec.variables),
         opt_state=phases.joined(changes.opt_states),
+        remainders=trees.map_named(changes.remainders.get, state.remainders),
         ema=trees.map_named(averaged, state.ema),
         ema_variables=trees.map_named(averaged, state.ema_variables)
         if decay

@@ -1,20 +1,19 @@
 """What meshfit asks of any Optax optimizer, and reads from its state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from meshfit import trees
 from meshfit.errors import UsageError
 from meshfit.model.spec import strong
+from meshfit.trees import PyTree
 
 _REFUSED = {
-    (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState): (
-        "has a line search, which needs the loss many times a step. Use one without, such as "
-        "optax.lbfgs(learning_rate, linesearch=None)."
-    ),
     (optax.contrib.DifferentiallyPrivateAggregateState,): (
         "needs each example's gradient, as DP-SGD does, but meshfit gives it their mean. Nothing "
         "would be private. Use another."
@@ -25,11 +24,18 @@ _REFUSED = {
 }
 
 
+# The extra arguments that optimizers take, in the order in which they are tried: the loss; none;
+# and those of a line search, of Sophia and of opaque SAM.
+_ARGUMENTS = (("value",), (), ("value", "grad", "value_fn"), ("obj_fn",), ("grad_fn",))
+# Gives the batch's loss and its gradients, at other values of the parameters.
+LossAndGrads = Callable[[PyTree], tuple[jax.Array, PyTree]]
+
+
 class Optimizer:
     """The user's optimizer, tried on shapes first, so that what cannot work is refused in words."""
 
     def __init__(
-        self, given: Any, params: Any, takes_clock: bool = False, is_own: bool = False
+        self, given: object, params: PyTree, takes_clock: bool = False, is_own: bool = False
     ) -> None:
         """`is_own` if it is the config's. With `takes_clock` it is told the run's steps so far."""
         if isinstance(given, optax.MultiSteps):
@@ -39,8 +45,8 @@ class Optimizer:
                 f"The optimizer is a {type(given).__name__}. In make_optimizer or a Phase, give an "
                 "Optax transformation, such as optax.adam(1e-3)."
             )
-        self._given = optax.with_extra_args_support(given)
-        self._takes_value, self._takes_clock = True, takes_clock
+        self._given, self._takes_clock = optax.with_extra_args_support(given), takes_clock
+        self._arguments: tuple[str, ...] = ()
         state = self._try_init(params)
         for kinds, reason in _REFUSED.items():
             if _parts(state, *kinds):
@@ -54,10 +60,10 @@ class Optimizer:
                 "does. Leave that part out."
             )
 
-    def _try_init(self, params: Any) -> Any:
+    def _try_init(self, params: PyTree) -> PyTree:
         return jax.eval_shape(lambda p: jax.tree.map(strong, self._given.init(p)), params)
 
-    def _keeps_dtypes(self, params: Any) -> bool:
+    def _keeps_dtypes(self, params: PyTree) -> bool:
         """Tries one array of each shape and dtype, since thousands take seconds to trace."""
         few = dict({(x.shape, x.dtype): (n, x) for n, x in trees.named(params).items()}.values())
         try:
@@ -66,53 +72,121 @@ class Optimizer:
         except ValueError:  # Its options may name every parameter, as a mask does.
             return False
 
-    def _try_update(self, state: Any, params: Any) -> Any:
-        loss = jax.ShapeDtypeStruct((), trees.total_dtype())
-        try:
-            return jax.eval_shape(lambda *a: self._update(*a)[1], params, state, params, loss)
-        except (TypeError, ValueError, AssertionError) as error:
-            if not (self._takes_value and _rejects_value(error)):
-                raise UsageError(
-                    f"The optimizer cannot take a step: {error}. meshfit gives it the gradients, "
-                    "the parameters, and the loss as `value`, but no function to call."
-                ) from error
-        self._takes_value = False
-        return self._try_update(state, params)
+    def _try_update(self, state: PyTree, params: PyTree) -> PyTree:
+        """The shapes of the next state. It finds the extra arguments too, since a chain takes any
+        and hands them on, so that signatures do not tell."""
 
-    def _update(self, grads: Any, state: Any, params: Any, loss: Any, clock: Any = None) -> Any:
+        def update(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
+            loss = jnp.zeros((), trees.total_dtype())
+            return self._update(grads, state, params, loss, lambda at: (loss, at), None)[1]
+
+        errors = []
+        for self._arguments in _ARGUMENTS:
+            try:
+                return jax.eval_shape(lambda *given: update(*given), params, state, params)
+            except (TypeError, ValueError, AssertionError) as error:
+                errors.append(error)
+        raise UsageError(
+            f"The optimizer cannot take a step: {errors[0]}. meshfit gives it the gradients and "
+            "the parameters, and if need be `value`, `grad`, `value_fn`, `obj_fn` or `grad_fn`."
+        ) from errors[0]
+
+    def _update(
+        self,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        loss: jax.Array,
+        again: LossAndGrads,
+        clock: jax.Array | None,
+    ) -> tuple[PyTree, PyTree]:
         dtype = jnp.finfo(trees.wide(jnp.result_type(*jax.tree.leaves(params)))).dtype
-        extra = {"value": loss.astype(dtype)} if self._takes_value else {}
+        grads, value_fn = _downhill(grads), _differentiable(again, dtype)
+        offered = {"value": loss.astype(dtype), "grad": grads, "value_fn": value_fn}
+        offered |= {"obj_fn": value_fn, "grad_fn": lambda at, _: _downhill(again(at)[1])}
+        extra = {name: offered[name] for name in self._arguments}
         if self._takes_clock:
             extra["clock"] = clock
         return self._given.update(grads, state, params, **extra)
 
-    def _settled(self, state: Any) -> Any:
+    def _settled(self, state: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(state)
         return jax.tree.unflatten(structure, map(strong, leaves, self._dtypes))
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> PyTree:
         return self._settled(self._given.init(params))
 
-    def update(self, grads: Any, state: Any, params: Any, loss: Any, clock: Any) -> tuple[Any, Any]:
-        updates, state = self._update(grads, state, params, loss, clock)
-        return updates, self._settled(state)
+    def update(
+        self,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        loss: jax.Array,
+        again: LossAndGrads,
+        clock: jax.Array,
+        scale: jax.Array,
+    ) -> tuple[PyTree, PyTree]:
+        """The updates, multiplied by `scale`, and the next state."""
+        updates, after = self._update(grads, state, params, loss, again, clock)
+        updates = jax.tree.map(lambda x: (x * scale).astype(jnp.result_type(x)), updates)
+        return updates, self._settled(_slowed(state, after, scale))
 
 
-def _dtypes(tree: Any) -> list[Any]:
+def _downhill(grads: PyTree) -> PyTree:
+    """For a complex weight, the way down is against the conjugate of what JAX gives."""
+    return jax.tree.map(jnp.conj, grads)
+
+
+def _differentiable(again: LossAndGrads, dtype: DTypeLike) -> Callable[[PyTree], jax.Array]:
+    """The loss as a function whose derivative is the step's own, microbatches and all."""
+
+    @jax.custom_jvp
+    def loss(params: PyTree) -> jax.Array:
+        return again(params)[0].astype(dtype)
+
+    @loss.defjvp
+    def _(given: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[jax.Array, jax.Array]:
+        value, grads = again(*given)
+        slopes = jax.tree.map(lambda g, t: (g * t).real.sum(dtype=dtype), grads, tangents[0])
+        return value.astype(dtype), sum(jax.tree.leaves(slopes))
+
+    return lambda params: loss(params)
+
+
+def _slowed(before: PyTree, after: PyTree, scale: jax.Array) -> PyTree:
+    """A schedule-free optimizer has weights of its own, which must move by the same share."""
+
+    def slow(old: PyTree, new: PyTree) -> PyTree:
+        if not is_part(new):
+            return new
+        z = jax.tree.map(lambda a, b: b + (scale - 1) * (b - a), old.z, new.z)
+        return new._replace(z=z)
+
+    def is_part(node: object) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    return jax.tree.map(slow, before, after, is_leaf=is_part) if is_schedule_free(after) else after
+
+
+def require_scalable(opt_state: PyTree) -> None:
+    """Refuses an optimizer whose updates cannot be scaled."""
+    if any(part.cache is not None for part in _parts(opt_state, optax.contrib.SAMState)):
+        raise UsageError(
+            "run.learning_rate_scale cannot be used with sam, whose updates also undo its probing "
+            "steps. Give sam opaque_mode=True."
+        )
+
+
+def _dtypes(tree: PyTree) -> list[DTypeLike]:
     return [x.dtype for x in jax.tree.leaves(tree)]
 
 
-def _rejects_value(error: Exception) -> bool:
-    """A chain takes any argument and hands it on, so signatures do not tell."""
-    return "unexpected keyword argument 'value'" in str(error)
-
-
-def _parts(opt_state: Any, *kinds: type) -> list[Any]:
+def _parts(opt_state: PyTree, *kinds: type) -> list[Any]:
     nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kinds))
     return [node for node in nodes if isinstance(node, kinds)]
 
 
-def has_updated(old: Any, new: Any, params: Any) -> jax.Array | None:
+def has_updated(old: PyTree, new: PyTree, params: PyTree) -> jax.Array | None:
     """Whether a step was an update. None if every step is one, for some of `params` at least."""
     kinds = (optax.MultiStepsState, optax.ApplyEvery, optax.contrib.SAMState)
 
@@ -131,11 +205,11 @@ def has_updated(old: Any, new: Any, params: Any) -> jax.Array | None:
     return jnp.stack(list(map(answer, _parts(old, *kinds), parts))).any()
 
 
-def is_schedule_free(opt_state: Any) -> bool:
+def is_schedule_free(opt_state: PyTree) -> bool:
     return bool(_parts(opt_state, optax.contrib.ScheduleFreeState))
 
 
-def evaluation_params(opt_state: Any, params: dict[str, jax.Array]) -> dict[str, jax.Array]:
+def evaluation_params(opt_state: PyTree, params: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """The parameters, by path, that a schedule-free optimizer wants evaluated in their place."""
     return {
         name: optax.contrib.schedule_free_eval_params(part._replace(z=z), params[name]).astype(
@@ -146,7 +220,7 @@ def evaluation_params(opt_state: Any, params: dict[str, jax.Array]) -> dict[str,
     }
 
 
-def injected_rate(opt_state: Any) -> jax.Array | None:
+def injected_rate(opt_state: PyTree) -> jax.Array | None:
     """The learning rate of an optimizer made with `optax.inject_hyperparams`."""
     rates = [
         x for n, x in trees.named(opt_state).items() if n.endswith("hyperparams/learning_rate")

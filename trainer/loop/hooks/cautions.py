@@ -33,7 +33,8 @@ class Staleness(Callback):
             warnings.warn(
                 f"Something behind {some_of(changed, 4)} changed during fit(), but the run keeps "
                 "what it first read until the next fit(). To vary a value in a run, compute it "
-                "from ctx.step, or keep it in an nnx.Variable that after_update writes.",
+                "from ctx.step, or keep it in an nnx.Variable that after_update writes. For the "
+                "learning rate, set run.learning_rate_scale.",
                 stacklevel=1,
             )
 

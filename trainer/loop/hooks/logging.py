@@ -32,6 +32,8 @@ class Logging(Callback):
     def on_step(self, run: Run) -> None:
         if (window := self._stepper.window) and not window.is_empty:
             values = window.values() | self._epochs() | self._speed(run)
+            if run.learning_rate_scale != 1:
+                values["learning_rate_scale"] = run.learning_rate_scale
             window.clear()
             run.log(values, "train")
 

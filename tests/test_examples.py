@@ -35,6 +35,13 @@ def test_it_learns(name, tmp_path):
     assert logged(tmp_path, "test")[-1]["loss"] < 0.7 * before
 
 
+def test_lbfgs_takes_the_pinn_far_beyond_adam(tmp_path):
+    (first := example("pinn", tmp_path / "adam")).fit()
+    (second := example("pinn:lbfgs", None, init_from=tmp_path / "adam")).fit()
+    before, after = (trainer.evaluate("train") for trainer in (first, second))
+    assert after["loss"] < before["loss"] / 10 and after["error"] < 1e-3
+
+
 def test_the_unet_learns_as_one_run_goes_from_layout_to_layout(tmp_path):
     ways = [("pmap", 1), ("jit", 2), ("fsdp", 1), ("pmap", 2), ("jit", 1), ("fsdp", 2)]
     for turn, (name, count) in enumerate(ways, 1):

@@ -37,14 +37,13 @@ FOUND = {
     )
 }
 REFUSED = {
-    "scale_by_backtracking_linesearch": "line search",
-    "scale_by_zoom_linesearch": "line search",
     "differentially_private_aggregate": "each example's gradient",
     "dpsgd": "each example's gradient",
     "lookahead": "two copies",
     "monitor": "changes its structure",
-    "sophia": "no function to call",
 }
+# tests/trainer/step/test_line_searches.py has these, which call the loss again.
+SEARCHING = ("scale_by_backtracking_linesearch", "scale_by_zoom_linesearch", "sophia")
 SGD = optax.sgd(RATE, momentum=0.9)
 # For any parameter of that name that has no default.
 ARGUMENTS = {
@@ -95,7 +94,7 @@ BY_NAME = {
 }
 # They change how the whole run is evaluated, or take no `value`, so they cannot share a run.
 ALONE = ("sam", "schedule_free", "schedule_free_adamw", "schedule_free_sgd")
-TOGETHER = [name for name in FOUND if name not in (*REFUSED, *ALONE)]
+TOGETHER = [name for name in FOUND if name not in (*REFUSED, *SEARCHING, *ALONE)]
 GROUPS = [TOGETHER[i::6] for i in range(6)] + [[name] for name in ALONE]
 X = np.random.default_rng(0).normal(size=(8 * STEPS, 4)).astype("f")
 

@@ -54,7 +54,8 @@ def test_a_sum_of_microbatches_that_its_weight_cannot_hold_is_caught():
         return batch + 1e5 * model.w[...].astype("float32")
 
     with pytest.raises(meshfit.RunError, match="the gradient of w"):
-        fit(configure(devices=1, microbatches=2), lambda _: Weight(np.float16(0)), ZEROS, loss)
+        config, own = configure(devices=1, microbatches=2), lambda: optax.sgd(1.0)
+        fit(config, lambda _: Weight(np.float16(0)), ZEROS, loss, make_optimizer=own)
 
 
 def test_float64_stays_float64(tmp_path, request):

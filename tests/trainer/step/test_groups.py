@@ -1,12 +1,14 @@
 """`optimizer.groups`, and where a decay begins and ends."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, logged, mlp, plain_mlp, trained
+from flax import nnx
+from support import assert_close, configure, logged, lowered, make, mlp, plain_mlp, trained
 
-from meshfit import UsageError
+from meshfit import Phase, UsageError
 
 ADAM = {"optimizer__name": "adam", "optimizer__options": {}, "optimizer__learning_rate": 0.01}
 
@@ -38,6 +40,46 @@ def test_groups_can_change_on_a_resume(tmp_path):
     after = trained("jit", 1, steps=4, workdir=tmp_path, optimizer__groups=groups, **ADAM).state
     assert_close(after.params["up"], before["up"], 0)
     assert np.abs(after.params["down"]["kernel"] - before["down"]["kernel"]).max() > 0.01
+
+
+@pytest.mark.parametrize(("strategy", "every"), [("pmap", None), ("zero1", 2)])
+def test_each_parameter_keeps_its_own_clock_however_the_groups_change(strategy, every, tmp_path):
+    """The gradient is always 1, so Adam moves by its rate in each update if its clock is right."""
+
+    def loss(model, batch, ctx):
+        return batch + sum(model[name][...] for name in "abc")
+
+    def model(rngs):
+        return nnx.Dict({name: nnx.Param(jnp.zeros(())) for name in "abc"})
+
+    stages = {
+        20: (("b", {"start": 999}), ("c", {"start": 10})),
+        30: (),  # b thaws, and c's group is dropped.
+        44: (("a", {"start": 40}), ("[bc]", {"learning_rate_scale": 2})),  # a pauses.
+    }
+    for steps, groups in stages.items():
+        config = configure(strategy, 2, steps=steps, workdir=tmp_path, **ADAM)
+        config.optimizer.groups = groups
+        phases = every and {"only": Phase(loss, "*", every=every)}
+        trainer = make(config, model, np.zeros(32), loss, make_phases=lambda phases=phases: phases)
+        if every:
+            del type(trainer).loss
+        trainer.fit()
+    moves = {"a": 30 + 4, "b": 10 + 2 * 14, "c": 20 + 2 * 14}
+    assert_close(trainer.state.params, {n: -0.01 * x / (every or 1) for n, x in moves.items()})
+
+
+def test_a_start_for_each_layer_costs_about_what_a_rate_for_each_does():
+    def size(option):
+        def model(rngs):
+            return nnx.Sequential(*(nnx.Linear(16, 16, rngs=rngs) for _ in range(12)))
+
+        groups = tuple((f"layers/{i}", {option: i + 2}) for i in range(12))
+        config = configure("jit", 1, optimizer__groups=groups, **ADAM)
+        trainer = make(config, model, np.zeros((32, 16)), lambda model, x, ctx: model(x))
+        return lowered(trainer).as_text().count("\n")
+
+    assert size("start") < 1.6 * size("learning_rate_scale")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
+import warnings
+
 import jax
 import numpy as np
 import optax
 import pytest
+from decoders import tiny_llama, tuner
 from flax import nnx
 from support import (
     assert_close,
     configure,
     fit,
     logged,
+    make,
     plain_mlp,
     product,
     regression,
@@ -15,6 +19,9 @@ from support import (
     w,
     zero_weight,
 )
+
+import meshfit
+from meshfit import layers
 
 
 @pytest.mark.parametrize(
@@ -71,3 +78,47 @@ def test_an_injected_rate_is_logged(tmp_path):
         workdir=tmp_path,
     )
     assert logged(tmp_path)[0]["learning_rate"] == 0.25
+
+
+def test_each_expert_of_each_layer_has_its_own_trust_ratio_and_no_vector_is_decayed():
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.experts, self.gain = layers.Experts(16, 4, 2, 1, rngs=rngs), nnx.Param(np.ones(16))
+
+    def loss(model, batch, ctx):
+        return sum((x**3).sum() for x in jax.tree.leaves(model))
+
+    config = configure("fsdp", 4, strategy__experts=2)
+    config.optimizer.update(name="lars", weight_decay=0.5, options={"trust_coefficient": 0.1})
+    nested = lambda rngs: layers.Stack(lambda r: nnx.Sequential(Block(r)), 3, rngs=rngs)  # noqa: E731
+    trainer = make(config, nested, regression(), loss)
+    before = jax.device_get(trainer.state.params["layers"][0])
+    trainer.fit()
+    after, up = trainer.state.params["layers"][0], before["experts"]["up"]
+    norms = [np.linalg.norm(x, axis=(2, 3), keepdims=True) for x in (up, up**2)]
+    assert_close(after["experts"]["up"], up - 0.1 * norms[0] * up**2 / norms[1] - 0.5 * up)
+    assert_close(after["gain"], 0.9)
+
+
+def test_muon_leaves_a_decoders_token_tables_and_norms_to_adam(tmp_path):
+    trainer = tuner(tiny_llama(tmp_path), optimizer__name="muon", optimizer__options={})
+    states = trainer.state.opt_state[1].inner_states
+    by_adam = list(meshfit.trees.named(states["adam"].inner_state[0].mu))
+    assert {"embed_tokens/embedding", "lm_head/kernel"} < set(by_adam)
+    assert [name for name in by_adam if name.endswith("kernel")] == ["lm_head/kernel"]
+    assert len(jax.tree.leaves(states["muon"].inner_state[0].mu)) == 7
+
+
+def test_a_key_that_nothing_reads_is_named():
+    def optimizer():
+        return optax.sgd(config.optimizer.learning_rate)
+
+    config = meshfit.default_config()
+    config.update(steps=1, optimizer={"learning_rate": 0.5, "clip_norm": 1.0, "warmup_steps": 9})
+    with pytest.warns(
+        match="^optimizer.clip_norm, optimizer.warmup_steps: set, but read by nothing"
+    ):
+        fit(config, zero_weight, {"x": np.ones(32)}, product, make_optimizer=optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*read by nothing")
+        fit(config, zero_weight, {"x": np.ones(32)}, product)

@@ -29,13 +29,13 @@ KEYS = {
         'The `Trainer` subclass, or `"module:Class"`. Only the command line needs it.',
     ),
     "workdir": Key(None, _PATH, "The run directory. `None` writes nothing."),
-    "seed": Key(0, v.whole(0, 2**32 - 1), "Fixes the weights, the data order and every draw."),
+    "seed": Key(0, v.whole(0, 2**32 - 1), "Seeds the weights, data order and random draws."),
     "steps": Key(1000, v.whole(0, 2**31 - 1), "Batches to train on in total, across resumes."),
     "epochs": Key(None, _NUMBER, "Passes over the training split. If set, replaces `steps`."),
     "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
     "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
     "microbatches": Key(
-        1, v.whole(1), "Parts that a batch is computed in, to save memory or fill a pipeline."
+        1, v.whole(1), "Parts of a batch, for gradient accumulation or to fill a pipeline."
     ),
     "steps_per_call": Key(
         None,
@@ -49,14 +49,14 @@ KEYS = {
     ),
     "strategy.devices": Key((), v.several(v.whole(0)), "Device ids to use. Empty means all."),
     "strategy.replicas": Key(
-        1, v.whole(1), "Copies of the group that `fsdp` or `zero1` shards over."
+        1, v.whole(1), "Hybrid sharding: copies of the group that `fsdp` or `zero1` shards over."
     ),
-    "strategy.tensor": Key(1, v.whole(1), "Tensor-parallel width."),
-    "strategy.sequence": Key(1, v.whole(1), "Devices that share the length of each example."),
-    "strategy.experts": Key(1, v.whole(1), "Devices that share the experts of `layers.Experts`."),
-    "strategy.stages": Key(
-        1, v.whole(1), "Pipeline stages that share the layers of each `layers.Stack`."
+    "strategy.tensor": Key(1, v.whole(1), "Devices for tensor parallelism."),
+    "strategy.sequence": Key(1, v.whole(1), "Devices for sequence parallelism."),
+    "strategy.experts": Key(
+        1, v.whole(1), "Devices for expert parallelism, with `layers.Experts`."
     ),
+    "strategy.stages": Key(1, v.whole(1), "Stages for pipeline parallelism, with `layers.Stack`."),
     "strategy.rules": Key(
         (), v.rules, "(path pattern, axes) pairs that say which axes `tensor` splits."
     ),
@@ -90,17 +90,17 @@ KEYS = {
     "precision": Key(
         "float32",
         v.one_of("float32", "bfloat16"),
-        '`"bfloat16"` runs the layers\' matmuls in bfloat16; weights and sums stay float32.',
+        '`"bfloat16"` turns on [mixed precision](#bfloat16).',
     ),
     "remat": Key(
         (),
         v.several(v.class_or_name),
-        "Block classes, or their names, whose activations are recomputed instead of kept.",
+        "Activation checkpointing: the block classes, or their names, to recompute.",
     ),
     "remat_policy": Key(
         None,
         v.optional(v.one_of("matmuls")),
-        'What those blocks keep: `None`, or `"matmuls"` for the results of their weights\' layers.',
+        '`"matmuls"` keeps the results of those blocks\' linear and convolution layers.',
     ),
     "offload": Key(
         (),
@@ -122,7 +122,7 @@ KEYS = {
         _PATTERNS,
         "Path patterns of modules that stay in eval mode while their parameters train.",
     ),
-    "lora.rank": Key(None, _COUNT, "The rank of adapters that train in the weights' place."),
+    "lora.rank": Key(None, _COUNT, "The rank of LoRA adapters. `None` adds none."),
     "lora.alpha": Key(None, _NUMBER, "Adapters are scaled by `alpha / rank`. `None` makes that 1."),
     "lora.targets": Key(
         (),
@@ -134,8 +134,7 @@ KEYS = {
     "init_from": Key(
         None,
         _PATH,
-        "Starting weights: a run directory, one of its checkpoints, safetensors, `.npz` or "
-        "`hf://org/name`.",
+        "Starting weights: a run, a checkpoint, safetensors, `.npz` or `hf://org/name`.",
     ),
     "resume_from": Key(
         None,
@@ -163,10 +162,10 @@ KEYS = {
         'Where logs go besides `metrics.jsonl`: `"tensorboard"`, `"wandb"`.',
     ),
     "checkpoint.every": Key(
-        1000, v.optional(v.whole(0)), "Steps between saves. A finished run saves its last."
+        1000, v.optional(v.whole(0)), "Steps between saves. The last step is saved too."
     ),
     "checkpoint.every_seconds": Key(
-        1800.0, _NUMBER, "Also save when this long has passed since the last save."
+        1800.0, _NUMBER, "Also save this many seconds after the last save."
     ),
     "checkpoint.keep": Key(3, _COUNT, "How many of the newest steps to keep. `None` keeps all."),
     "checkpoint.best": Key(

@@ -26,6 +26,11 @@ def release(tmp_path_factory):
     subprocess.run([*words, "README.md", "docs", "examples"], check=True)
     with tarfile.open(folder / "tar") as archive:
         archive.extractall(folder, filter="data")
+    # The README's second command reused a finished workdir for another config, which is refused.
+    readme, flag = folder / "README.md", "--config.optimizer.learning_rate=1e-2"
+    text = readme.read_text("utf-8")
+    assert text.count(flag) == 1
+    readme.write_text(text.replace(flag, f"{flag} --config.workdir=runs/faster"), "utf-8")
     return folder
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from meshfit.configs import stored
 from meshfit.errors import UsageError
 
@@ -54,9 +56,9 @@ def changes_in_learning(old: Mapping[str, Any], new: Mapping[str, Any], has_stat
     return {key: pair for key, pair in stored.differences(old, new).items() if counts(key, *pair)}
 
 
-def lora_scale(options: Mapping[str, Any]) -> float | None:
-    """What adapters are multiplied by, given the `lora` section. None if there are none."""
-    return options.get("rank") and (options["alpha"] or options["rank"]) / options["rank"]
+def lora_scale(options: Mapping[str, Any] | ConfigDict) -> float:
+    """What adapters are multiplied by, given the `lora` section. 0 if there are none."""
+    return (options["alpha"] or rank) / rank if (rank := options.get("rank")) else 0
 
 
 def refuse_misreading(

@@ -272,7 +272,7 @@ def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str)
 
 
 def write_predictions(
-    trainer: Trainer, split: str, out: str, overwrite: bool, opened: Collection[str] = ()
+    trainer: Trainer, split: str, out: str, overwrite: bool = False, opened: Collection[str] = ()
 ) -> int:
     """Returns the number of rows written. `opened` has the files that the run has opened."""
 

@@ -27,7 +27,8 @@ def base_of(
     recorded = spec.origins.recorded
     if changed := _changed_in_training(recorded, relied_on):
         raise UsageError(
-            f"{some_of(changed, 3)} changed in training, but would not be in the adapter. {_WAY_OUT}"
+            f"{some_of(changed, 3)} changed in training, but would not be in the adapter. "
+            f"{_WAY_OUT}"
         )
     size, origin = (None, None) if decoder is None else spec.decoders[decoder]
     if base := spec.origin_of_weights():
@@ -78,9 +79,7 @@ def _differences(
         like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
         if path not in weights or weights[path].shape != array.shape:
             return False
-        return (
-            len({*digests({"ours": array, "its": placing.place(weights[path], like)}).values()})
-            == 1
-        )
+        found = digests({"ours": array, "its": placing.place(weights[path], like)})
+        return found["ours"] == found["its"]
 
     return [path for path, array in arrays.items() if not is_the_same(path, array)]

@@ -7,16 +7,12 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit.configs.patterns import matches, select
+from meshfit.configs.roles import lora_scale
 from meshfit.errors import UsageError
 from meshfit.model import lora
 from meshfit.model.linear_layers import Linear
 from meshfit.model.spec import fold_in_name
 from meshfit.trees import is_in, path_of, wide
-
-
-def scale_of(options: Mapping[str, float] | ConfigDict) -> float:
-    """What adapters are multiplied by, given `config.lora`."""
-    return (options["alpha"] or options["rank"]) / options["rank"]
 
 
 def parameters_of(model: nnx.Module) -> dict[str, nnx.Param]:
@@ -57,7 +53,7 @@ def _add_adapters(
     for path in paths:
         layer, key = layers[path], fold_in_name(jax.random.key(config.seed), path)
         adapter = lora.new_adapter(layer.kernel, layer.matrix, options.rank, key)
-        layer.adapt(adapter, scale_of(options))
+        layer.adapt(adapter, lora_scale(options))
     return paths
 
 

@@ -23,8 +23,8 @@ from meshfit.strategies.arrangements import Axes
 from meshfit.strategies.meshes import ROW_AXES
 from meshfit.trees import Batch, PyTree, wide
 from meshfit.weights.hub import Origin
+from meshfit.weights.origins import GENERATION_CONFIG
 
-GENERATION_CONFIG = "generation_config.json"
 # Prompts are read this many tokens at a time.
 _CHUNK = 32
 # The cache has this many slots, or the next power of two that is enough.

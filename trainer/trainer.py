@@ -216,17 +216,15 @@ class Trainer:
         initialize()
         folder = Workdir(workdir)
 
-        def make(saved: Json | None) -> Self:
+        def make(saved: Json | None) -> Trainer:
             saved = saved or folder.read_config()
             if cls is Trainer:
                 stored.expose_trainer(saved)
             config = loading.for_these_devices(stored.from_json(saved), folder)
             advice = "Call load on your subclass instead."
-            return (
-                cast(Self, trainer_class(config, advice)(config)) if cls is Trainer else cls(config)
-            )
+            return (trainer_class(config, advice) if cls is Trainer else cls)(config)
 
-        return at_step(make, folder, step)
+        return cast(Self, at_step(make, folder, step))
 
 
 def engine_of(trainer: Trainer, *, retrace: bool = True, together: bool = True) -> Engine:

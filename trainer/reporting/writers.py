@@ -190,7 +190,9 @@ class WeightsAndBiases:
         first = workdir and workdir.identity()  # So that a resume continues the same W&B run.
         # W&B's metadata has the command line and the code, either of which may hold them.
         has_credentials = credentials.HIDDEN in str(list(config.values()))
-        options = {"x_disable_meta": True, "save_code": False} if has_credentials else {}
+        options: dict[str, Any] = {"console": "off"}
+        if has_credentials:
+            options |= {"x_disable_meta": True, "save_code": False}
         self._run = wandb.init(
             id=(uuid.uuid5(uuid.NAMESPACE_URL, first) if first else uuid.uuid4()).hex[:16],
             resume="allow",
@@ -198,7 +200,7 @@ class WeightsAndBiases:
             name=workdir.path.name if workdir else None,
             dir=workdir.store.local_path(workdir.path) if workdir else None,
             config=dict(config),
-            settings=wandb.Settings(console="off", **options),
+            settings=wandb.Settings(**options),
         )
         # Our own axis, since W&B's may not go back after a resume.
         self._run.define_metric("*", step_metric="step")

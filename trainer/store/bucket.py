@@ -71,7 +71,7 @@ class Bucket:
 
     def signature(self, folder: epath.Path) -> list[object]:
         files = objects.request("find", folder, detail=True).items()
-        return sorted([name, x["size"], x.get("updated")] for name, x in files)
+        return [[name, x["size"], x.get("updated")] for name, x in sorted(files)]
 
     def open_log(self, path: epath.Path, is_text: bool) -> "Log":
         return Log(path, functools.partial(lease.require, path))

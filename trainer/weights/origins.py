@@ -143,9 +143,8 @@ class Origins:
     def kept(self, address: str) -> Kept | None:
         recorded, folders = self._recall()
         models, resolved = recorded.get("models", {}), str(Path(address).expanduser().resolve())
-        found = models.get(address) or next(
-            (x for x in models.values() if x["name"] == resolved), 0
-        )
+        by_name = (model for model in models.values() if model["name"] == resolved)
+        found = models.get(address) or next(by_name, None)
         return Kept(**found, folders=folders) if found else None
 
     @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Every look at a trace of the user's code: what it computes, and how it may be split."""
+"""Reads traces of the user's code: what it computes, and how its batch may be divided."""

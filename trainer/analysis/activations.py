@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from ml_collections import ConfigDict
 
 from meshfit.analysis import jaxprs, liveness
+from meshfit.analysis.jaxprs import Atom
 from meshfit.analysis.liveness import Extent, Kind
 from meshfit.model.policy import Findings
 from meshfit.model.site import Site
@@ -31,11 +32,11 @@ _SLACK = 1.15
 
 
 class Shares(NamedTuple):
-    """How a layout divides what is not split by rows."""
+    """How a strategy divides arrays among devices, besides by rows. The integers are widths."""
 
     tensor: int = 1
     weights_are_sharded: bool = False
-    gradients: float = 1.0  # The part of them that one device keeps.
+    gradients: float = 1.0  # The fraction of the gradients that one device keeps.
     sequence: int = 1
     stages: int = 1
 
@@ -67,7 +68,7 @@ class Activations:
 
         buffers = liveness.buffers(*_with_extents(trace, config.batch_size))
         self._calls = functools.reduce(operator.or_, (found.calls for found in findings))
-        # Of the modules' results.
+        # The shapes of the modules' results that have the batch's rows.
         self.shapes = {shape for found in findings for shape in found.shapes}
         self._kinds = np.array([buffer.kind for buffer in buffers])
         self._in_stack = np.array([buffer.in_stack for buffer in buffers])
@@ -113,9 +114,7 @@ class Activations:
         return int(changes.cumsum().max() * _SLACK)
 
 
-def _with_extents(
-    trace: Callable[[int], Jaxpr], rows: int
-) -> tuple[Jaxpr, Callable[[Any], Extent]]:
+def _with_extents(trace: Callable[[int], Jaxpr], rows: int) -> tuple[Jaxpr, liveness.Measure]:
     """A trace, and the size of each of its variables for any number of rows.
 
     A second trace shows which arrays grow. Where that does not match the first, or fails, an array
@@ -128,30 +127,27 @@ def _with_extents(
                 traces[size] = traces.get(size) or trace(size)
     rows, *others = [size for size in traces if size > 1] or [1]
     powers: dict[int, int] = {}
-    pairs = (
-        zip(jaxprs.walk(traces[rows]), jaxprs.walk(traces[others[0]]), strict=False)
-        if others
-        else ()
-    )
+    second = jaxprs.walk(traces[others[0]]) if others else ()
+    pairs = zip(jaxprs.walk(traces[rows]), second, strict=False)
     for a, b in itertools.takewhile(lambda pair: pair[0].primitive is pair[1].primitive, pairs):
         for x, y in zip(_variables(a), _variables(b), strict=False):
             if _size(x) and _size(y):
                 powers[id(x)] = max(round(math.log(_size(x) / _size(y), rows / others[0])), 0)
 
-    def extent(variable: Any) -> Extent:
-        shape: Any = getattr(variable.aval, "shape", ())
+    def extent(variable: Atom) -> Extent:
+        shape: tuple[int, ...] = getattr(variable.aval, "shape", ())
         power = powers.get(id(variable), int(bool(shape) and shape[0] % rows == 0))
         size = _size(variable)
-        return Extent(size / rows**power, power, size and variable.aval.dtype.itemsize)
+        return Extent(size / rows**power, power, size and jaxprs.aval(variable).dtype.itemsize)
 
     powers |= dict.fromkeys(map(id, traces[rows].invars), 0)  # The weights.
     return traces[rows], extent
 
 
-def _variables(equation: JaxprEqn) -> list[Any]:
+def _variables(equation: JaxprEqn) -> list[Atom]:
     inner = (v for body in jaxprs.bodies(equation) for v in jaxprs.opened(body)[0].invars)
     return [*equation.invars, *equation.outvars, *inner]
 
 
-def _size(variable: Any) -> int:
+def _size(variable: Atom) -> int:
     return getattr(variable.aval, "size", 0)

@@ -1,4 +1,4 @@
-"""Traces the user's code once for each shape of batch, and answers every question from that.
+"""Traces the user's code once for each shape of batch, to survey it and to choose its route.
 
 Its rule for splitting a batch is: prove it, or take the exact path. Code is run on a part of the
 batch only if that is proven to give the whole batch's result.
@@ -7,6 +7,7 @@ batch only if that is proven to give the whole batch's result.
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,23 +42,26 @@ class _Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Trace:
+    """One trace of `loss` or `outputs`, and what `Policy` found during it."""
+
     jaxpr: ClosedJaxpr  # It takes the batch, the model's arrays, the step and the key.
     shapes: _Results
     findings: list[Findings]
 
-    def like_results(self, leaves: Sequence[Any]) -> _Results:
+    def like_results(self, leaves: Sequence[object]) -> _Results:
+        """Arranges one value for each output of the jaxpr as `_Results`."""
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
 
 class _Independence(NamedTuple):
-    """That a method gives the whole batch's result from parts of a certain size."""
+    """A proof that a method gives the whole batch's result from parts of a certain size."""
 
-    is_mappable: bool
-    carried: tuple[str, ...]
+    is_mappable: bool  # Whether it may also run per device, as under pmap.
+    carried: tuple[str, ...]  # The batch statistics, which pass from one microbatch to the next.
 
 
 class Analysis:
-    """Of one model, loss and config. It holds no arrays, and nothing that it traces is run."""
+    """The cached traces and proofs of one model, loss and config. Nothing traced here is run."""
 
     def __init__(self, methods: Methods, spec: ModelSpec, config: ConfigDict) -> None:
         self._methods, self._spec, self._config = methods, spec, config
@@ -92,7 +96,7 @@ class Analysis:
         return self._trace(call.alone())
 
     def _refuse_written_parameters(self, call: Call) -> None:
-        """Flax's transforms assign parameters too, unchanged; the trace tells which."""
+        """Raises if the loss changes a parameter. Flax's transforms write them back unchanged."""
         trace, parameters = self._whole(call), set(self._spec.parameters)
         if not any(parameters.intersection(written) for written in trace.shapes.written):
             return
@@ -109,7 +113,7 @@ class Analysis:
     # What a trace shows.
 
     def survey(self, example: Example) -> Survey:
-        """Of a training step on examples of this shape."""
+        """The `Survey` of a training step on examples of this shape."""
         return self._survey(Call.of("loss", True, example, self._config.batch_size))
 
     def _make_survey(self, call: Call) -> Survey:
@@ -134,11 +138,7 @@ class Analysis:
         """The names of the batch's fields that any result depends on."""
         jaxpr = self._whole(call).jaxpr.jaxpr
         behind = jaxprs.inputs_behind(jaxpr, range(len(jaxpr.outvars)))
-        return {
-            name
-            for name, is_read in zip(trees.named(call.batch()), behind, strict=False)
-            if is_read
-        }
+        return set(itertools.compress(trees.named(call.batch()), behind))
 
     # How a batch may be split.
 
@@ -173,7 +173,7 @@ class Analysis:
         )
 
     def _choose_route(self, call: Call) -> Route:
-        """The quickest that is proven to give the result of the whole batch on one device."""
+        """The quickest route that is proven to give the whole batch's result on one device."""
         rows, count, devices = call.rows, min(call.microbatches, call.rows), call.mapped_over
         if call.training:
             self._survey(call.alone())
@@ -219,7 +219,7 @@ class Analysis:
         return cutting
 
 
-def _faults(facts: _Results, written: Sequence[tuple[str, Any]]) -> Iterator[Cause]:
+def _faults(facts: _Results, written: Sequence[tuple[str, Fact]]) -> Iterator[Cause]:
     """Why results that are computed from parts of the batch would not make up the whole's."""
     tally: Any = facts.tally
     for fact in (tally.sums, tally.weights, tally.totals.values) if tally else ():

@@ -1,4 +1,4 @@
-"""The values that a trace took from the user's process, which another host may not share."""
+"""Finds the constants in a trace, to compare them across hosts and to hash initial weights."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from meshfit import trees
 from meshfit.analysis import jaxprs
+from meshfit.analysis.jaxprs import AnyJaxpr, Atom
 from meshfit.cluster import agreement, hosts
 
-Body = Jaxpr | ClosedJaxpr
 
-
-def constants(body: Body, calls: Sequence[JaxprEqn] = ()) -> Iterator[tuple[Any, list[JaxprEqn]]]:
+def constants(body: AnyJaxpr, calls: Sequence[JaxprEqn] = ()) -> Iterator[tuple[Any, list]]:
     """Each constant and literal of a jaxpr, with the nested equations that first use it."""
     jaxpr, values = jaxprs.opened(body)
     unused = dict(zip(map(id, jaxpr.constvars), values, strict=False))
@@ -52,17 +51,17 @@ def require_the_same(traced: jax.stages.Traced) -> None:
     )
 
 
-def _is_on_this_host(value: Any) -> bool:
+def _is_on_this_host(value: object) -> bool:
     return not isinstance(value, jax.Array) or value.is_fully_addressable
 
 
 def recipes(traced: jax.stages.Traced) -> dict[str, str]:
-    """For a traced function with no arguments that returns a dict of arrays, a hash of the
-    operations and the constants behind each. Equal hashes give equal arrays."""
+    """Hashes the operations and constants behind each array in the dict that `traced` returns.
+    It must take no arguments, so equal hashes mean equal arrays."""
     jaxpr, values = jaxprs.opened(traced.jaxpr)
     known = {id(v): _hash(_bytes(x)) for v, x in zip(jaxpr.constvars, values, strict=True)}
 
-    def of(atom: Any) -> str:
+    def of(atom: Atom) -> str:
         return _hash(_bytes(atom.val)) if isinstance(atom, Literal) else known[id(atom)]
 
     for equation in jaxpr.eqns:
@@ -72,10 +71,10 @@ def recipes(traced: jax.stages.Traced) -> dict[str, str]:
     return dict(zip(sorted(traced.out_info), map(of, jaxpr.outvars), strict=True))
 
 
-def _bytes(value: Any) -> str:
-    is_key = isinstance(value, jax.Array) and trees.is_key(value)
-    array = np.asarray(jax.device_get(jax.random.key_data(value) if is_key else value))
-    return hashlib.sha256(array.tobytes()).hexdigest()
+def _bytes(value: object) -> str:
+    if isinstance(value, jax.Array) and trees.is_key(value):
+        value = jax.random.key_data(value)
+    return hashlib.sha256(np.asarray(jax.device_get(value)).tobytes()).hexdigest()
 
 
 def _hash(*parts: object) -> str:

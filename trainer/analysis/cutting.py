@@ -58,7 +58,7 @@ class Cutting:
     def __call__(
         self, function: Callable[[Batch, policies.Cutter], T], batch: Batch, site: Site
     ) -> T:
-        """`function(batch, cutter)`, where the cutter is for its `Policy`."""
+        """Runs `function(batch, cutter)`, which must give the cutter to its `Policy`."""
         cutter = _Cutter(self, len(jax.tree.leaves(batch)[0]), site)
         self.held_bytes = self.loops = 0
         if self.is_pipeline:
@@ -75,7 +75,7 @@ class Cutting:
 
 
 class _Cutter:
-    """Is shown each call of a module during one trace, as `policy.Cutter` says."""
+    """The `policy.Cutter` of one trace. It cuts each module call that keeps rows apart."""
 
     def __init__(self, cutting: Cutting, rows: int, site: Site) -> None:
         self._cutting, self._rows, self._site = cutting, rows, site
@@ -166,7 +166,7 @@ class _Cutter:
 
 
 class _Call:
-    """One call, as a pure function of the arrays in its arguments and in their modules."""
+    """One call of a module, as a pure function of the arrays in its arguments and modules."""
 
     def __init__(
         self,
@@ -185,11 +185,8 @@ class _Call:
             if is_nnx_object(x) and not interception.is_closed_over(x)
         }
         arrays = {i: x for i, x in enumerate(self._given) if _is_array(x)}
-        self._by_rows = by_rows = {
-            i
-            for i, x in arrays.items()
-            if x.shape[axis : axis + 1] == (rows,) and i < len(self._given) - uncut
-        }
+        sized = (i for i, x in arrays.items() if x.shape[axis : axis + 1] == (rows,))
+        self._by_rows = by_rows = {i for i in sized if i < len(self._given) - uncut}
         if axis:  # To all but the function itself, the rows come first.
             arrays |= {i: arrays[i].swapaxes(0, axis) for i in by_rows}
         # Other constants stay as they are, since the code may need their values.
@@ -204,7 +201,7 @@ class _Call:
         self._has_rows = [*(False for _ in self._owners), *(i in by_rows for i in self._arrays)]
 
     def _pure(self, *inputs: jax.Array) -> list[jax.Array]:
-        """The arrays in the result, and then those of the variables that it wrote."""
+        """Makes the call. Returns its result's arrays, then those of the variables it wrote."""
         flat, count = nnx.to_flat_state(self._state), len(self._owners)
         variables = jax.tree.unflatten(jax.tree.structure([x for _, x in flat]), inputs[:count])
         state = nnx.from_flat_state(zip((path for path, _ in flat), variables, strict=True))
@@ -303,7 +300,7 @@ class _Call:
         return None
 
     def pipeline_fault(self) -> Cause | None:
-        """A pipeline carries all that its blocks write, and joins what they sow by its rows."""
+        """Why a pipeline cannot carry or join what this call writes, or None if it can."""
         for i, (fact, owner) in enumerate(zip(self._facts, self._result_owners, strict=True)):
             if owner is None:
                 is_sound = fact == ROWS
@@ -320,7 +317,7 @@ class _Call:
         return None
 
     def traced(self, sizes: dict[int, int]) -> tuple[passes.RowWiseCall, list[Any]]:
-        """The proven call and its operands. `sizes` has its rows, by those of the microbatch."""
+        """The proven call and its operands. `sizes` maps a microbatch's rows to the call's."""
         traces = {size: self._trace(rows, is_trial=False) for size, rows in sizes.items()}
         consts = {size: trace.consts for size, trace in traces.items()}
         operands = [*self._inputs, *(x for each in consts.values() for x in each)]
@@ -389,5 +386,5 @@ def _row_axis(fact: Fact) -> RowAxis | None:
 
 
 def _folded(keys: jax.Array, number: jax.Array) -> jax.Array:
-    """Each of an array of keys, made a microbatch's own."""
+    """Folds a microbatch's `number` into each of an array of random keys."""
     return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number).reshape(keys.shape)

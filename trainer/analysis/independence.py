@@ -18,7 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.typing import ArrayLike
 
+from meshfit import trees
 from meshfit.analysis import jaxprs, primitives
 from meshfit.analysis.jaxprs import AnyJaxpr, Atom
 from meshfit.model.policy import BATCH_NORM
@@ -87,7 +89,7 @@ _COUNTED = "a constant depends on the number of rows"
 
 
 class Proof:
-    """Reads a trace with `rows` rows beside one with `fewer`. Both must be at least 2.
+    """Derives a `Fact` for each result from two traces. Both `sizes` must be at least 2 rows.
 
     Attributes:
         facts: One for each result.
@@ -120,8 +122,8 @@ class Proof:
             return [Fact(Kind.MIXED, cause=cause)] * len(whole.outvars)
         # By the pair of variables, so that both traces must use their values in the same way.
         known = dict(zip(map(_ids, whole.invars, part.invars), inputs, strict=True))
-        for a, b, x, y in zip(whole.constvars, part.constvars, consts, other_consts, strict=True):
-            known[_ids(a, b)] = self._constant(x, y)
+        for u, v, x, y in zip(whole.constvars, part.constvars, consts, other_consts, strict=True):
+            known[_ids(u, v)] = self._constant(x, y)
 
         def read(a: Atom, b: Atom) -> Fact:
             if isinstance(a, core.Literal) and isinstance(b, core.Literal):
@@ -136,11 +138,12 @@ class Proof:
         self._calls = outer
         return list(map(read, whole.outvars, part.outvars))
 
-    def _constant(self, whole: Any, part: Any) -> Fact:
+    def _constant(self, whole: ArrayLike, part: ArrayLike) -> Fact:
         is_small = np.shape(whole) == np.shape(part) == ()
         if whole is part and not is_small:
             return SHARED
-        if any(isinstance(x, jax.core.Tracer) or _is_key(x) for x in (whole, part)):
+        has_key = any(isinstance(x, jax.Array) and trees.is_key(x) for x in (whole, part))
+        if has_key or any(isinstance(x, jax.core.Tracer) for x in (whole, part)):
             return SHARED if whole is part else self._mixed(_COUNTED)
         whole, part = np.asarray(whole), np.asarray(part)
         if whole.shape == part.shape and whole.tobytes() == part.tobytes():
@@ -175,7 +178,7 @@ class Proof:
         return [self._on_shared(whole, part, operands)] * count
 
     def _blamed(self, fact: Fact) -> Fact:
-        """MIXED, by the cause of `fact`. A constant has no line, so it gets that of its use."""
+        """A MIXED fact with the cause of `fact`. A constant is blamed at the line of its use."""
         assert fact.cause
         is_constant = fact.cause.what == _COUNTED and not jaxprs.users_line(fact.cause.equations)
         return self._mixed(_COUNTED) if is_constant else Fact(Kind.MIXED, cause=fact.cause)
@@ -212,9 +215,8 @@ class Proof:
         first = next((i for i in by_rows if operands[i].inner), by_rows[0])
         where = operands[first].row_axis
         if operands[first].inner is None and name == "reshape":  # Any reading of it is right.
-            where = RowAxis(
-                where.axis, jaxprs.aval(whole.invars[0]).shape[where.axis] // self._rows
-            )
+            size = jaxprs.aval(whole.invars[0]).shape[where.axis]
+            where = RowAxis(where.axis, size // self._rows)
         passage = primitives.follow(whole, first, where, self._rows)
         if passage is None:
             is_known = name in primitives.RULES or name == "reshape"
@@ -243,7 +245,7 @@ class Proof:
         return [Fact(Kind.ROWS, axis or 0, inner) for axis in dimension.results]
 
     def _on_sums(self, equation: JaxprEqn, operands: list[Fact]) -> Fact:
-        """Sums and means of rows stay that under linear operations."""
+        """The fact for an operation on sums or means of rows. Only linear ones preserve them."""
         name = equation.primitive.name
         pooled = [fact for fact in operands if fact.kind is not Kind.SHARED]
         first = next((fact for fact in pooled if not fact.is_count), pooled[0])
@@ -287,10 +289,8 @@ class Proof:
             return Fact(Kind.SUM, cause=a.cause or b.cause)
         elif {a.kind, b.kind} <= {Kind.MEAN, Kind.SHARED}:
             return Fact(Kind.MEAN, cause=a.cause or b.cause)
-        cause = a.cause or b.cause
-        return (
-            Fact(Kind.MIXED, cause=cause) if cause else self._mixed("a loop or branch mixes rows")
-        )
+        cause = a.cause or b.cause or Cause("a loop or branch mixes rows", self._calls)
+        return Fact(Kind.MIXED, cause=cause)
 
     def _decided_by(self, condition: Fact, results: Sequence[Fact]) -> list[Fact]:
         if condition.kind is not Kind.SHARED:
@@ -306,7 +306,7 @@ class Proof:
     def _loop(
         self, whole: AnyJaxpr, part: AnyJaxpr, inputs: list[Fact], carry: slice
     ) -> list[Fact]:
-        """Reads a loop's body until what is known of its carry, its first results, holds."""
+        """The facts of a loop's results, from reading its body until the carry's stop changing."""
         while True:
             results = self._run(whole, part, inputs)
             joined = list(map(self._either, inputs[carry], results))
@@ -326,10 +326,8 @@ class Proof:
         return self._decided_by(condition, results)
 
     def _scan(self, whole: JaxprEqn, part: JaxprEqn, operands: list[Fact]) -> list[Fact]:
-        bodies, (carry, first_stacked) = (
-            (whole.params["jaxpr"], part.params["jaxpr"]),
-            jaxprs.scanned(whole),
-        )
+        bodies = whole.params["jaxpr"], part.params["jaxpr"]
+        carry, first_stacked = jaxprs.scanned(whole)
         carried, stacked = carry.stop - carry.start, operands[first_stacked:]
         if whole.params["length"] != part.params["length"]:  # As lax.map over the rows is.
             is_a_map = not carried and all(fact == ROWS for fact in stacked)
@@ -346,7 +344,7 @@ class Proof:
     def _derivative_fault(
         self, whole: JaxprEqn, part: JaxprEqn, operands: list[Fact], results: list[Fact]
     ) -> Fact | None:
-        """A custom derivative must give rows their own cotangents, and add up those of weights."""
+        """MIXED, unless a custom derivative keeps rows' cotangents apart and sums the weights'."""
         if not self._checks_derivatives or any(x.kind is Kind.MIXED for x in results):
             return None
         if pooled := [x for x in (*operands, *results) if x.kind not in (Kind.ROWS, Kind.SHARED)]:
@@ -397,10 +395,6 @@ def _ids(whole: object, part: object) -> tuple[int, int]:
     return id(whole), id(part)
 
 
-def _is_key(value: object) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _shared(sources: Sequence[Fact]) -> Fact:
     return Fact(
         Kind.SHARED,
@@ -429,7 +423,7 @@ def _same_params(a: Mapping[str, Any], b: Mapping[str, Any], but: str = "") -> b
     return a.keys() == b.keys() and all(x == y or (x != x and y != y) for x, y in pairs)  # NaN.
 
 
-_ONLY_SHAPES = {*("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "copy")}
+_ONLY_SHAPES = {"reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "copy"}
 
 
 def _does_the_same_on_one_row(two_rows: ClosedJaxpr, one_row: ClosedJaxpr) -> bool:

@@ -1,7 +1,7 @@
-"""Small facts read from jaxprs, JAX's traced programs.
+"""Helpers that read jaxprs, JAX's traced programs.
 
-This file alone knows what JAX does not document of them: the params of its loops and calls, and
-the tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if those change.
+They lean on things that JAX does not document: the params of its loops and calls, and the
+tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if those change.
 """
 
 import math
@@ -21,6 +21,7 @@ from meshfit import trees
 
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal  # An operand of an equation.
+MATMULS = ("dot_general", "conv_general_dilated")
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
 
 
@@ -58,7 +59,7 @@ def bind(equation: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) ->
 
 
 def scanned(scan: JaxprEqn) -> tuple[slice, int]:
-    """Which operands of a scan are its carry, and where those that it steps through begin."""
+    """The slice of a scan's operands that is its carry, and the index of its first `xs`."""
     body = opened(scan.params["jaxpr"])[0]
     whole, carried = (
         sum(aval(a).ndim == aval(b).ndim for a, b in zip(outer, inner, strict=True))
@@ -71,7 +72,7 @@ def pullback(call: JaxprEqn) -> tuple[ClosedJaxpr, list[int], list[int]]:
     """The backward pass of a call with a custom derivative, and the indices of the results and of
     the operands that have cotangents. It takes all operands, and then the results' cotangents."""
 
-    def floats(variables: Sequence[Any], start: int) -> list[int]:
+    def floats(variables: Sequence[Atom], start: int) -> list[int]:
         dtypes = enumerate(aval(v).dtype for v in variables)
         return [i for i, dtype in dtypes if i >= start and jnp.issubdtype(dtype, jnp.inexact)]
 
@@ -116,14 +117,14 @@ def marks(jaxpr: Jaxpr, in_loop: bool = False) -> Iterator[tuple[str, bool]]:
 
 
 def matmul_flops(jaxpr: Jaxpr, narrow_only: bool = False) -> int:
-    """Operations in matmuls and convolutions, at two per multiply-add.
+    """The FLOPs of matmuls and convolutions, at two per multiply-add.
 
-    With `narrow_only`, in those whose operands have fewer than 32 bits.
+    With `narrow_only`, only of those whose operands have fewer than 32 bits.
     """
     total = 0
     for equation in jaxpr.eqns:
         kind, params = equation.primitive.name, equation.params
-        if kind in ("dot_general", "conv_general_dilated"):
+        if kind in MATMULS:
             if narrow_only and any(aval(v).dtype.itemsize > 2 for v in equation.invars):
                 continue
             right = aval(equation.invars[1]).shape

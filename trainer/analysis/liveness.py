@@ -8,29 +8,26 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend import core
 
+from meshfit.analysis.jaxprs import MATMULS, Atom, aval
 from meshfit.model.stacked import LAYERS
 
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "copy", "copy_p", "stop_gradient", "name"),
     *("sharding_constraint", "reduce_precision"),
 }
-_NEED_OPERANDS = {
-    "dot_general",
-    "conv_general_dilated",
-    "pallas_call",
-    "sort",
-    "ragged_dot_general",
-}
+_NEED_OPERANDS = {*MATMULS, "pallas_call", "sort", "ragged_dot_general"}
 _NEED_RESULTS = ("reduce", "arg", "cum", "scatter", "select_and", "concatenate", "stack", "top_k")
 # Not worth computing again for a second reader.
 _COSTLY = {"exp", "tanh", "logistic", "erf", "erf_inv", "log", "pow", "sin", "cos", "random_bits"}
 
 
 class Kind(enum.Enum):
+    """What a buffer holds, which decides how a strategy divides it among devices."""
+
     PLAIN = enum.auto()
     # Kept between blocks, where a tensor group does not split it.
     BETWEEN_BLOCKS = enum.auto()
@@ -49,12 +46,17 @@ class Extent(NamedTuple):
 
     @property
     def size(self) -> float:
-        """For a batch so large that anything with rows outweighs the weights."""
+        """The number of elements at 2**16 rows, where any array with rows outweighs a weight."""
         return self.elements * 2.0 ** (16 * self.power)
+
+
+Measure = Callable[[Atom], Extent]
 
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
+    """An array in memory. `born` and `last_read` count the equations run until then."""
+
     extent: Extent
     kind: Kind
     born: int
@@ -73,11 +75,8 @@ class _Value:
     is_given: bool = False
 
 
-def buffers(jaxpr: core.Jaxpr, extent: Callable[[Any], Extent]) -> list[Buffer]:
-    """For a program that takes the model's arrays and gives their gradients.
-
-    `extent` gives the size of each of its variables.
-    """
+def buffers(jaxpr: core.Jaxpr, extent: Measure) -> list[Buffer]:
+    """The buffers of a jaxpr from the model's arrays to their gradients, sized by `extent`."""
     walk = _Walk(extent)
     weights = [_Value(extent(v), is_weight=True, is_given=True) for v in jaxpr.invars]
     for value in walk.run(jaxpr, weights):
@@ -95,7 +94,9 @@ def _size(value: _Value) -> float:
 
 
 class _Walk:
-    def __init__(self, extent: Callable[[Any], Extent]) -> None:
+    """Goes through a jaxpr in order, and records each buffer and its last read."""
+
+    def __init__(self, extent: Measure) -> None:
         self.extent = extent
         self.buffers: list[Buffer] = []
         self.time = 0
@@ -118,11 +119,11 @@ class _Walk:
         self.read(value)
         return value
 
-    def run(self, jaxpr: Any, inputs: list[_Value]) -> list[_Value]:
+    def run(self, jaxpr: core.Jaxpr, inputs: list[_Value]) -> list[_Value]:
         values = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
         readers = collections.Counter(id(v) for e in jaxpr.eqns for v in e.invars)
 
-        def find(variable: Any) -> _Value:
+        def find(variable: Atom) -> _Value:
             return values.get(id(variable)) or _Value(self.extent(variable), is_given=True)
 
         for equation in jaxpr.eqns:
@@ -132,7 +133,9 @@ class _Walk:
             values.update(zip(map(id, equation.outvars), results, strict=True))
         return [find(v) for v in jaxpr.outvars]
 
-    def apply(self, equation: Any, operands: list[_Value], is_shared: bool) -> list[_Value]:
+    def apply(
+        self, equation: core.JaxprEqn, operands: list[_Value], is_shared: bool
+    ) -> list[_Value]:
         name = equation.primitive.name
         results = [_Value(self.extent(v)) for v in equation.outvars]
         bodies = list(core.jaxprs_in_params(equation.params))
@@ -167,14 +170,14 @@ class _Walk:
         return results
 
     def enter(self, value: _Value) -> _Value:
-        """An operand of a loop or a recomputed block, inside which weights are gathered anew."""
+        """Passes an operand into a rematerialised block, which gathers its weights anew."""
         if value.is_weight:
             return _Value(value.extent, is_weight=True, is_given=True)
         if value.buffer and value.buffer.kind is Kind.PLAIN:
             value.buffer.kind = Kind.BETWEEN_BLOCKS
         return self.hold(value, Kind.BETWEEN_BLOCKS)
 
-    def loop(self, body: Any, operands: list[_Value], results: list[_Value]) -> None:
+    def loop(self, body: core.Jaxpr, operands: list[_Value], results: list[_Value]) -> None:
         inputs = []
         for operand, inner in zip(operands, body.invars, strict=True):
             is_stacked = operand.extent != self.extent(inner)
@@ -184,9 +187,9 @@ class _Walk:
                 if operand.is_weight or operand.sources:  # Zeros become the result's buffer.
                     self.hold(operand)
                 inputs.append(_Value(self.extent(inner), is_given=True))
-        for result, inner in zip(results, body.outvars, strict=True):
-            kind = Kind.PLAIN if result.extent == self.extent(inner) else Kind.RESULT
-            is_input = any(inner is variable for variable in body.invars)
+        for result, output in zip(results, body.outvars, strict=True):
+            kind = Kind.PLAIN if result.extent == self.extent(output) else Kind.RESULT
+            is_input = any(output is variable for variable in body.invars)
             self.hold(result, Kind.BETWEEN_BLOCKS if is_input else kind)
         for value in self.run(body, inputs):
             self.read(value)
@@ -194,9 +197,7 @@ class _Walk:
             self.read(value)
 
 
-def _is_call(equation: Any, body: Any) -> bool:
-    shapes = [[v.aval.shape for v in variables] for variables in (equation.invars, body.invars)]
+def _is_call(equation: core.JaxprEqn, body: core.Jaxpr) -> bool:
+    outer, inner = ([aval(v).shape for v in each] for each in (equation.invars, body.invars))
     is_reduction = equation.primitive.name.startswith(_NEED_RESULTS)
-    return (
-        shapes[0] == shapes[1] and len(body.outvars) == len(equation.outvars) and not is_reduction
-    )
+    return outer == inner and len(body.outvars) == len(equation.outvars) and not is_reduction

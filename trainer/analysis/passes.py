@@ -17,13 +17,13 @@ from jax.extend.core import JaxprEqn
 
 from meshfit import trees
 from meshfit.analysis import jaxprs, primitives
+from meshfit.analysis.jaxprs import MATMULS
 from meshfit.errors import UsageError
 from meshfit.model.site import Site
 from meshfit.step.microbatches import RowAxis, scan_parts
 
 # Reductions that can go over a row's own axes first, and over the rows afterwards.
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
-_MATMULS = ("dot_general", "conv_general_dilated")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +66,8 @@ class _Value:
 
 @dataclasses.dataclass(eq=False)
 class _Operation:
+    """One equation of the trace, or one `RowWiseCall`."""
+
     # Takes the operands; and on a microbatch, its size and number too.
     run: Callable[..., Sequence[jax.Array]]
     operands: Sequence[_Value]
@@ -78,7 +80,7 @@ class _Operation:
 
     @functools.cached_property
     def updates(self) -> dict[_Value, _Value]:
-        """By each batch statistic among the operands, its new value among the results."""
+        """Maps each batch statistic among the operands to its new value among the results."""
         carried = self.call.carried if self.call else {}
         return {self.operands[old]: self.results[new] for new, old in carried.items()}
 
@@ -87,8 +89,8 @@ class Passes:
     """Sorts operations into passes, and runs them.
 
     Attributes:
-        held_bytes: The size of what the passes that have run have left for the whole batch.
-        loops: How many of them ran in microbatches.
+        held_bytes: The size of the whole-batch arrays that the loops have produced so far.
+        loops: How many passes ran in microbatches.
     """
 
     def __init__(self, rows: int, count: int, site: Site) -> None:
@@ -111,16 +113,14 @@ class Passes:
 
     def _read(self, body: jaxprs.AnyJaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         jaxpr, consts = jaxprs.opened(body)
-        given = [
-            *(_Value(v.aval, x) for v, x in zip(jaxpr.constvars, consts, strict=True)),
-            *inputs,
-        ]
+        given = [_Value(v.aval, x) for v, x in zip(jaxpr.constvars, consts, strict=True)]
+        given += inputs
         values = dict(zip(map(id, (*jaxpr.constvars, *jaxpr.invars)), given, strict=True))
 
         def find(atom: jaxprs.Atom) -> _Value:
-            return (
-                _Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[id(atom)]
-            )
+            if isinstance(atom, core.Literal):
+                return _Value(atom.aval, atom.val)
+            return values[id(atom)]
 
         for equation in jaxpr.eqns:
             operands = list(map(find, equation.invars))
@@ -205,13 +205,11 @@ class Passes:
     def _run(self, wanted: Sequence[_Value]) -> list[jax.Array]:
         needed, levels = set(wanted), dict[tuple[int, bool], list[_Operation]]()
         for operation in reversed(self._operations):
-            if needed.intersection(operation.results) or (
-                operation.equation and operation.equation.effects
-            ):
+            has_effects = operation.equation and operation.equation.effects
+            if has_effects or needed.intersection(operation.results):
                 needed.update(operation.operands)
-                levels.setdefault((operation.level, operation.cuts is not None), []).append(
-                    operation
-                )
+                key = operation.level, operation.cuts is not None
+                levels.setdefault(key, []).append(operation)
         # What is read outside the pass that makes it.
         kept = set(wanted).union(
             value
@@ -296,22 +294,20 @@ def _is_spread_along(value: _Value, cut: RowAxis) -> bool:
         return False
     if maker.equation.primitive.name != "broadcast_in_dim":
         return False
-    given = zip(
-        maker.equation.params["broadcast_dimensions"], maker.operands[0].aval.shape, strict=True
-    )
-    return dict(given).get(cut.axis, 1) == 1
+    axes, shape = maker.equation.params["broadcast_dimensions"], maker.operands[0].aval.shape
+    return dict(zip(axes, shape, strict=True)).get(cut.axis, 1) == 1
 
 
 def _saves_memory(operations: Sequence[_Operation], kept: set[_Value]) -> bool:
     """Whether a pass has a call, or matmuls whose results outweigh what it has to keep anyway."""
-    matmuls = [op for op in operations if op.equation and op.equation.primitive.name in _MATMULS]
+    matmuls = [op for op in operations if op.equation and op.equation.primitive.name in MATMULS]
     passing = [x.aval for op in matmuls for x in op.results if x not in kept]
     left = [x.aval for op in operations for x in op.results if x in kept]
     return any(op.call for op in operations) or trees.total_bytes(passing) > trees.total_bytes(left)
 
 
-def _wide_twin(array: Any) -> Callable[[], Any]:
-    """Gives an array inside a loop, so that its gradients add up over the turns in float32."""
+def _wide_twin(array: jax.Array) -> Callable[[], jax.Array]:
+    """A getter of `array` for use in a loop, whose gradients then accumulate in float32."""
     if not (isinstance(array, jax.core.Tracer) and array.dtype in (jnp.bfloat16, jnp.float16)):
         return lambda: array
     return functools.partial(_stand_in, jax.lax.stop_gradient(array), array.astype(jnp.float32))
@@ -319,7 +315,7 @@ def _wide_twin(array: Any) -> Callable[[], Any]:
 
 @jax.custom_jvp
 def _stand_in(narrow: jax.Array, wide: jax.Array) -> jax.Array:
-    """Only `narrow` is read, and so held. The gradient goes to `wide`."""
+    """Returns `narrow`, and sends the gradient to `wide`, which is never read or kept."""
     return narrow
 
 

@@ -91,13 +91,11 @@ def _result_shape(equation: JaxprEqn) -> tuple[int, ...]:
 
 
 def _through_reshape(equation: JaxprEqn, where: RowAxis, rows: int) -> Passage | None:
-    """A reshape keeps the distance in memory from one row to the next."""
+    """Finds the rows in a reshape's result, by their stride, which a reshape keeps."""
     if equation.params["dimensions"] is not None:
         return None
-    stride, shape = (
-        where.inner * math.prod(_shape(equation)[where.axis + 1 :]),
-        _result_shape(equation),
-    )
+    stride = where.inner * math.prod(_shape(equation)[where.axis + 1 :])
+    shape = _result_shape(equation)
     for axis, size in enumerate(shape if stride else ()):
         inner, rest = divmod(stride, math.prod(shape[axis + 1 :]))
         if not rest and size % (inner * rows) == 0:
@@ -106,7 +104,7 @@ def _through_reshape(equation: JaxprEqn, where: RowAxis, rows: int) -> Passage |
 
 
 def _joins_batches(equation: JaxprEqn, where: RowAxis, rows: int) -> bool:
-    """Whether it stacks whole batches along the rows' axis, or takes such a stack apart."""
+    """Whether `equation` stacks whole batches along the rows' axis, or takes such a stack apart."""
     params, axis = equation.params, where.axis
     if equation.primitive.name == "slice":
         is_along = not params["strides"] or params["strides"][axis] == 1
@@ -120,7 +118,7 @@ def _joins_batches(equation: JaxprEqn, where: RowAxis, rows: int) -> bool:
 
 
 def _same_axis(equation: JaxprEqn, axis: int) -> Dimension:
-    """Operands that are broadcast along the axis, such as scalars, do not have it."""
+    """The dimension at `axis` of all results, and of the operands not broadcast along it."""
     shapes = [_shape(equation, i) for i in range(len(equation.invars))]
     operands = (axis if shape[axis:] and shape[axis] != 1 else None for shape in shapes)
     return Dimension(tuple(operands), (axis,) * len(equation.outvars))
@@ -130,7 +128,7 @@ Rule = Callable[[JaxprEqn], Iterator[Dimension]]
 
 
 def _all_axes(but: Callable[[JaxprEqn, int], bool] = lambda equation, axis: False) -> Rule:
-    """For a primitive whose operands and results have their axes in the same places."""
+    """The rule for a primitive whose operands and results have their axes in the same places."""
 
     def rule(equation: JaxprEqn) -> Iterator[Dimension]:
         axes = range(len(_result_shape(equation)))
@@ -144,7 +142,7 @@ def _but_param(key: str) -> Rule:
 
 
 def _leading_axes(last: Callable[[JaxprEqn], int]) -> Rule:
-    """For a primitive that works on the `last` axes of its first operand, and maps the others."""
+    """The rule for a primitive that works on its first operand's `last` axes and maps the rest."""
 
     def rule(equation: JaxprEqn) -> Iterator[Dimension]:
         axes = range(len(_shape(equation)) - last(equation))
@@ -154,7 +152,7 @@ def _leading_axes(last: Callable[[JaxprEqn], int]) -> Rule:
 
 
 def _without(key: str, is_sum: bool = False) -> Rule:
-    """For a primitive that removes the axes which that param names."""
+    """The rule for a primitive that removes the axes named by its param `key`."""
 
     def rule(equation: JaxprEqn) -> Iterator[Dimension]:
         named = equation.params[key]
@@ -211,11 +209,11 @@ def _is_cut(equation: JaxprEqn, axis: int) -> bool:
 
 
 def _lookups(
-    equation: JaxprEqn, numbers: Any, window: Sequence[int], dropped: Sequence[int], shape: Any
+    equation: JaxprEqn, window: Sequence[int], dropped: Sequence[int], shape: Sequence[int]
 ) -> Iterator[tuple[int | None, int | None, int]]:
     """Pairs each axis of a gather's result, or of a scatter's updates, with the table's and the
     indices'. Those have that `shape`, and `window` are their axes that come from the table."""
-    is_gather = equation.primitive.name == "gather"
+    numbers, is_gather = equation.params["dimension_numbers"], equation.primitive.name == "gather"
     mapped = (
         numbers.start_indices_batching_dims if is_gather else numbers.scatter_indices_batching_dims
     )
@@ -232,21 +230,15 @@ def _lookups(
 
 def _gather(equation: JaxprEqn) -> Iterator[Dimension]:
     numbers = equation.params["dimension_numbers"]
-    window, dropped, shape = (
-        numbers.offset_dims,
-        numbers.collapsed_slice_dims,
-        _result_shape(equation),
-    )
-    for table, indices, result in _lookups(equation, numbers, window, dropped, shape):
+    window, dropped = numbers.offset_dims, numbers.collapsed_slice_dims
+    for table, indices, result in _lookups(equation, window, dropped, _result_shape(equation)):
         yield Dimension((table, indices), (result,))
 
 
 def _scatter(equation: JaxprEqn) -> Iterator[Dimension]:
     numbers = equation.params["dimension_numbers"]
     window, dropped = numbers.update_window_dims, numbers.inserted_window_dims
-    for table, indices, updates in _lookups(
-        equation, numbers, window, dropped, _shape(equation, 2)
-    ):
+    for table, indices, updates in _lookups(equation, window, dropped, _shape(equation, 2)):
         if table is not None or equation.primitive.name == "scatter-add":
             yield Dimension((table, indices, updates), (table,))
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from meshfit.data.sources import Dataset, Source, open_indexable
 from meshfit.errors import UsageError, suggest
-from meshfit.trees import Example
+from meshfit.trees import Example, Json
 
-Messages = list[dict[str, Any]]
+Messages = list[Json]
 _MARK = "Qz7meshfit7zQ"
 _FIX = "Set tokenizer.chat_template to one that appends each turn, as ChatML does."
 _FORM = "a list such as [{'role': 'user', 'content': ...}, {'role': 'assistant', 'content': ...}]"
@@ -40,6 +40,8 @@ def chat(source: Dataset, tokenizer: Any, *, field: str = "messages") -> Source:
 
 
 class Conversations:
+    """The dataset behind `chat`. It tokenises each conversation as it is read."""
+
     def __init__(self, source: Source, tokenizer: Any, field: str) -> None:
         self._source, self._tokenizer, self._field = source, tokenizer, field
         with _prefixed("chat"):
@@ -65,7 +67,7 @@ class Conversations:
         tokens = np.array(encoded["input_ids"], np.int32)
         return {"inputs": tokens[:-1], "targets": tokens[1:], "weights": weights[1:]}
 
-    def _read(self, example: Example) -> tuple[Messages, dict[str, Any]]:
+    def _read(self, example: Example) -> tuple[Messages, Json]:
         if not isinstance(example, Mapping):
             raise UsageError(
                 f"the example is a {type(example).__name__}. Give a dict with {self._field!r}."
@@ -101,8 +103,7 @@ class Conversations:
 
 
 class _Template:
-    """A tokenizer's chat template. A turn starts where the generation prompt for it ends, and
-    both ends are checked against the whole conversation's text."""
+    """Renders a tokenizer's chat template, and finds the assistant's turns in the text."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -147,7 +148,7 @@ class _Template:
             yield len(prompt), end
 
     def _end_of_earlier_turn(
-        self, text: str, start: int, messages: Messages, index: int, options: dict[str, Any]
+        self, text: str, start: int, messages: Messages, index: int, options: Json
     ) -> int:
         """Where a turn ends, under a template that renders the last turn differently (Qwen 3)."""
         end = self._end
@@ -167,16 +168,14 @@ def _rewritten(index: int) -> UsageError:
     )
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> Any:
     """Drops the None entries that a `datasets` table gives a message for keys that it lacks."""
     if isinstance(value, Mapping):
         kept = {key: x for key, x in value.items() if x is not None or key == "content"}
         return {key: _without_nulls(x) for key, x in kept.items()}
-    return (
-        [_without_nulls(x) for x in value]
-        if isinstance(value, list | tuple | np.ndarray)
-        else value
-    )
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_without_nulls(x) for x in value]
+    return value
 
 
 def _is_message(message: object) -> bool:

@@ -1,7 +1,6 @@
 """Checks the batches of a user's own loop, and puts them on the devices."""
 
 import zlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,20 +10,24 @@ from meshfit.cluster import hosts
 from meshfit.data.fields import Fields, is_numeric, map_fields, narrow, refuse_dataclass
 from meshfit.data.shards import Shards
 from meshfit.errors import UsageError
+from meshfit.trees import Batch, Example
 
 _BATCHES_BETWEEN_COMPARISONS = 100
+_Shapes = dict[str, tuple[tuple[int, ...], np.dtype]]  # Of one row, by field.
 
 
 class Feed:
+    """Takes the batches given to `run.train_on`, which must all be shaped like the first."""
+
     def __init__(self, shards: Shards) -> None:
         self._shards, self._rows = shards, shards.padded_rows(shards.batch_size)
         self._indices = np.arange(shards.batch_size)
-        self._expected: dict[str, tuple[Any, Any]] = {}
+        self._expected: _Shapes = {}
         self._count = 0
         self.fields = Fields("train", set())
 
-    def check(self, batch: Any) -> Any:
-        """`batch` as NumPy arrays, in the dtypes that JAX will use."""
+    def check(self, batch: Batch) -> Batch:
+        """Checks `batch`, and returns it as NumPy arrays in the dtypes that JAX will use."""
         arrays: dict[str, np.ndarray] = {}
         batch = map_fields(self._array, batch)
         self.fields.sample(batch, 1)
@@ -41,11 +44,9 @@ class Feed:
         self._count += 1
         return batch
 
-    def _array(self, name: str, value: Any) -> np.ndarray:
-        what, size = (
-            f"train_on: the field {name!r}" if name else "train_on: the batch",
-            len(self._indices),
-        )
+    def _array(self, name: str, value: object) -> np.ndarray:
+        what = f"train_on: the field {name!r}" if name else "train_on: the batch"
+        size = len(self._indices)
         refuse_dataclass(value, what)
         try:
             array = np.asarray(value)
@@ -60,16 +61,16 @@ class Feed:
             )
         return array
 
-    def accept(self, example: Any) -> None:
-        """Every later batch must have this example's fields."""
+    def accept(self, example: Example) -> None:
+        """Records `example`'s fields, shapes and dtypes, which `check` requires from now on."""
         self._expected = {name: (x.shape, x.dtype) for name, x in trees.named(example).items()}
 
-    def place(self, batch: Any) -> Any:
-        """From copies, so that the user may fill the same arrays again."""
+    def place(self, batch: Batch) -> Batch:
+        """Puts a copy of `batch` on the devices, so that the user may refill its arrays."""
         return self._shards.place(jax.tree.map(lambda x: x.take(self._rows, 0), batch))
 
 
-def _difference(found: dict[str, Any], expected: dict[str, Any]) -> str:
+def _difference(found: _Shapes, expected: _Shapes) -> str:
     name = next(n for n in found | expected if found.get(n) != expected.get(n))
     now, first = (
         f"{fields[name][1]}{list(fields[name][0])} in each row" if name in fields else "absent"

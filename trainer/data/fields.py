@@ -7,23 +7,25 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from meshfit.console import notice
 from meshfit.data.precision import MOST_BYTES, MOST_ROWS, Sample
 from meshfit.errors import UsageError, some_of
+from meshfit.trees import Batch, Example, PyTree
 
 # The split name of a source that is given directly.
 UNNAMED = ""
 
 
-def map_fields(function: Callable[..., Any], first: Any, *rest: Any, name: str = "") -> Any:
+def map_fields(function: Callable, first: PyTree, *rest: PyTree, name: str = "") -> PyTree:
     """Calls `function(name, *values)` on each field of like structures.
 
     Dicts and tuples are structure. A list is one array, unless it is a whole example made of
     arrays. Dict entries for which `function` returns None are left out. In a tuple, the None stays.
     """
 
-    def inner(key: Any) -> Any:
+    def inner(key: object) -> PyTree:
         values = (other[key] for other in rest)
         return map_fields(function, first[key], *values, name=f"{name}/{key}".lstrip("/"))
 
@@ -35,13 +37,13 @@ def map_fields(function: Callable[..., Any], first: Any, *rest: Any, name: str =
     return function(name, first, *rest)
 
 
-def _is_tuple(value: Any, name: str) -> bool:
+def _is_tuple(value: object, name: str) -> bool:
     if isinstance(value, list) and not name:
         return any(np.ndim(item) for item in value if hasattr(item, "__array__"))
     return isinstance(value, tuple)
 
 
-def field_names(example: Any) -> list[str]:
+def field_names(example: Example) -> list[str]:
     names: list[str] = []
     map_fields(lambda name, _: names.append(name), example)
     return names
@@ -51,11 +53,11 @@ def is_numeric(array: np.ndarray) -> bool:
     return array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating)
 
 
-def not_finite(example: Any) -> list[str]:
+def not_finite(example: Example) -> list[str]:
     """The fields that hold a NaN or an infinity."""
     found: list[str] = []
 
-    def look(name: str, value: Any) -> None:
+    def look(name: str, value: object) -> None:
         if is_numeric(array := np.asarray(value)) and not np.isfinite(array).all():
             found.append(name)
 
@@ -63,7 +65,8 @@ def not_finite(example: Any) -> list[str]:
     return found
 
 
-def where(split: str, field: str | None = None, index: Any = None) -> str:
+def where(split: str, field: str | None = None, index: object = None) -> str:
+    """The place that an error begins with, as in "Split 'train', field 'x', index 3"."""
     parts = [
         "The source" if split == UNNAMED else f"Split {split!r}",
         field and f"field {field!r}",
@@ -72,8 +75,8 @@ def where(split: str, field: str | None = None, index: Any = None) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def refuse_dataclass(value: Any, place: str) -> None:
-    """NumPy would take it for one object that is not a number, and all its arrays would be lost."""
+def refuse_dataclass(value: object, place: str) -> None:
+    """Raises if `value` is a dataclass, which NumPy would take for one non-numeric object."""
     if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
         raise UsageError(
             f"{place}: a {type(value).__name__} is a dataclass, which meshfit cannot batch. Use a "
@@ -81,8 +84,8 @@ def refuse_dataclass(value: Any, place: str) -> None:
         )
 
 
-def narrow(array: np.ndarray, split: str, field: str, indices: Any) -> np.ndarray:
-    """`array` in the dtype that JAX will use. Its leading axes are those of `indices`."""
+def narrow(array: np.ndarray, split: str, field: str, indices: ArrayLike) -> np.ndarray:
+    """Casts `array` to JAX's dtype, or raises on overflow. `indices` label its leading axes."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array
@@ -108,8 +111,8 @@ class Fields:
         self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         self._sample = Sample()
 
-    def sample(self, batch: Any, axes: int) -> None:
-        """Notes the values of a batch that float32 will round. Its first `axes` hold examples."""
+    def sample(self, batch: Batch, axes: int) -> None:
+        """Adds a batch's float64 fields to the sample. Its first `axes` axes index examples."""
         if self._sample.is_full or jax.enable_x64.value:
             return
         wide: dict[str, np.ndarray] = {}
@@ -122,7 +125,7 @@ class Fields:
         self._sample.add(wide)
 
     def sample_table(self, table: Any) -> None:
-        """Takes the whole sample now, from rows that are spread evenly over a table."""
+        """Takes the whole float64 sample now, from rows spread evenly over a `Table`."""
         if not self._sample.is_full:
             each = sum(x.nbytes for x in jax.tree.leaves(table.take(np.zeros(1, int))))
             count = min(len(table), MOST_ROWS, max(MOST_BYTES // max(each, 1), 8))
@@ -135,7 +138,7 @@ class Fields:
         return self._sample.ruined
 
     def refuse_ruined(self, read: Collection[str]) -> None:
-        """Raises if the user's code reads one of those."""
+        """Raises if a `ruined` field is among those that the user's code has `read`."""
         for name, effect in self.ruined.items():
             if name in read:
                 raise UsageError(
@@ -144,8 +147,8 @@ class Fields:
                     "the rounding does no harm, cast the field with .astype('float32')."
                 )
 
-    def stack(self, examples: Sequence[Any], indices: np.ndarray) -> Any:
-        """One structure of arrays from many examples."""
+    def stack(self, examples: Sequence[Example], indices: np.ndarray) -> Batch:
+        """Stacks examples into a batch. `indices` name them in errors."""
         expected = set(field_names(examples[0]))
         for example, index in zip(examples, indices, strict=True):
             if example is None or (found := set(field_names(example))) != expected:
@@ -157,7 +160,7 @@ class Fields:
                 )
         return map_fields(lambda name, *values: self._column(name, values, indices), *examples)
 
-    def _column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
+    def _column(self, name: str, values: Sequence[object], indices: np.ndarray) -> np.ndarray:
         arrays = [self.as_array(value, name, i) for value, i in zip(values, indices, strict=True)]
         numeric = [is_numeric(array) for array in arrays]
         if not any(numeric) and name not in self._first:
@@ -172,7 +175,7 @@ class Fields:
                 raise self._misshapen(name, index, array.shape, arrays[0].shape)
         return np.stack(arrays)
 
-    def as_array(self, value: Any, name: str, index: Any) -> np.ndarray:
+    def as_array(self, value: object, name: str, index: object) -> np.ndarray:
         refuse_dataclass(value, where(self.split, name, index))
         try:
             return np.asarray(value)
@@ -184,13 +187,13 @@ class Fields:
                 "Pad it in a meshfit.data.transform."
             ) from None
 
-    def _misshapen(self, name: str, index: Any, shape: Any, expected: Any) -> UsageError:
+    def _misshapen(self, name: str, index: object, shape: tuple, expected: tuple) -> UsageError:
         return UsageError(
             f"{where(self.split, name, index)}: shape {shape} differs from {expected} in other "
             "examples. Resize with meshfit.data.transform, or pad with meshfit.data.pad_to_buckets."
         )
 
-    def finish(self, batch: Any, indices: np.ndarray, varying: bool = False) -> Any:
+    def finish(self, batch: Batch, indices: np.ndarray, varying: bool = False) -> Batch:
         """Drops text and casts numbers. With `varying`, the first axis of a field may change."""
         dropped: list[str] = []
 
@@ -225,5 +228,5 @@ class Fields:
         return batch
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return all(map(_is_text, value)) if isinstance(value, list) else isinstance(value, str | bytes)

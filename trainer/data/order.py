@@ -19,6 +19,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def shuffled(positions: np.ndarray, length: int, seed: int) -> np.ndarray:
+    """The index at each position, in a source of `length` that is shuffled anew each epoch."""
     epochs, values = np.divmod(positions.astype(np.uint64), np.uint64(length))
     keys = _mix(_mix(np.full(1, seed, np.uint64) + _GOLDEN) + epochs * _GOLDEN)
     bits = max((length - 1).bit_length(), 4)

@@ -20,11 +20,13 @@ from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
 
 _ADDED = ("segments", "positions")
-# PhaseSpec of a cache's name. Raise it when the same examples would be arranged differently.
+# Part of a cache file's name. Raise it when the same examples would be arranged differently.
 _VERSION = 1
 
 
 class _Plan(NamedTuple):
+    """Which examples go into which row."""
+
     lengths: np.ndarray  # Of each example, before any truncation.
     order: np.ndarray  # The examples, row after row.
     bounds: np.ndarray  # Where in `order` each row begins, and the last one ends.
@@ -148,6 +150,8 @@ def _cached(examples: _Examples, length: int, folder: epath.PathLike) -> _Plan:
 
 
 class _Rows:
+    """The dataset behind `pack`. It assembles each row as it is read."""
+
     def __init__(self, examples: _Examples, plan: _Plan, length: int) -> None:
         self._examples, self._plan, self._length = examples, plan, length
 

@@ -21,7 +21,7 @@ _LARGE = 2.0**24
 
 
 class Sample:
-    """The first rows of a split's float64 fields.
+    """Gathers rows of a split's float64 fields, and judges whether float32 would ruin them.
 
     Attributes:
         ruined: By field, what rounding would do to it, in words.
@@ -34,7 +34,7 @@ class Sample:
         self.is_full = False
 
     def add(self, fields: Mapping[str, np.ndarray]) -> None:
-        """`fields` have one leading row for each example."""
+        """Adds the rows of `fields`, one for each example, and updates `ruined`."""
         for name, array in fields.items():
             new = array.reshape(len(array), array.size // len(array))[:MOST_ROWS]
             old = self._columns.get(name, new[:0])
@@ -62,13 +62,11 @@ def _error(values: np.ndarray) -> np.ndarray:
 
 
 def _across_examples(fields: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """The fields with a column whose values are hardly further apart than float32's."""
+    """The fields with a column whose range is so small that float32's rounding shows."""
     ruined = {}
     for name, columns in fields.items():
-        spans, error = (
-            np.fmax.reduce(columns) - np.fmin.reduce(columns),
-            np.fmax.reduce(_error(columns)),
-        )
+        spans = np.fmax.reduce(columns) - np.fmin.reduce(columns)
+        error = np.fmax.reduce(_error(columns))
         # Float64's own rounding is no variation.
         largest = np.fmax.reduce(np.abs(columns))
         varies = spans > 2**-46 * largest
@@ -84,7 +82,7 @@ def _across_examples(fields: Mapping[str, np.ndarray]) -> dict[str, str]:
 
 
 def _within_examples(fields: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """The fields whose large values are close to the next in the example, as a start and an end."""
+    """The fields where float32 spoils the gap between large values, as from start to end time."""
     large = {n: x[:, (np.abs(x) >= _LARGE).mean(0) > 0.5] for n, x in fields.items()}
     owners = [name for name, columns in large.items() for _ in range(columns.shape[1])]
     if len(owners) < 2:

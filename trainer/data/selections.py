@@ -19,6 +19,8 @@ from meshfit.trees import Example
 
 
 class Subset:
+    """The examples of the dataset `raw` at `indices`."""
+
     def __init__(self, raw: Dataset, indices: np.ndarray | range) -> None:
         self.raw, self.indices = raw, indices
 

@@ -1,17 +1,17 @@
 """Which rows of a batch go to which device."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
 from meshfit import trees
 from meshfit.strategies import Strategy
+from meshfit.trees import Batch, Example
 
 
 class Shards:
-    """A batch is padded to a whole number of rows per shard and microbatch, and shard d gets the
+    """Pads a batch to whole rows per data-parallel shard and microbatch, and gives shard d the
     d-th run of rows. On the devices its arrays have the axes (shard, step, row, ...)."""
 
     def __init__(self, strategy: Strategy, batch_size: int, microbatches: int = 1) -> None:
@@ -35,13 +35,12 @@ class Shards:
         return np.array(self.local())[:, None, None] * self.rows + np.arange(self.rows)
 
     def padded_rows(self, real: int) -> np.ndarray:
-        """Those to read for a batch of `real` examples. The padding repeats real rows, and is
-        dropped on the devices."""
+        """`local_rows` for a batch of `real` examples, with real rows repeated as padding."""
         rows = self.local_rows()
         return np.resize(rows[rows < real], rows.shape)  # The first row, if this host has none.
 
-    def abstract(self, example: Any, steps: int = 1) -> Any:
-        """The shapes that a block of such examples has."""
+    def abstract(self, example: Example, steps: int = 1) -> Batch:
+        """The shapes and shardings of a block of `steps` batches of such examples."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
                 (self.count, steps, self.rows, *x.shape), x.dtype, sharding=self.sharding
@@ -49,7 +48,7 @@ class Shards:
             example,
         )
 
-    def place(self, block: Any) -> Any:
+    def place(self, block: Batch) -> Batch:
         """Hands each device its own shard of this host's arrays, which must not be reused."""
         slots = self._slots
         return jax.tree.map(

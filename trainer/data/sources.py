@@ -22,6 +22,8 @@ Transform = Callable[[Example, np.random.Generator], Example]
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
+    """Examples that can only be read in order. `make` starts them, as `from_stream` says."""
+
     make: Callable[..., Iterable[Example]]
 
     def accepts(self, argument: str) -> bool:
@@ -105,7 +107,7 @@ class Source:
         return len(Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw)
 
     def __getitem__(self, index: int) -> Example:
-        """An example to look at, transformed but not padded."""
+        """The example at `index`, transformed with seed 0, and not padded."""
         raw = Table(self.raw, UNNAMED) if is_table(self.raw) else self.raw
         own = int(MixedOrder(self.mixture, 0, False)[np.array(index)]) if self.mixture else index
         return self.transformed(raw[own], 0, abs(index))
@@ -118,6 +120,7 @@ class Source:
         return f"{own} of {name!r}"
 
     def transformed(self, example: Example, seed: int, position: int) -> Example:
+        """Applies the transforms to a raw example; in a mixture, its part's come first."""
         transforms = self.transforms
         while isinstance(example, Drawn):
             transforms, example = (*example.source.transforms, *transforms), example.example

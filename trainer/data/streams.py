@@ -15,6 +15,8 @@ from meshfit.trees import Example
 
 
 class Cursor:
+    """This host's place in a stream. It starts at `position`, skipping to there if need be."""
+
     def __init__(self, stream: Stream, split: str, shards: Shards, position: int) -> None:
         self._split, self._size = split, shards.batch_size
         self._is_per_host = stream.accepts("host")

@@ -42,6 +42,8 @@ def to_host(source: PyTree, split: str) -> PyTree:
 
 
 class Table:
+    """Columns of equal length, from an array, a dict or tuple of arrays, or a data frame."""
+
     def __init__(self, source: PyTree, split: str) -> None:
         if hasattr(source, "iloc") and hasattr(source, "columns"):
             source = {name: source[name] for name in source.columns}

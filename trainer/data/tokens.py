@@ -38,6 +38,8 @@ def from_tokens(
 
 
 class Windows:
+    """The dataset behind `from_tokens`."""
+
     def __init__(self, files: list[Path], length: int, dtype: DTypeLike | None) -> None:
         self._arguments = (files, length, dtype)
         self._length = length

@@ -33,6 +33,8 @@ def _prepare(source: Source, split: str, seed: int, jobs: Sequence[Job]) -> list
 
 
 class Workers:
+    """A pool of `count` threads or processes. With none, the caller's thread does the work."""
+
     def __init__(self, source: Source, split: str, seed: int, count: int, processes: bool) -> None:
         self._count = count
         self._prepare: Callable[..., list[Example]] = functools.partial(

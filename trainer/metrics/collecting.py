@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from meshfit import trees
 from meshfit.errors import UsageError
-from meshfit.metrics.counting import binned_auroc
+from meshfit.metrics.counting import binned_auroc, roc_area
 from meshfit.metrics.mean import Metric, per_row, spread
 from meshfit.trees import PyTree
 from meshfit.units import format_bytes
@@ -33,7 +33,7 @@ class _NoNegatives(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Collector:
-    """The host's side of a collected metric. It holds no arrays of the trace."""
+    """How the host finishes a `Collect` metric. It holds no tracers, so it outlives the trace."""
 
     finish: Callable[[Arrays], Any]
     row_bytes: int
@@ -154,7 +154,7 @@ class _Ranking(Collect):
 
     _condense = staticmethod(_merge_neighbours)
 
-    def __init__(self, given: tuple[Any, Any, Any], measure: Callable[..., float]) -> None:
+    def __init__(self, given: tuple[ArrayLike | None, ...], measure: Callable[..., float]) -> None:
         def finish(arrays: Arrays) -> float:
             scores, *classes = _by_score(arrays)
             return np.nan if np.isnan(scores).any() else measure(*classes)
@@ -194,12 +194,7 @@ def auroc(
     """
     if bins is not None:
         return binned_auroc(probabilities, labels, weights, bins)
-
-    def area(positives: np.ndarray, negatives: np.ndarray) -> float:
-        ranked_right = negatives * (positives.cumsum() - positives / 2)
-        return ranked_right.sum() / (positives.sum() * negatives.sum())
-
-    return _Ranking((probabilities, labels, weights), area)
+    return _Ranking((probabilities, labels, weights), roc_area)
 
 
 def average_precision(

@@ -1,6 +1,5 @@
 """Metrics that are computed from totals, and so take constant memory."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from meshfit.metrics.mean import Mean, Metric, add_means, per_row, spread, weigh
 
 
 class _Totals(Metric):
+    """A metric from two functions: `count(rows)` on the devices, `finish(totals)` on the host."""
+
     def __init__(self, count: Callable[[int], jax.Array], finish: Callable[..., Any]) -> None:
         self.count = count
         self.finish = finish
@@ -50,10 +51,14 @@ def confusion_matrix(
 ) -> Metric:
     """Counts, with a row for each true class and a column for each predicted one."""
 
+    def count(rows: int) -> jax.Array:
+        true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
+        return jnp.zeros((classes, classes), trees.total_dtype()).at[true, guessed].add(each)
+
     def finish(counts: np.ndarray) -> np.ndarray:
         return counts if (counts % 1).any() else counts.astype(np.int64)
 
-    return _Totals(functools.partial(_confusion, predictions, labels, classes, weights), finish)
+    return _Totals(count, finish)
 
 
 def f1(
@@ -92,10 +97,8 @@ def binned_auroc(
     size = read_argument("auroc: bins", bins, whole(2))
 
     def count(rows: int) -> jax.Array:
-        scores, truth = (
-            per_row(probabilities, rows).astype(trees.total_dtype()),
-            per_row(labels, rows),
-        )
+        scores = per_row(probabilities, rows).astype(trees.total_dtype())
+        truth = per_row(labels, rows)
         if scores.shape != truth.shape:
             raise UsageError(
                 f"has probabilities {scores.shape} for labels {truth.shape}. Give the probability "
@@ -115,22 +118,16 @@ def binned_auroc(
                 "auroc with bins needs probabilities from 0 to 1, and labels that are 0 or 1. "
                 "Give logits to jax.nn.sigmoid first."
             )
-        no, yes = counts[:, :-2]
-        area = (yes * (no.cumsum() - no / 2)).sum() / (no.sum() * yes.sum())
+        area = roc_area(*counts[:, :-2])  # The bins ascend, so the two classes swap places.
         return np.nan if counts[:, -2].any() else area
 
     return _Totals(count, finish)
 
 
-def _confusion(
-    predictions: ArrayLike,
-    labels: ArrayLike,
-    classes: int | None,
-    weights: ArrayLike | None,
-    rows: int,
-) -> jax.Array:
-    true, guessed, each = _pairs(predictions, labels, classes, weights, rows)
-    return jnp.zeros((classes, classes), trees.total_dtype()).at[true, guessed].add(each)
+def roc_area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The area under the ROC curve, from each class's weight by score, from the highest down."""
+    ranked_right = negatives * (positives.cumsum() - positives / 2)
+    return ranked_right.sum() / (positives.sum() * negatives.sum())
 
 
 def _pairs(

@@ -1,8 +1,7 @@
-"""Metrics as sums.
+"""`Metric` and `Mean`: totals that add up over rows, and a function from those to a number.
 
-A metric is a vector of totals that add up over rows, and a function that turns the final totals
-into a number. Devices, microbatches and batches then all combine by addition, which is exact
-wherever the rows were.
+Devices, microbatches and batches all combine by addition, so how the rows were divided does not
+change the result.
 """
 
 import abc
@@ -44,7 +43,7 @@ def spread(weights: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
 
 
 def weigh(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """The product, and 0 where the weight is 0 even if the value there is NaN."""
+    """`values * weights`, and 0 where the weight is 0 even if the value there is NaN."""
     return jnp.where(weights != 0, _real(values), 0) * weights
 
 
@@ -71,8 +70,10 @@ def add_means(totals: np.ndarray) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Term:
-    values: Any
-    weights: Any
+    """One weighted mean in a sum of them."""
+
+    values: ArrayLike
+    weights: ArrayLike | None
     scale: Any = 1.0
 
 
@@ -116,10 +117,10 @@ class Mean(Metric):
         result.terms = terms
         return result
 
-    def __add__(self, other: Any) -> "Mean":
+    def __add__(self, other: "Mean | ArrayLike") -> "Mean":
         return self._with(self.terms + (other if isinstance(other, Mean) else Mean(other)).terms)
 
-    def __mul__(self, factor: Any) -> "Mean":
+    def __mul__(self, factor: Metric | ArrayLike) -> "Mean":
         if isinstance(factor, Metric) or jnp.ndim(factor):
             raise UsageError("A Mean can be scaled by a scalar only. Scale its values instead.")
         return self._with(tuple(dataclasses.replace(t, scale=t.scale * factor) for t in self.terms))
@@ -130,10 +131,10 @@ class Mean(Metric):
     def __neg__(self) -> "Mean":
         return self * -1.0
 
-    def __sub__(self, other: Any) -> "Mean":
+    def __sub__(self, other: "Mean | jax.Array | float") -> "Mean":
         return self + -other
 
-    def __rsub__(self, other: Any) -> "Mean":
+    def __rsub__(self, other: "Mean | ArrayLike") -> "Mean":
         return -self + other
 
     def __truediv__(self, divisor: Any) -> "Mean":

@@ -31,7 +31,7 @@ class Entry:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Totals:
-    """The totals of all `entries`, one after another."""
+    """One flat array with the totals of all `entries`, one after another."""
 
     values: jax.Array
     entries: tuple[Entry, ...] = dataclasses.field(metadata={"static": True})
@@ -43,7 +43,6 @@ class Totals:
         return self.values[: math.prod(shape)].reshape(shape)
 
     def by_name(self) -> dict[str, jax.Array]:
-        """Each metric's totals."""
         ends = np.cumsum([math.prod(entry.shape) for entry in self.entries])
         parts = jnp.split(self.values, ends[:-1])
         return {entry.name: part for entry, part in zip(self.entries, parts, strict=True)}
@@ -54,7 +53,7 @@ Collected = dict[str, list[jax.Array]]
 
 
 class Tally(NamedTuple):
-    """What one call of `loss` came to."""
+    """The result of one call of `loss`: its metrics' totals and collected rows."""
 
     totals: Totals
     collected: Collected
@@ -63,7 +62,7 @@ class Tally(NamedTuple):
     weights: jax.Array
 
 
-def total_up(metrics: Mapping[str, Any], rows: int, rename: Callable[[str], str] = str) -> Tally:
+def total_up(metrics: Mapping[str, object], rows: int, rename: Callable[[str], str] = str) -> Tally:
     """The totals of the metrics that a loss returned for `rows` rows."""
     if "loss" not in metrics:
         raise UsageError(f"loss() returned the keys {list(metrics)}. One must be 'loss'.")
@@ -132,7 +131,7 @@ class Accumulator:
 
 
 def require_room(entries: Sequence[Entry], rows: int, is_for_log: bool) -> None:
-    """Refuses now a metric that would collect too much from this many rows."""
+    """Raises if a `Collect` metric would exceed its memory limit on `rows` rows."""
     for entry in entries:
         if isinstance(own := entry.finish, Collector) and not (is_for_log and own.condense):
             collecting.require_room(entry.name, rows * own.row_bytes, is_for_log)

@@ -53,6 +53,11 @@ class _OnGlobalArrays:
     def lower(self, state: PyTree, batch: Batch, extra: PyTree) -> jax.stages.Lowered:
         return self.mapped.lower(state, (self._local(batch), extra))
 
+    def trace(self, state: PyTree, batch: Batch, extra: PyTree) -> jax.stages.Traced:
+        given = state, (self._local(batch), extra)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)
+        return jax.jit(self.mapped).trace(*shapes)
+
     def __call__(self, state: PyTree, batch: Batch, extra: PyTree) -> PyTree:
         result = self.mapped(state, (self._local(batch), extra))
         if self.replicated.is_fully_addressable:

@@ -78,7 +78,9 @@ class Engine:
         self._progress: Progress | None = None
         self._weights = Watch(trainer)
         self._said: list[str] = []
-        self._compiled = CompiledFunctions(constants.require_the_same)
+        self._compiled = CompiledFunctions(
+            constants.require_the_same if hosts.count() > 1 else None
+        )
         self._claim(trainer.config)
         joining.turn_off_unsafe_cache()
 

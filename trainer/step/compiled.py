@@ -21,7 +21,7 @@ def digest(lowered: jax.stages.Lowered) -> bytes | None:
 class CompiledFunctions:
     """The last function that was compiled for each purpose. It outlives the traces."""
 
-    def __init__(self, check: Callable[[jax.stages.Traced], None] = lambda _: None) -> None:
+    def __init__(self, check: Callable[[jax.stages.Traced], None] | None = None) -> None:
         """`check` is shown each trace before it first runs."""
         self._check = check
         self._last: dict[tuple[Any, ...], tuple[bytes | None, Any]] = {}
@@ -37,9 +37,11 @@ class CompiledFunctions:
             if not chosen:
                 # JAX logs "Compiling" when it lowers, which this time may lead to nothing.
                 with jax.log_compiles(jax.log_compiles.value and purpose not in self._last):
-                    lowered = (traced := function.trace(*arguments)).lower()
-                if arguments:
-                    self._check(traced)
+                    lowered = function.lower(*arguments)
+                if arguments and self._check:
+                    # A plug-in's strategy need only give something that has `lower`.
+                    jitted = function if hasattr(function, "trace") else jax.jit(function)
+                    self._check(jitted.trace(*arguments))
                 new = digest(lowered), function
                 if new[0] is None or new[0] != self._last.get(purpose, (None,))[0]:
                     self._last[purpose] = new

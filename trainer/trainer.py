@@ -216,17 +216,15 @@ class Trainer:
         initialize()
         folder = Workdir(workdir)
 
-        def make(saved: Json | None) -> Self:
+        def make(saved: Json | None) -> Trainer:
             saved = saved or folder.read_config()
             if cls is Trainer:
                 stored.expose_trainer(saved)
             config = loading.for_these_devices(stored.from_json(saved), folder)
             advice = "Call load on your subclass instead."
-            return (
-                cast(Self, trainer_class(config, advice)(config)) if cls is Trainer else cls(config)
-            )
+            return (trainer_class(config, advice) if cls is Trainer else cls)(config)
 
-        return at_step(make, folder, step)
+        return cast(Self, at_step(make, folder, step))
 
 
 def engine_of(trainer: Trainer, *, retrace: bool = True, together: bool = True) -> Engine:
@@ -272,7 +270,7 @@ def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str)
 
 
 def write_predictions(
-    trainer: Trainer, split: str, out: str, overwrite: bool, opened: Collection[str] = ()
+    trainer: Trainer, split: str, out: str, overwrite: bool = False, opened: Collection[str] = ()
 ) -> int:
     """Returns the number of rows written. `opened` has the files that the run has opened."""
 

@@ -141,9 +141,12 @@ def _read_arrays(folder: epath.Path, wanted: dict[str, Shaped]) -> dict[str, jax
     import orbax.checkpoint as ocp
 
     # The handler, not a Checkpointer, whose barrier would hang if only one host failed.
-    with quiet_libraries(), contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+    with quiet_libraries(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         try:
-            request = ocp.args.StandardRestore(records.nested(wanted))
+            like = records.nested(wanted)
+            how = ocp.checkpoint_utils.construct_restore_args(like)
+            # Partial, since a migration leaves some arrays behind.
+            request = ocp.args.PyTreeRestore(like, how, partial_restore=True)
             return trees.named(handler.restore(folder / records.STATE, args=request))
         except Exception as error:
             quiet_abandoned_transfers()

@@ -47,7 +47,9 @@ def run_job(command: Sequence[str], processes: int, cpu_devices: int | None, res
         while time.monotonic() < until and not launcher.signal:
             time.sleep(0.05)
         if launcher.signal:
-            return 130 if launcher.signal == signal.SIGINT else os.EX_TEMPFAIL
+            # 75 says that the job has saved, which one that crashed has not.
+            is_preempted = status == os.EX_TEMPFAIL and launcher.signal == signal.SIGTERM
+            return status if is_preempted else 128 + launcher.signal
     return status
 
 

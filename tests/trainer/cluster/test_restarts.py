@@ -14,6 +14,13 @@ attempts.report_uncaught_errors()
 attempt = int(os.environ[attempts.NAME].split(".")[1])
 print("attempt", attempt)
 """
+SIGNALLED_AS_IT_PAUSES = """
+import os, signal
+from meshfit.cli.main import main
+from meshfit.cluster import launch
+launch.alert = lambda text: "Starting again" in text and os.kill(os.getpid(), signal.SIGTERM)
+main()
+"""
 
 
 def launching(script, restarts=9):
@@ -47,3 +54,14 @@ def test_a_signal_to_the_launcher_ends_the_job_for_good():
         assert job.stdout.readline() == "[0] attempt 0\n"
         job.terminate()
         assert (job.wait(30), job.stdout.read()) == (143, "")
+
+
+@pytest.mark.parametrize(("ended_with", "status"), [(1, 143), (75, 75)])
+def test_a_signal_between_two_starts_gives_75_only_if_the_job_had_saved(ended_with, status):
+    words = launching(f"attempts.report(attempts.Event.SAVED); sys.exit({ended_with})", 99)
+    assert (
+        run([sys.executable, "-c", SIGNALLED_AS_IT_PAUSES, *words[3:]], status).stdout.count(
+            "attempt"
+        )
+        == 1
+    )

@@ -2,6 +2,8 @@ import collections
 import gc
 import gzip
 import os
+import sys
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -71,6 +73,30 @@ def pytest_collection_modifyitems(config, items):
 def quick_code(monkeypatch):
     """For the processes that a test starts, even under --optimise."""
     monkeypatch.setenv("XLA_FLAGS", QUICK_CODE)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a `meshfit` command in this process, and returns all that it printed."""
+    from meshfit.cli.main import main
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(*words, status=0):
+        capsys.readouterr()
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as exit:
+            main(list(map(str, words)))
+        printed = "".join(capsys.readouterr())
+        assert exit.value.code == status, printed
+        return printed
+
+    return call
+
+
+@pytest.fixture
+def small_frozen(monkeypatch):
+    """Frozen weights are stored apart however small they are."""
+    monkeypatch.setattr("meshfit.checkpoints.frozen.LEAST_BYTES", 1)
 
 
 @pytest.fixture(params=STRATEGIES)

@@ -8,8 +8,6 @@ import safetensors.numpy
 from support import configure, make
 
 import meshfit
-from meshfit.export.exporting import Request
-from meshfit.trainer import export_model
 
 SIZES = {
     "vocab_size": 48,
@@ -70,5 +68,5 @@ def tuner(name, strategy="jit", devices=1, *, model=None, loss=next_token, data=
 
 
 def export(trainer, out, kind="safetensors", **options):
-    export_model(trainer, Request(str(out), kind, **options))
+    trainer.export(out, kind, **options)
     return out

@@ -179,6 +179,12 @@ def logged(workdir, split="train"):
     return [line for line in lines if line["split"] == split]
 
 
+def contents(folder):
+    """The bytes of each file under a folder, by its relative path, but for a run's lock."""
+    files = (p for p in Path(folder).rglob("*") if p.is_file() and p.name != ".lock")
+    return {str(p.relative_to(folder)): p.read_bytes() for p in files}
+
+
 def saved_steps(workdir):
     return sorted(int(p.name) for p in Path(workdir, "checkpoints").glob("*") if p.name.isdigit())
 

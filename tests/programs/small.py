@@ -126,7 +126,7 @@ def get_config():
     config.trainer = Small
     config.model = {"width": 32, "dropout": 0.0}
     config.data = {"count": 96, "reads": None, "slow_host": None, "blocked_row": None}
-    config.data.update(fault="", fault_step=0, fault_host=0, cleanup_seconds=0)
+    config.data.update(fault="", fault_step=0, fault_host=0, cleanup_seconds=0, name="")
     config.update(steps=6, batch_size=16, shuffle=False, writers=())
     config.optimizer.update(name="sgd", learning_rate=0.1, options={"momentum": 0.9})
     return config

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from support import MLP, assert_same, mlp, run, saved_steps, train_command, trained
 
 import meshfit
-from meshfit.checkpoints.checksums import _checksums, checksums
+from meshfit.checkpoints.checksums import _checksum, _of_each, checksums
 
 # Wide enough that the largest file is array data, not Orbax's own index.
 MODEL = {"model": lambda rngs: MLP(rngs, 512), "optimizer__learning_rate": 0.01}
@@ -127,8 +127,8 @@ def test_a_changed_model_is_an_error_that_lists_the_arrays(strategy, model, line
 
 def test_a_newer_format_is_an_error_and_moves_nothing(workdir):
     record = workdir / "checkpoints/4/meshfit/metadata"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
-    with pytest.raises(meshfit.UsageError, match="format version 2.*Upgrade"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
+    with pytest.raises(meshfit.UsageError, match="format version 3.*Upgrade"):
         trained(workdir=workdir)
     assert saved_steps(workdir) == [2, 4]
 
@@ -169,7 +169,7 @@ def test_checksums_match_numpy_under_any_layout_and_gather_nothing(dtype):
         for spec in (P(), P("a"), P(None, ("a", "b")), P("b", "a"))
     }
     assert set(checksums(arrays)[0].values()) == {expected}
-    compiled = _checksums.lower(list(arrays.values()), NamedSharding(mesh, P())).compile()
+    compiled = _of_each.lower(_checksum, list(arrays.values()), NamedSharding(mesh, P())).compile()
     gathered = re.findall(r"= \w+\[([\d,]*)\]\S* all-gather", compiled.as_text())
     assert gathered and all(np.prod(list(map(int, s.split(",")))) <= 8 for s in gathered)
 

@@ -63,8 +63,8 @@ def test_the_log_outlives_its_checkpoints(tmp_path):
 
 def test_every_start_says_what_changed(tmp_path, capsys):
     falling(tmp_path)
-    falling(tmp_path, seed=5)
-    assert "seed: 0 -> 5" in capsys.readouterr().out
+    falling(tmp_path, log_every=5)
+    assert "log_every: 100 -> 5" in capsys.readouterr().out
     with pytest.warns(UserWarning, match="'train' was 64 examples, and is now 1,100"):
         falling(tmp_path, {"x": np.ones(1100, "float32")}, steps=2)
 

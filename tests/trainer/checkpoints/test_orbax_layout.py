@@ -6,7 +6,6 @@ import os
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import tensorstore
 from etils import epath
 from support import trained
 
@@ -28,8 +27,8 @@ def test_a_step_holds_the_files_that_pruning_takes_for_its_own(saved):
 
 def test_an_array_can_be_read_without_orbax(saved):
     trainer, step = saved
-    stored = tensorstore.open(record.tensorstore_spec(step, "params/up/kernel")).result()
-    np.testing.assert_array_equal(stored.read().result(), trainer.state.params["up"]["kernel"])
+    stored = record.read_slice(step, "params/up/kernel", np.s_[2:5])
+    np.testing.assert_array_equal(stored, trainer.state.params["up"]["kernel"][2:5])
 
 
 def test_a_save_in_progress_is_told_from_a_finished_one(tmp_path):

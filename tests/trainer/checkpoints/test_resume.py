@@ -218,7 +218,7 @@ def test_plain_orbax_reads_a_checkpoint(tmp_path):
     assert_close(stored_state(tmp_path)["params"], plain_mlp(6))
     with ocp.CheckpointManager(tmp_path / "checkpoints") as manager:
         restored = manager.restore(manager.latest_step())
-    assert restored["meshfit"]["format_version"] == 1 and restored["meshfit"]["position"] == 96
+    assert restored["meshfit"]["format_version"] == 2 and restored["meshfit"]["position"] == 96
     assert_close(restored["state"]["params"], plain_mlp(6))
 
 

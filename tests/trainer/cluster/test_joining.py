@@ -8,8 +8,6 @@ import jax
 import pytest
 from support import run
 
-from meshfit.cluster import joining
-
 UNDER_MPI = """
 import sys, jax
 from meshfit.cluster import joining
@@ -24,7 +22,7 @@ print(jax.config.values["jax_cuda_visible_devices"])
 
 
 def jax_source(name):
-    """For behaviour that only a TPU or a Kubernetes cluster could show."""
+    """For behaviour that only a TPU could show."""
     return "".join(file.read_text("utf-8") for file in Path(jax.__file__).parent.rglob(name))
 
 
@@ -41,12 +39,6 @@ def test_an_empty_list_of_devices_leaves_every_gpu_visible(caller, visible):
 
 def test_the_settings_that_joining_changes_exist():
     assert {"jax_enable_preemption_service", "jax_cuda_visible_devices"} <= jax.config.values.keys()
-
-
-def test_a_missing_headless_service_is_told_from_other_failures():
-    (message,) = re.findall(r'"Pods within a job need[^"]*"', jax_source("k8s_cluster.py"))
-    assert joining.lacks_headless_service(RuntimeError(message))
-    assert not joining.lacks_headless_service(RuntimeError("no room"))
 
 
 def test_jax_marks_a_tpu_vm_in_the_environment():

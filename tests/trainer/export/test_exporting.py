@@ -13,11 +13,12 @@ import pytest
 import safetensors.numpy
 from decoders import export, tiny_llama, tiny_weights, tuner
 from flax import nnx
-from support import MLP, PROGRAM, assert_close, assert_same, mlp, regression, run
+from support import MLP, PROGRAM, assert_close, assert_same, contents, mlp, regression, run
 
 import meshfit
 from meshfit.cli.main import main
-from meshfit.export import writing
+from meshfit.export import drafts, writing
+from meshfit.export.owning import Claim
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +29,8 @@ def decoder(tmp_path_factory):
     return tuner(folder, "fsdp", 2)
 
 
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
 def test_a_folder_has_its_config_tokenizer_and_shards(decoder, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "SHARD_BYTES", 6000)
+    monkeypatch.setattr(drafts, "SHARD_BYTES", 6000)
     out = export(decoder, tmp_path / "out", "hub", dtype="float16")
     shards = {f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
     others = {"config.json", "generation_config.json", "tokenizer.json", "meshfit_export.json"}
@@ -53,9 +50,9 @@ def test_the_host_holds_about_one_shard(tmp_path, monkeypatch):
     def piece(index):
         return writing.Piece(str(index), (2**18,), np.dtype("f"), lambda: np.ones(2**18, "f"))
 
-    monkeypatch.setattr(writing, "SHARD_BYTES", 2**22)
+    monkeypatch.setattr(drafts, "SHARD_BYTES", 2**22)
     tracemalloc.start()
-    with writing.drafted(tmp_path / "out", {}) as draft:
+    with drafts.drafted(tmp_path / "out", Claim("test", "a test's"), 0, {}) as draft:
         draft.add_shards([piece(index) for index in range(32)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -88,17 +85,18 @@ def test_an_export_that_was_killed_between_its_renames_is_recovered(decoder, tmp
 @pytest.mark.parametrize(
     "out, kind, options, message",
     [
-        (".", "hub", {}, r"not from an export \(notes.txt\)"),
+        (".", "hub", {}, r"has files \(.*notes.txt\), and is not this run's own"),
         ("notes.txt", "hub", {}, "cannot be written"),
-        (".", "safetensors", {}, "is a folder"),
+        ("folder.safetensors", "safetensors", {}, "is a folder"),
         ("out", "adapter", {}, "this has no adapters"),
         ("out", "hub", {"only": ["layers"]}, "Have --only name the whole decoder"),
-        ("out", "safetensors", {"only": ["layer"]}, "--only: 'layer' matches no array"),
+        ("out.safetensors", "safetensors", {"only": ["layer"]}, "--only: 'layer' matches no array"),
         ("out", "stablehlo", {}, "must define outputs"),
     ],
 )
 def test_a_refusal_writes_nothing(decoder, out, kind, options, message, tmp_path):
     (tmp_path / "notes.txt").write_text("Mine")
+    (tmp_path / "folder.safetensors").mkdir()
     with pytest.raises(meshfit.UsageError, match=message):
         export(decoder, tmp_path / out, kind, **options)
     assert contents(tmp_path) == {"notes.txt": b"Mine"}

@@ -5,7 +5,10 @@ from support import PROGRAM, regression
 
 import meshfit
 from meshfit.cli.main import main
+from meshfit.export.owning import Claim
 from meshfit.export.parquet import write_parquet
+
+CLAIM = Claim("test", "a test's", overwrite=True)
 
 
 def test_predict_writes_every_row_in_the_sources_order(tmp_path, capsys):
@@ -26,7 +29,7 @@ def test_rows_are_written_as_they_come(tmp_path):
             (partial,) = tmp_path.glob(".partial-*/*")
             assert partial.stat().st_size > (count + 0.9) * 2**24
 
-    assert write_parquet(batches(), str(tmp_path / "x.parquet")) == 2**12
+    assert write_parquet(batches(), str(tmp_path / "x.parquet"), CLAIM) == 2**12
     assert pq.read_schema(tmp_path / "x.parquet").names == ["a/b", "n"]
 
 
@@ -37,5 +40,5 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
     (out := tmp_path / "x.parquet").write_text("old")
     with pytest.raises(meshfit.RunError):
-        write_parquet(batches(), str(out))
+        write_parquet(batches(), str(out), CLAIM)
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "old"

@@ -110,7 +110,10 @@ def find(name_or_folder: epath.PathLike) -> Origin:
     if (known := memory.get()) is None:
         return _find_now(name_or_folder)
     address = os.fspath(name_or_folder)
-    known.found[address] = known.kept(address) or _find_now(name_or_folder)
+    if (kept := known.kept(address)) and kept.commit:
+        # So that a fork pins the repository in its own `starts.jsonl`, for every other use of it.
+        known.revisions[_key(*_parse(address)[:2])] = kept.commit
+    known.found[address] = kept or _find_now(name_or_folder)
     return known.found[address]
 
 
@@ -145,7 +148,8 @@ def read_address(address: str) -> dict[str, Lazy]:
     return repository.weights(file)
 
 
-def _open(address: str) -> tuple[Repository, str | None]:
+def _parse(address: str) -> tuple[str, str | None, str | None]:
+    """The repository's name, the revision and the file in an address."""
     parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     if not parts:
         raise UsageError(
@@ -153,8 +157,16 @@ def _open(address: str) -> tuple[Repository, str | None]:
             "@revision and /file.safetensors."
         )
     name, revision, file = parts.group("name", "revision", "file")
-    revision = revision and unquote(revision)  # As in refs%2Fpr%2F1.
-    key, known = f"{name}@{revision}" if revision else name, memory.get()
+    return name, revision and unquote(revision), file  # Quoted as in refs%2Fpr%2F1.
+
+
+def _key(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else name
+
+
+def _open(address: str) -> tuple[Repository, str | None]:
+    name, revision, file = _parse(address)
+    key, known = _key(name, revision), memory.get()
     commit = (known and known.commit_of(key)) or _commit(name, revision, file)
     if known:
         known.revisions[key] = commit

@@ -171,10 +171,12 @@ def test_a_run_keeps_its_revision_and_reads_the_weights_once(hub, tmp_path):
     second = tuner("org/tiny", steps=2, **options)
     second.fit()
     assert_same(second.state.params, first.state.params)
+    assert hub.sent == []
     assert revisions(tmp_path / "run") + revisions(tmp_path / "fork") == [{"org/tiny": OLD}] * 3
 
     out = export(type(first).load(tmp_path / "run"), tmp_path / "adapter", "adapter")
     about = json.loads((out / "adapter_config.json").read_text())
     assert (about["base_model_name_or_path"], about["revision"]) == ("org/tiny", OLD)
     assert (out / "tokenizer.json").read_bytes() == b"old"
-    assert hub.sent == ["config.json", "tokenizer.json"]
+    # The run has its own small files. The weights are fetched only to check the adapter's base.
+    assert hub.sent == ["config.json", "model.safetensors"]

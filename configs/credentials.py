@@ -16,6 +16,7 @@ _SECRET_WORDS = (
 _SECRET_KEY = re.compile(rf"(.*_)?({_SECRET_WORDS})")
 # Any other "token" may be a tokenizer's, so it must look drawn at random too.
 _TOKEN_KEY, _RANDOM = re.compile(r"(.*_)?token"), re.compile(r"[\w.+/=-]{16,}", re.ASCII)
+_WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|\d{1,3})(?:[_.-]+|$))+")
 
 # The forms that services give their keys. Each begins a word.
 _ISSUED = (
@@ -56,7 +57,8 @@ def hide(key: str, value: object) -> object:
     is_a_file = re.fullmatch(r"\S+\.(json|pem|txt|ya?ml)", text)
     if any(map(_SECRET_KEY.fullmatch, names)) and not is_a_file:
         return HIDDEN
-    if _TOKEN_KEY.fullmatch(names[-1]) and _RANDOM.fullmatch(text):
+    is_a_marker = names[-1] != "token" and _WORDS.fullmatch(text)  # As in eos_token="end_of_turn".
+    if _TOKEN_KEY.fullmatch(names[-1]) and _RANDOM.fullmatch(text) and not is_a_marker:
         return HIDDEN
     return value if (shown := hide_in(text)) == text else shown
 
@@ -76,4 +78,4 @@ class LeftOut:
             f"it again: --config.{self.key}=..., or config.{self.key} = ... in Python."
         )
 
-    __str__ = __format__ = __fspath__ = __add__ = __radd__ = __bool__ = refuse  # type: ignore[assignment]
+    __str__ = __format__ = __fspath__ = __add__ = __radd__ = __bool__ = refuse

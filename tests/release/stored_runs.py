@@ -5,7 +5,10 @@ Those runs' configs name this module and its classes, so none of them can be ren
 
 import contextlib
 import json
+import os
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -17,6 +20,7 @@ from flax import nnx
 
 import meshfit
 from meshfit import layers, strategies
+from meshfit.checkpoints import frozen
 
 SAVED_STEP, LAST_STEP = 3, 7
 # Paths are relative, so that a stored run holds none of the machine that wrote it.
@@ -157,6 +161,10 @@ def resume(name, fixtures, scratch):
     """Opens a copy of a stored run, and then trains it on by its own `config.json`."""
     for folder in (name, BASE_MODEL):
         shutil.copytree(fixtures / folder, Path(scratch, folder))
+    return open_and_resume(name, scratch)
+
+
+def open_and_resume(name, scratch):
     with contextlib.chdir(scratch):
         loaded = meshfit.Trainer.load(name)
         opened = {"step": loaded.step, "weights": weights(loaded)}
@@ -167,3 +175,21 @@ def resume(name, fixtures, scratch):
         kept = ("step", "loss", "head_loss", "body_loss", "epochs/web", "epochs/code")
         log = [{key: line[key] for key in kept if key in line} for line in trainer.history]
         return {"opened": opened, "resumed": {"log": log, "weights": weights(trainer)}}
+
+
+def record_format_2(out):
+    """`hub_lora` again, from a stand-in for the Hub's cache, whose names hold no local path."""
+    frozen.LEAST_BYTES = 0
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=f"{scratch}/cache")
+        repository = Path(f"cache/models--{BASE_MODEL}")
+        for folder in ("refs", "snapshots"):
+            (repository / folder).mkdir(parents=True)
+        (repository / "refs/main").write_text("a" * 40)
+        write_base_model(repository / "snapshots" / ("a" * 40))
+        train("hub_lora")
+        shutil.copytree("hub_lora", out, ignore=shutil.ignore_patterns(".lock"))
+
+
+if __name__ == "__main__":
+    record_format_2(Path(sys.argv[1]).resolve())

@@ -1,6 +1,7 @@
 """Today's code gives what the releases gave. Never rewrite the fixtures to make these pass."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -39,7 +40,8 @@ def test_every_name_takes_the_calls_that_it_took():
 
 
 def test_every_key_keeps_its_default_and_every_flag_stays():
-    assert pinned("config").items() <= recording.config_keys().items()
+    changed = {"checkpoint.every_seconds": "1800.0"}  # As the changelog says.
+    assert (pinned("config") | changed).items() <= recording.config_keys().items()
     flags = recording.flags()
     for command, before in pinned("flags").items():
         assert before and set(before) <= set(flags[command])
@@ -72,3 +74,12 @@ def test_classes_and_functions_that_a_stored_config_names_by_module_still_resolv
     assert stored["strategy"]["name"] == "meshfit.strategies.fsdp:Fsdp"
     assert stored["remat"] == ["stored_runs:Block", "meshfit.layers.experts:Experts"]
     assert meshfit.load_config(RELEASE / "classes").model.by_module == stored_runs.BY_MODULE
+
+
+def test_the_stored_run_of_format_2_opens_and_resumes_without_its_base(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    run = shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "hub_lora")
+    record = json.loads((run / "checkpoints/3/meshfit/metadata").read_text())
+    assert record["format_version"] == 2 and "params/lm_head/kernel" in record["frozen"]
+    assert_close(stored_runs.open_and_resume("hub_lora", tmp_path), pinned("resumed")["hub_lora"])

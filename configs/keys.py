@@ -65,7 +65,9 @@ KEYS = {
         v.optional(v.size),
         'Memory per device for `"auto"` and `plan`, such as `"16GiB"`. `None` asks the device.',
     ),
-    "optimizer.name": Key("adam", v.text, 'An Optax alias: `"sgd"`, `"adam"`, `"adamw"`, ...'),
+    "optimizer.name": Key(
+        "adam", v.text, 'An [Optax optimizer](optimizers.md): `"sgd"`, `"adam"`, `"adamw"`, ...'
+    ),
     "optimizer.learning_rate": Key(1e-3, v.number(zero=True), "The peak learning rate."),
     "optimizer.schedule": Key(
         "constant",
@@ -90,8 +92,7 @@ KEYS = {
     "precision": Key(
         "float32",
         v.one_of("float32", "bfloat16", "float16"),
-        'Mixed precision: `"bfloat16"`, or `"float16"` with a dynamic loss scale, runs the '
-        "layers' matmuls in 16 bits.",
+        '`"bfloat16"` or `"float16"` turns on [mixed precision](optimizers.md#mixed-precision).',
     ),
     "remat": Key(
         (),

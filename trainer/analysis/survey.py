@@ -5,7 +5,6 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from ml_collections import ConfigDict
 
@@ -45,7 +44,7 @@ class Survey:
     # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
     handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
-    constants: list[jax.typing.ArrayLike]
+    constants: list[trees.Shaped]
     # Settings that do not do what their user will think.
     surprises: list[str]
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import traverse_util
 
 from meshfit import trees
 from meshfit.model.spec import Arrays
@@ -81,7 +82,9 @@ class Cohort:
         return updates, own, shared
 
     def _only(self, tree: PyTree) -> PyTree:
-        return trees.map_named(lambda name, x: x if name in self.names else None, tree)
+        leaves = jax.tree.flatten_with_path(tree)[0]
+        own = {trees.keys_of(path): x for path, x in leaves if trees.name_of(path) in self.names}
+        return traverse_util.unflatten_dict(own)
 
     def _for_each_layer(self, function: _PerLayer) -> _PerLayer:
         for _ in self.layers:

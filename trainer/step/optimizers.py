@@ -101,7 +101,7 @@ class ConfigOptimizer:
         self._arguments = arguments
         try:
             self._plain = self._inner(schedule)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise UsageError(
                 f"optimizer.name={options.name!r} cannot be built from the config: {error}. Give "
                 "what is missing in optimizer.options, or override make_optimizer."

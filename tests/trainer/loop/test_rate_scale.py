@@ -24,7 +24,7 @@ class Setting(meshfit.Callback):
 
 @pytest.mark.parametrize("methods", [{}, {"make_optimizer": lambda: optax.sgd(1.0)}])
 def test_it_applies_from_the_next_step_with_no_compile_and_is_saved(methods, tmp_path, caplog):
-    config = configure("pmap", 2, steps=3, workdir=tmp_path, log_every=1, steps_per_call=1)
+    config = configure("jit", 2, steps=3, workdir=tmp_path, log_every=1, steps_per_call=1)
     with jax.log_compiles():
         make(config, zero_weight, ONES, product, **methods).fit([Setting(0.25)])
     assert caplog.text.count("Finished XLA compilation of jit(train_step)") == 1

@@ -51,13 +51,13 @@ def test_small_updates_add_up_and_resume_bitwise(dtype, strategy, changes, tmp_p
 
     def train(steps, workdir):
         config = configure(strategy, 2, steps=steps, workdir=workdir, **changes)
-        config.optimizer.update(name="adam", learning_rate=2e-5)
+        config.optimizer.update(name="adam", learning_rate=2**-16)
         return fit(config, lambda _: Weight(start), ZEROS, lambda m, x, c: x + m.w[...].sum())
 
     train(150, tmp_path)
-    resumed, unbroken = train(500, tmp_path), train(500, None)
+    resumed, unbroken = train(512, tmp_path), train(512, None)
     assert_same(jax.device_get(resumed.state), jax.device_get(unbroken.state))
-    assert_same(w(resumed), (start.astype("f") - 0.01).astype(start.dtype))
+    assert_same(w(resumed), (start.astype("f") - 2**-7).astype(start.dtype))
     assert resumed.state.opt_state[1][0].nu["w"].dtype == "float32"
 
 

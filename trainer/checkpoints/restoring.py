@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -92,7 +92,7 @@ def restore(root: epath.Path, step: int, target: Target) -> tuple[State, Record]
 
 
 def _read_frozen(
-    step: epath.Path, wanted: dict[str, Shaped], record: Record, target: Target
+    step: epath.Path, wanted: Mapping[str, Shaped], record: Record, target: Target
 ) -> dict[str, jax.Array]:
     """From the first sound copy, or else made again. Older steps would need the same weights."""
     problems = []
@@ -125,7 +125,7 @@ def _read_frozen(
 
 
 def _read_checked(
-    folder: epath.Path, wanted: dict[str, Shaped], record: Record
+    folder: epath.Path, wanted: Mapping[str, Shaped], record: Record
 ) -> dict[str, jax.Array]:
     # Each host reads its own shards, so only one may meet the damage.
     with hosts.raising_together(DamageError):
@@ -137,7 +137,7 @@ def _read_checked(
     return arrays
 
 
-def _read_arrays(folder: epath.Path, wanted: dict[str, Shaped]) -> dict[str, jax.Array]:
+def _read_arrays(folder: epath.Path, wanted: Mapping[str, Shaped]) -> dict[str, jax.Array]:
     import orbax.checkpoint as ocp
 
     # The handler, not a Checkpointer, whose barrier would hang if only one host failed.

@@ -103,11 +103,20 @@ def set_back(
     """`state` for parameters that have sat out `missed` of its `count` updates."""
 
     def earlier(now: jax.Array, first: jax.Array) -> jax.Array:
-        if jnp.issubdtype(now.dtype, jnp.signedinteger):  # A counter.
+        if _is_counter(now):
             return now - missed
         return jnp.where(missed == count, first, now) if now.dtype == bool else now
 
     return state | {n: earlier(state[n], x) for n, x in _shared_state(optimizer).items()}
+
+
+def set_forward(shared: Arrays, missed: jax.Array) -> Arrays:
+    """Undoes `set_back` on the shared state that an update has given."""
+    return {name: x + missed if _is_counter(x) else x for name, x in shared.items()}
+
+
+def _is_counter(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.signedinteger)
 
 
 def _shared_state(optimizer: optax.GradientTransformation) -> Arrays:

@@ -21,6 +21,9 @@ from meshfit.step import aliases, cohorts, norms
 from meshfit.step.cohorts import Clocks, Cohort
 from meshfit.trees import Json, PyTree
 
+# What a cohort has in common: its start, the updates that it has missed, and its stacked axes.
+_Likeness = tuple[int, tuple[int, ...], tuple[int, ...]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
@@ -149,8 +152,9 @@ class ConfigOptimizer:
         options, count = self._options, state[2].count
         now = count if clock is None else clock
         groups = trees.map_named(lambda name, _: group_of(options, name), grads)
-        grads = jax.tree.map(lambda g, x: g.once_started(now, x), groups, grads)
-        grads = _clip(grads, options.clip_norm) if options.clip_norm else grads
+        if options.clip_norm:
+            counted = jax.tree.map(lambda g, x: g.once_started(now, x), groups, grads)
+            grads = _clip(counted, options.clip_norm)
         updates, moments, clocks = self._run_alias(grads, state, params, clock, groups, extra)
         if any(group.weight_decay for group in jax.tree.leaves(groups)):
             decays = self._decays(self._one_layer(params)) if self._decays else True
@@ -178,27 +182,28 @@ class ConfigOptimizer:
         arrays = dict(sorted(trees.named(grads).items()))
         starts = {name: group.start for name, group in trees.named(groups).items()}
         known = [each for each in self._missed_so_far() if len(each) == len(arrays)]
-        alike = collections.defaultdict(dict)
+        alike = collections.defaultdict[_Likeness, dict[str, int]](dict)
         for i, (name, array) in enumerate(arrays.items()):
             history = tuple(int(each[i]) for each in known)
             alike[starts[name], history, self._layers(name, array)][name] = i
         if not any(start or any(history) or layers for start, history, layers in alike):
-            return *on_time.update(grads, moments, params, **extra), Clocks(missed)
+            all_at_once = on_time.update(grads, moments, params, **extra)
+            return all_at_once[0], all_at_once[1], Clocks(missed)
 
         before = trees.named(moments)
         updates, after = dict[str, jax.Array](), dict(before)
         for (start, history, layers), places in alike.items():
-            optimizer, given = on_time, before
+            optimizer, given, behind = on_time, before, None
             if start or any(history):
                 behind = missed[min(places.values())]
                 optimizer = with_own_count(count - behind)
                 given = cohorts.set_back(optimizer, before, behind, count)
-            found, own, _ = Cohort(places, layers).update(optimizer, grads, given, params, extra)
+            cohort = Cohort(places, layers)
+            found, own, shared = cohort.update(optimizer, grads, given, params, extra)
+            if start:
+                own = {name: jnp.where(now >= start, x, before[name]) for name, x in own.items()}
             updates |= found
-            after |= {
-                n: jnp.where(now >= start, x, before[n]) if start else x for n, x in own.items()
-            }
-        after |= Cohort((), ()).update(on_time, grads, before, params, extra)[2]
+            after |= own | (shared if behind is None else cohorts.set_forward(shared, behind))
         waiting = now < np.array([starts[name] for name in arrays])
         return (
             trees.map_named(lambda name, _: updates[name], grads),

@@ -179,7 +179,7 @@ class Program:
     def _initial_state(self, weights: Arrays) -> State:
         spec = self.spec
         arrays = spec.initial_arrays() | weights
-        states, remainders = {}, {}
+        states, remainders = dict[str, PyTree](), Arrays()
         for phase in self.phases:
             wide = {name: arrays[name].astype(jnp.float32) for name in widened_names(spec, phase)}
             states[phase.name] = phase.optimizer.init(spec.nest(arrays | wide, phase.trained))

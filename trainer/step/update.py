@@ -32,7 +32,7 @@ class Changes(NamedTuple):
         return cls(arrays, {}, {}, {})
 
     def then(self, later: "Changes") -> "Changes":
-        return Changes(*(own | new for own, new in zip(self, later, strict=True)))  # type: ignore[operator]
+        return Changes(*(own | new for own, new in zip(self, later, strict=True)))
 
 
 def widened_names(spec: ModelSpec, phase: PhaseSpec) -> list[str]:

@@ -148,7 +148,7 @@ def _differentiable(again: LossAndGrads, dtype: DTypeLike) -> Callable[[PyTree],
     def _(given: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[jax.Array, jax.Array]:
         value, grads = again(*given)
         slopes = jax.tree.map(lambda g, t: (g * t).real.sum(dtype=dtype), grads, tangents[0])
-        return value.astype(dtype), sum(jax.tree.leaves(slopes))
+        return value.astype(dtype), optax.tree.sum(slopes)
 
     return lambda params: loss(params)
 

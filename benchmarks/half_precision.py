@@ -7,6 +7,7 @@ plain Optax does, and stochastic rounding.
 import argparse
 import contextlib
 import io
+import warnings
 from pathlib import Path
 
 import jax
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rate", type=float, default=5e-3)
+    warnings.filterwarnings("ignore", ".*read by nothing")
     given, first = parser.parse_args(), None
     for name, way in WAYS.items():
         loss, size = train(given.steps, given.rate, **way)

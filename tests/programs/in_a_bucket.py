@@ -30,6 +30,7 @@ import meshfit
 from meshfit.cli.main import main
 from meshfit.errors import InUseError
 from meshfit.store import absolute, objects
+from meshfit.store.bucket import Bucket
 from meshfit.store.lease import Lease
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
@@ -115,6 +116,30 @@ def test_a_step_that_another_process_wrote_is_seen_and_kept(workdir):
     assert_close(trainer.state.params, plain_mlp(5))
 
 
+def test_frozen_weights_are_stored_once_and_again_after_damage(workdir, small_frozen):
+    options = {"freeze": ("up",), "checkpoint": {"every": 1, "keep": 1}}
+    small(workdir, steps=2, **options).fit()
+    step, copy = names(workdir / "checkpoints")
+    assert step == "2" and copy.startswith("frozen-")
+    (workdir / "checkpoints" / copy / "state/manifest.ocdbt").write_text("damaged")
+    with pytest.warns(UserWarning, match="damaged"):
+        small(workdir, steps=3, **options).fit()
+    assert names(workdir / "checkpoints") == ["3", f"damaged-{copy}", f"{copy}-2"]
+    expected = trained(devices=2, steps=3, freeze=("up",)).state.params
+    assert_close(Small.load(str(workdir)).state.params, expected)
+    assert_close(mlp(init_from=str(workdir)).state.params, expected)
+
+
+def test_a_bucket_that_cannot_join_objects_is_refused_at_the_start(workdir, monkeypatch):
+    def zonal(*_):
+        raise NotImplementedError("compose is not supported in zonal buckets")
+
+    monkeypatch.setattr(objects.connect(workdir), "merge", zonal)
+    with pytest.raises(meshfit.UsageError, match="Zonal buckets cannot: use a regional one"):
+        small(workdir).fit()
+    assert objects.request("find", workdir) == []
+
+
 def test_a_line_costs_the_same_in_a_long_log(workdir, monkeypatch):
     old = b'{"step": 0}\n' * 100_000
     (path := workdir / "metrics.jsonl").write_bytes(old)
@@ -128,14 +153,14 @@ def test_a_line_costs_the_same_in_a_long_log(workdir, monkeypatch):
 
 def test_a_lease_keeps_others_out_until_it_is_no_longer_renewed(workdir, monkeypatch):
     monkeypatch.setenv("MESHFIT_LEASE_SECONDS", "3")
-    first = Lease(workdir, "")
+    first = Lease(Bucket(), workdir, "")
     with pytest.raises(meshfit.UsageError, match="is in use by process"):
         trained(workdir=str(workdir))
     first.require()
     first.release()
 
     monkeypatch.setattr(Lease, "_keep", lambda self: None)  # As a run that hangs, or was killed.
-    frozen, second = Lease(workdir, ""), Lease(workdir, "")
+    frozen, second = Lease(Bucket(), workdir, ""), Lease(Bucket(), workdir, "")
     with pytest.raises(meshfit.RunError, match="lost its lease"):
         frozen.require()
     second.require()
@@ -143,17 +168,17 @@ def test_a_lease_keeps_others_out_until_it_is_no_longer_renewed(workdir, monkeyp
 
 def test_a_restart_does_not_wait_for_its_own_earlier_lease(workdir, monkeypatch):
     monkeypatch.setenv("MESHFIT_LEASE_SECONDS", "6")
-    Lease(workdir, "launcher.0")
-    latest = Lease(workdir, "launcher.1")
+    Lease(Bucket(), workdir, "launcher.0")
+    latest = Lease(Bucket(), workdir, "launcher.1")
     with pytest.raises(InUseError):
-        Lease(workdir, "another.0")
+        Lease(Bucket(), workdir, "another.0")
     latest.release()
 
 
 def test_a_renewal_under_way_does_not_bring_back_a_removed_lease(workdir, monkeypatch):
     monkeypatch.setenv("MESHFIT_LEASE_SECONDS", "1")
     monkeypatch.setattr(Lease, "_keep", lambda self: None)
-    lease, write = Lease(workdir, ""), objects.write
+    lease, write = Lease(Bucket(), workdir, ""), objects.write
 
     def remove_then_write(path, content):
         for each in (workdir / ".leases").iterdir():

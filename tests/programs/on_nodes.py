@@ -1,6 +1,6 @@
 """Jobs on "nodes" with host names of their own. test_isolated.py runs these, in namespaces.
 
-The Kubernetes API server is a mock of the three requests that are made, after the API's reference.
+The Kubernetes API server is a mock of the two requests that are made, after the API's reference.
 """
 
 import http.server
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pytest
@@ -19,7 +20,12 @@ import trustme
 import yaml
 from support import ROOT, assert_close, plain_mlp, stored_state, train_command
 
+import meshfit
+from meshfit.cluster import kubernetes
+from meshfit.cluster.jobs import Job
+
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
+RUNNING = {"phase": "Running"}
 JOBSET = "jobset.sigs.k8s.io/"
 NODES = {
     "127.0.0.2": "waves-0 waves-0.waves set-workers-0-0 set-workers-0-0.set gpu08-ib",
@@ -39,7 +45,9 @@ class Api(http.server.BaseHTTPRequestHandler):
             return self.send_error(403)
         if url.path == "/api/v1/namespaces/lab/pods":
             address = parse_qs(url.query)["fieldSelector"][0].removeprefix("status.podIP=")
-            found = {"items": [cluster.pods[address]]}
+            pod = cluster.pods[address]
+            finished = pod | {"metadata": {"labels": {}}, "status": {"phase": "Succeeded"}}
+            found = {"items": [finished, pod]}  # One that has finished keeps its address.
         else:
             found = cluster.jobs[url.path.removeprefix("/apis/batch/v1/namespaces/lab/jobs/")]
         self.send_response(200)
@@ -101,7 +109,7 @@ def pods_of(server, jobs, subdomain, is_allowed=True):
         about = {"labels": {"job-name": name}, "ownerReferences": [owner | {"controller": True}]}
         spec = job["spec"]["template"]["spec"] | {"subdomain": subdomain}
         for index in range(job["spec"]["parallelism"]):
-            server.pods[next(addresses)] = {"metadata": about, "spec": spec}
+            server.pods[next(addresses)] = {"metadata": about, "spec": spec, "status": RUNNING}
             envs[f"{name}-{index}"] = {
                 "KUBERNETES_SERVICE_HOST": "127.0.0.1",
                 "KUBERNETES_SERVICE_PORT": str(server.server_port),
@@ -139,12 +147,38 @@ def test_the_jobs_of_a_jobset_are_one_run(server):
 
 
 @pytest.mark.parametrize(
-    ("is_allowed", "fix"), [(False, "Give it a service account"), (True, "Set parallelism")]
+    ("is_allowed", "size", "subdomain", "fix"),
+    [
+        (False, 1, "waves", "Give it a service account"),
+        (True, 1, "waves", "Set parallelism"),
+        (True, 2, None, "Add a headless service"),
+    ],
 )
-def test_a_job_that_cannot_work_is_told_why(server, is_allowed, fix):
-    envs = pods_of(server, [shipped_job(parallelism=1)], "waves", is_allowed)
-    ((output, status),) = on_nodes(train_command(None), envs)
+def test_a_job_that_cannot_work_is_told_why(server, is_allowed, size, subdomain, fix):
+    envs = pods_of(server, [shipped_job(parallelism=size)], subdomain, is_allowed)
+    ((output, status),) = on_nodes(train_command(None), {"waves-0": envs["waves-0"]})
     assert status == 2 and fix in output, output
+
+
+def test_the_join_timeout_covers_a_first_pod_that_is_pending(server, monkeypatch):
+    """On a clock of the test's own, the first pod gets its name after ten minutes."""
+    now, look_up = [0], socket.getaddrinfo
+
+    def pending(name, *rest, **options):
+        if name == "waves-0.waves" and now[0] < 600:
+            raise socket.gaierror
+        return look_up(name, *rest, **options)
+
+    for key, value in pods_of(server, [shipped_job()], "waves")["waves-1"].items():
+        monkeypatch.setenv(key, value)
+    clock = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda x: now.append(now.pop() + x))
+    monkeypatch.setattr(kubernetes, "time", clock)
+    monkeypatch.setattr(socket, "gethostname", lambda: "waves-1")
+    monkeypatch.setattr(socket, "getaddrinfo", pending)
+    unknown = Job("Kubernetes", None, None, None)
+    with pytest.raises(meshfit.UsageError, match="still pending, raise MESHFIT_JOIN_TIMEOUT"):
+        kubernetes.complete(unknown, 300)
+    assert kubernetes.complete(unknown, 900) == Job("Kubernetes", 2, 1, "waves-0.waves:55527")
 
 
 def test_slurm(server):

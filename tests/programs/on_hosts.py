@@ -3,6 +3,7 @@
 Usage: on_hosts.py FOLDER SCENARIO... Each host writes what it found to FOLDER/host-N.json.
 """
 
+import itertools
 import json
 import sys
 import warnings
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from small import Schemes, Small, get_config
+from small import MLP, Schemes, Small, get_config
 
 import meshfit
+import meshfit.checkpoints.frozen
 from meshfit.trainer import write_predictions
 
 meshfit.initialize()
@@ -120,6 +122,62 @@ def refusals():
         except meshfit.UsageError as error:
             messages.append(str(error))
     return messages
+
+
+def disagreements():
+    """What each host is told when they differ in one thing, or the step at which it ends."""
+    rows, calls = trainer().data["train"], itertools.count()
+
+    def model(rngs):
+        made = MLP(rngs, 32, 0.0)
+        made.up.bias[...] = np.full(32, HOST, "f")
+        return made
+
+    class Augmenting:
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, index):
+            return {"x": rows["x"][index] + (next(calls) + HOST / 2) / 1e3, "y": rows["y"][index]}
+
+    order = np.random.default_rng(HOST).permutation(96)
+    shuffled = {name: x[order] for name, x in rows.items()}
+    mixture = meshfit.data.mix({"a": (rows, 1), "b": (rows, 1 + HOST)})
+    cases = {
+        "model": {"make_model": model},
+        "weights": {"make_weights": lambda: {"up/bias": np.full(32, HOST, "f")}},
+        "constant": {"loss": lambda m, batch, ctx: m(batch["x"]) * np.arange(HOST, HOST + 8.0)},
+        "order": {"make_data": lambda: {"train": shuffled}},
+        "shares": {"make_data": lambda: {"train": mixture}},
+        "augmented": {"make_data": lambda: {"train": Augmenting()}},
+    }
+
+    def outcome(action):
+        try:
+            return action()
+        except meshfit.UsageError as error:
+            return str(error)
+
+    def made(methods, **changes):
+        members = {name: staticmethod(method) for name, method in methods.items()}
+        return trainer(type("Differing", (Small,), members), steps=1, steps_per_call=1, **changes)
+
+    told = {}
+    for name, methods in cases.items():
+        run = made(methods)
+        told[name] = outcome(run.fit) or run.step
+    told["pmap constant"] = outcome(made(cases["constant"], strategy=LAYOUTS["pmap"]).fit)
+    told["evaluate"] = outcome(lambda: made(cases["order"]).evaluate("train"))
+    told["predict"] = outcome(lambda: made(cases["model"]).predict("train"))
+    return told
+
+
+def frozen():
+    """Each host writes and reads its own shards of the frozen weights."""
+    meshfit.checkpoints.frozen.LEAST_BYTES = 1
+    options = {"strategy": LAYOUTS["fsdp"], "freeze": ("up",), "workdir": FOLDER / "frozen"}
+    for steps in (1, 2):
+        trainer(steps=steps, steps_per_call=1, **options).fit()
 
 
 def own_loop():

@@ -30,6 +30,7 @@ from support import (
     saved_steps,
     stored_state,
     train_command,
+    trained,
     wait_until,
 )
 
@@ -66,7 +67,8 @@ def test_hosts_read_their_own_rows_and_resume_on_another_number(tmp_path):
         on_hosts(tmp_path, processes, 1, scenario)
         for host, rows in enumerate(np.hsplit(batches[steps - 20 : steps], processes)):
             reads = np.loadtxt(tmp_path / f"reads-{steps}.{host}", int)
-            np.testing.assert_array_equal(reads, rows.ravel())
+            # First, every host reads the same few examples, to compare them with the others'.
+            np.testing.assert_array_equal(reads, [*np.linspace(0, 102, 16, dtype=int), *rows.flat])
 
 
 def test_data_callbacks_schemes_and_the_roll_call_on_two_hosts(tmp_path):
@@ -110,6 +112,27 @@ def test_a_loss_that_mixes_rows_and_metrics_that_collect_them_on_two_hosts(tmp_p
     for result in (result for host in hosts for result in host["mixing"]):
         assert_close([result["loss"], np.array(result["first"])], [loss, x[:, 0]])
         assert result["auroc"] == pytest.approx(roc_auc_score(x[:, 0] + x[:, 1] > 0, x[:, 0]))
+
+
+def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weights_once(tmp_path):
+    hosts, _ = on_hosts(tmp_path, 2, 1, "disagreements", "frozen")
+    expected = {
+        "model": "disagree on what make_model gives: up/bias.*no seed",
+        "weights": "disagree on the starting weights: up/bias.*stale copy",
+        "constant": r"disagree on .*constant.*\[8\]",
+        "pmap constant": r"disagree on .*constant.*\[8\]",
+        "order": "disagree on the split 'train': example 0, field 'x'.*without a seed",
+        "shares": "the share of 'a' is 0.5 on host 0 but 0.33",
+        "evaluate": "disagree on the split 'train'",
+        "predict": "disagree on what make_model gives",
+    }
+    for told in (host["disagreements"] for host in hosts):
+        assert told.pop("augmented") == 1
+        assert {name: x for name, x in told.items() if not re.search(expected[name], str(x))} == {}
+    assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
+    assert stored_state(tmp_path / "frozen")["params"].keys() == {"down"}
+    whole = small.Small.load(tmp_path / "frozen").state.params
+    assert_close(whole, trained(devices=1, steps=2, freeze=("up",)).state.params)
 
 
 ENDLESS = {"steps": 10**8, "model__dropout": 0.2, "strategy__name": "fsdp", "log_every": 10**8}

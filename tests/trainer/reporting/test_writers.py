@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support import logged, mlp, run, train_command
+from support import contents, logged, mlp, run, train_command
 
 import meshfit
 from meshfit.callbacks import Sample
+
+URL = "postgres://me:hunter22@localhost/waves"
 
 
 def samples(model):
@@ -58,9 +60,12 @@ def test_a_writer_of_ones_own():
 def test_weights_and_biases_offline(tmp_path):
     pytest.importorskip("wandb")
     for steps in (2, 4):
-        run(train_command(tmp_path, steps=steps, log_every=2, writers="wandb"))
+        run(train_command(tmp_path, steps=steps, log_every=2, writers="wandb", data__name=URL))
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
+    assert b"me:<secret>@" in files[0].read_bytes()
+    # W&B records the command line by itself, apart from the config that it is given.
+    assert [name for name, x in contents(tmp_path).items() if b"hunter22" in x] == []
     for file, line in zip(files, logged(tmp_path), strict=True):
         assert (
             b"train/loss" in file.read_bytes()

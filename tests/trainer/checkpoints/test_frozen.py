@@ -20,14 +20,8 @@ def copies(workdir):
 
 
 def damage(copy):
-    """Flips a bit of the frozen kernel, wherever it is stored."""
-    kernel = first_params()["base"]["kernel"].tobytes()
-    files = [x for x in copy.rglob("d/*") if kernel in x.read_bytes()]
-    for file in files:
-        file.write_bytes(file.read_bytes().replace(kernel, bytes([kernel[0] ^ 1]) + kernel[1:]))
-    if not files:  # Small arrays are packed into an index, which is compressed.
-        for file in copy.rglob("d/*"):
-            os.truncate(file, file.stat().st_size // 2)
+    for file in copy.rglob("d/*"):
+        os.truncate(file, file.stat().st_size // 2)
 
 
 @pytest.fixture
@@ -36,14 +30,21 @@ def run(tmp_path, small_frozen):
     return tmp_path / "run"
 
 
-def test_three_saves_of_adapters_take_the_room_of_one_model(tmp_path):
+def test_three_saves_of_adapters_take_the_room_of_one_model_whose_every_bit_is_checked(tmp_path):
     config = configure(devices=1, workdir=tmp_path, steps=3, batch_size=8, steps_per_call=1)
     config.update(lora={"rank": 1}, checkpoint={"every": 1}, optimizer={"learning_rate": 1e-3})
-    fit(
-        config, lambda r: nnx.Linear(512, 512, rngs=r), np.ones((8, 512)), lambda m, x, _: m(x) ** 2
-    )
-    assert saved_steps(tmp_path) == [1, 2, 3] and len(copies(tmp_path)) == 1
+    parts = lambda r: nnx.Linear(512, 512, rngs=r), np.ones((8, 512)), lambda m, x, _: m(x) ** 2
+    params = fit(config, *parts).state.params
+    (copy,) = copies(tmp_path)
+    assert saved_steps(tmp_path) == [1, 2, 3]
     assert sum(map(len, contents(tmp_path).values())) < 1.2 * 512 * 512 * 4
+
+    file = max(copy.rglob("d/*"), key=lambda x: x.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.warns(UserWarning, match="checksum of params/kernel is wrong"):
+        assert_close(fit(config, *parts).state.params, params, 0)
 
 
 def test_a_copy_and_a_fork_stand_alone_and_pruning_keeps_what_is_needed(run, tmp_path):

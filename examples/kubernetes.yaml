@@ -23,7 +23,7 @@ spec:
       restartPolicy: Never
       serviceAccountName: waves
       subdomain: waves
-      terminationGracePeriodSeconds: 120 # 30 s, and the time of a save.
+      terminationGracePeriodSeconds: 120 # Time for two steps and a save.
       containers:
         - name: train
           image: IMAGE

@@ -251,8 +251,8 @@ def verify(trainer: Trainer) -> Verification:
     engine = engine_of(trainer, together=False)
     verification.require_comparable(engine.devices)
     with engine.working(), engine.data.reading():
-        now, facts = engine.progress, engine.analysis.survey(engine.example())
-        return verification.verify(engine.program, now.state, engine.splits, now.position, facts)
+        now, survey = engine.progress, engine.analysis.survey(engine.example())
+        return verification.verify(engine.program, now.state, engine.splits, now.position, survey)
 
 
 def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str) -> T:
@@ -260,7 +260,7 @@ def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str)
     saved = loading.config_at(workdir, step)
     engine = engine_of(trainer := make(saved))
     engine.loaded_step = step
-    held = engine.open(tidy=False)
+    held = engine.open(for_training=False)
     # Damage, or a run that is still training, may have made another step the latest.
     if saved and held.config and roles.changes_in_learning(saved, held.config, False):
         step = held.step

@@ -102,6 +102,19 @@ def callbacks():
     return run.step
 
 
+def rate_scale():
+    """One host may set it for all, while they stand at a step."""
+
+    class Halting(meshfit.Callback):
+        every = 2
+
+        def on_step(self, run):
+            if HOST == 1:
+                run.learning_rate_scale = 0
+
+    trainer(workdir=FOLDER / "halted", steps=4).fit([Halting()])
+
+
 def straggler():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -188,6 +188,8 @@ def record_format_2(out):
         (repository / "refs/main").write_text("a" * 40)
         write_base_model(repository / "snapshots" / ("a" * 40))
         train("hub_lora")
+        for file in Path("hub_lora").rglob("commit_success.txt"):
+            file.write_text(file.read_text().replace(f"{scratch}/", ""))
         shutil.copytree("hub_lora", out, ignore=shutil.ignore_patterns(".lock"))
 
 

@@ -36,8 +36,10 @@ class Target(NamedTuple):
     remake: Callable[[], State]
 
 
-def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State, Record] | None:
-    """Restores the newest sound step, if any. With `tidy`, damaged newer ones are set aside."""
+def restore_newest(
+    root: epath.Path, target: Target, for_training: bool
+) -> tuple[State, Record] | None:
+    """Restores the newest sound step, if any. `for_training` sets damaged newer ones aside."""
     listed, aside = hosts.from_lead(lambda: (steps.list_steps(root), steps.list_damaged(root)))
     damaged: dict[int, str] = {}
     for step in reversed(listed):
@@ -46,10 +48,10 @@ def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State,
         except DamageError as error:
             damaged[step] = str(error)
             continue
-        hosts.from_lead(functools.partial(_warn_of_damage, root, damaged, step, tidy))
+        hosts.from_lead(functools.partial(_warn_of_damage, root, damaged, step, for_training))
         return restored
-    if not tidy and hosts.from_lead(lambda: steps.list_steps(root)) != listed:
-        return restore_newest(root, target, tidy)  # A live run pruned them as we read.
+    if not for_training and hosts.from_lead(lambda: steps.list_steps(root)) != listed:
+        return restore_newest(root, target, for_training)  # A live run pruned them as we read.
     if damaged or aside:
         reasons = [f"step {step}: {reason}" for step, reason in damaged.items()] or aside
         raise RunError(
@@ -59,9 +61,13 @@ def restore_newest(root: epath.Path, target: Target, tidy: bool) -> tuple[State,
     return None
 
 
-def _warn_of_damage(root: epath.Path, damaged: dict[int, str], used: int, tidy: bool) -> None:
+def _warn_of_damage(
+    root: epath.Path, damaged: dict[int, str], used: int, for_training: bool
+) -> None:
     for step, reason in damaged.items():
-        moved = f" It was set aside as {root / steps.set_aside(root, step)}." if tidy else ""
+        moved = (
+            f" It was set aside as {root / steps.set_aside(root, step)}." if for_training else ""
+        )
         warnings.warn(
             f"Checkpoint {step} is damaged: {reason}.{moved} Using step {used}.", stacklevel=1
         )

@@ -26,6 +26,8 @@ from meshfit.model.state import State
 _GRACE_SECONDS = 30
 # Orbax gives up after 20 minutes, which a large state on a slow disk can take.
 _TIMEOUT_SECONDS = 7 * 24 * 3600
+# Files are written side by side. With Orbax's own size, a gigabyte would be one of them.
+_FILE_BYTES = 2**27
 
 
 class Saver:
@@ -94,7 +96,11 @@ class Saver:
                 ocp.CompositeCheckpointHandler(handler_registry=_handlers()),
                 timeout_secs=_TIMEOUT_SECONDS,
             )
-        items = {records.STATE: ocp.args.PyTreeSave(records.nested(arrays))}
+        items = {
+            records.STATE: ocp.args.PyTreeSave(
+                records.nested(arrays), ocdbt_target_data_file_size=_FILE_BYTES
+            )
+        }
         if record:
             items[records.RECORD] = ocp.args.JsonSave(record.to_json())
         with self._explained():
@@ -171,7 +177,7 @@ def _handlers() -> Any:
     registry = ocp.DefaultCheckpointHandlerRegistry()
     state = ocp.PyTreeCheckpointHandler(
         type_handler_registry=types,
-        use_compression=False,  # It halves the speed, to save a twelfth of the bytes.
+        use_compression=False,  # It takes 1.7 times as long, to save 7% of the bytes.
         enable_pinned_host_transfer=False,  # That pool has a fixed size, which a state can exceed.
     )
     registry.add(records.STATE, ocp.args.PyTreeSave, state)

@@ -28,7 +28,7 @@ from meshfit.errors import UsageError
 
 
 class Loader:
-    """One pass of reading. Every host must make its loaders in the same order."""
+    """Reads one source as blocks on the devices. Hosts must make their loaders in one order."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class Loader:
         self._workers.close()
 
     def name_next_batch(self) -> tuple[list[Any], list[str]]:
-        """All of its examples, and those of them that have a value which is not finite."""
+        """The names of a batch's examples, and of those with a value that is not finite."""
         positions = self._position + np.arange(self.shards.batch_size)
         if self.source.is_stream:
             return positions.tolist(), []

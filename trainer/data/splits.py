@@ -59,7 +59,7 @@ def _part_with(length: int, parts: Mapping[str, int], fix: str) -> str | None:
 
 
 class Splits:
-    """A user's own loop needs no "train" among them, so that is missed only when asked for."""
+    """A trainer's splits by name. A missing "train" is an error only once it is asked for."""
 
     def __init__(self, data: Any, noticed: set[str]) -> None:
         if not isinstance(data, Mapping):
@@ -111,7 +111,7 @@ class Splits:
 
     @property
     def lengths(self) -> dict[str, int | None]:
-        """None for a stream. A mixture's parts are listed as "split/part"."""
+        """The length of each split, or None for a stream. A mixture's parts are "split/part"."""
         lengths: dict[str, int | None] = {}
         for name, source in self.sources.items():
             if source.mixture:

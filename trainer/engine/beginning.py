@@ -125,7 +125,7 @@ def write_files(recorded: Json, folders: Sequence[epath.Path], workdir: Workdir)
 
 
 def recipe(spec: PretrainedSpec, drawn: Sequence[str], device: jax.Device) -> str | None:
-    """While this stays the same, starting afresh gives the same frozen weights."""
+    """A hash of all that the frozen weights are made from, or None if that cannot be told."""
     init_from = spec.config.init_from
     if init_from and from_runs.step_at(init_from):
         return None  # Runs prune their steps.

@@ -65,7 +65,7 @@ class Data:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Around any reading. What a source changes then is no reason to make the data again."""
+        """Wraps reading, so that what a source changes meanwhile does not make the data stale."""
         try:
             yield
         finally:

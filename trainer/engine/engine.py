@@ -82,13 +82,13 @@ class Engine:
         self._compiled = CompiledFunctions(
             constants.require_the_same if hosts.count() > 1 else None
         )
-        self._claim(trainer.config)
+        self._take_over(trainer.config)
         joining.turn_off_unsafe_cache()
 
     # Taking in changes.
 
-    def _claim(self, config: ConfigDict) -> None:
-        """In a sweep that edits one config for each new trainer, the edits are the newest one's."""
+    def _take_over(self, config: ConfigDict) -> None:
+        """Makes later edits of `config` this engine's. An earlier trainer keeps its own copy."""
         if (last := _owners.get(id(config))) and last is not self:
             last._ceded = config
             last.methods.config = last._weights.config = last.data.watch.config = last.config
@@ -111,7 +111,7 @@ class Engine:
             return
         # While it was ceded, the methods read a copy, so their reads say nothing of this config.
         had_ceded = self._ceded is not None
-        self._claim(trainer.config)
+        self._take_over(trainer.config)
         if changed := self.snapshot.changed_keys(trainer.config):
             self.snapshot = Snapshot.of(trainer.config)
         stale = [self.data.check(), bool(self.is_fresh and self._weights.changed())]
@@ -141,7 +141,7 @@ class Engine:
             vars(self).pop(name, None)
 
     def _follow_workdir(self, for_training: bool) -> None:
-        """Another directory is another run. But training that had none yet is given this one."""
+        """Drops the state if `workdir` is another run. Unsaved training moves to an empty one."""
         held, workdir = self._progress, self.workdir
         if held is None or held.workdir == workdir:
             return
@@ -153,7 +153,7 @@ class Engine:
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
-        """Around a run, during which nothing is traced again."""
+        """Marks a run as going on. Nothing is traced again until it ends."""
         if self.loaded_step is not None:
             raise UsageError(
                 "A trainer from load() is read-only. To train on, make one from a config."
@@ -170,7 +170,7 @@ class Engine:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Around anything that traces or runs the user's code. It gives JAX's errors a way out."""
+        """Wraps calls of the user's code, and turns JAX's errors into ones that give a way out."""
         try:
             with outages_explained("The object store"):
                 yield
@@ -228,7 +228,7 @@ class Engine:
         return step + math.ceil(left / self.config.batch_size)
 
     def claim(self, overwrite: bool, opened: Collection[str] = ()) -> Claim:
-        """For writing out what this run has trained. It is known to read the files `opened`."""
+        """Which files an export or a prediction may replace. The run has read those `opened`."""
         workdir, config = self.workdir, stored.flat_values(self.snapshot.saved)
         given = [
             x for key, x in config.items() if roles.is_under(key, "model", "data", "init_from")
@@ -280,7 +280,7 @@ class Engine:
         return self._new_spec()
 
     def recipe(self, origins: Json, is_checked: bool = False) -> str | None:
-        """`beginning.recipe`. With `is_checked`, None if a second trace draws other weights."""
+        """A hash of how the frozen weights are made. `is_checked` traces twice, to be sure."""
         if self.methods.overrides("make_weights") or "drawn" not in origins:
             return None
         specs = [self.spec, *([self._new_spec()] if is_checked and origins["drawn"] else [])]
@@ -375,11 +375,11 @@ class Engine:
         held = self._progress
         if held and held.program() is self.program and not held.is_lost:
             return held
-        return self.open(tidy=False)
+        return self.open(for_training=False)
 
     @property
     def step(self) -> int:
-        """Still known if a failed step has taken the state."""
+        """The number of batches done. It is known even if a failed step has taken the state."""
         return (self._progress or self.progress).step
 
     def known_step(self, config: ConfigDict) -> int | None:
@@ -402,10 +402,10 @@ class Engine:
         held = self._progress
         return held is not None and not (held.is_saved or held.is_lost)
 
-    def open(self, tidy: bool) -> Progress:
+    def open(self, for_training: bool) -> Progress:
         """Restores or creates the state, unless the one in hand is the newest.
 
-        With `tidy`, for a run, damaged checkpoints are set aside.
+        With `for_training`, damaged checkpoints are set aside.
         """
         with self.working():
             if self._progress and not self._progress.step and self._starts_otherwise():
@@ -418,35 +418,37 @@ class Engine:
                 f"A step was cut short and took the state with it. Going back to {back}.",
                 stacklevel=1,
             )
-        if held and workdir and tidy:
+        if held and workdir and for_training:
             listed = hosts.from_lead(lambda: steps.list_steps(workdir.checkpoints))
             held = dataclasses.replace(held, is_saved=held.step in listed)
             if listed and listed[-1] > held.step:
                 self._progress = held = None
         with self.working():
-            self._progress = held = self._moved_or_made(held, program, tidy)
-        if not tidy and held.config:
+            self._progress = held = self._moved_or_made(held, program, for_training)
+        if not for_training and held.config:
             self._say_what_differs(held, held.config)
         return held
 
-    def _moved_or_made(self, held: Progress | None, program: Program, tidy: bool) -> Progress:
+    def _moved_or_made(
+        self, held: Progress | None, program: Program, for_training: bool
+    ) -> Progress:
         saved, workdir = self.snapshot.saved, self.workdir
         if held:
             held = progresses.moved(held, program)
             if held.config:
-                roles.refuse_misreading(held.config, saved, f"step {held.step}", tidy)
+                roles.refuse_misreading(held.config, saved, f"step {held.step}", for_training)
             return held
         remake = functools.partial(beginning.first_state, program, self.spec)
-        target = Target(program.layout, program.phases, saved, tidy, lambda: remake()[0])
+        target = Target(program.layout, program.phases, saved, for_training, lambda: remake()[0])
         if workdir and (
-            held := progresses.restore(program, target, workdir, self.loaded_step, tidy)
+            held := progresses.restore(program, target, workdir, self.loaded_step, for_training)
         ):
             return held
         if self.config.resume_from:
             return progresses.fork(program, self.snapshot, target)
         state, origins = beginning.first_state(program, self.spec)
         # A run moves on at once, so only a state that may wait needs to know its source.
-        source = None if tidy else self._source()
+        source = None if for_training else self._source()
         return Progress(state, weakref.ref(program), workdir, origins=origins, source=source)
 
     def changes_in_learning(self, before: Json) -> roles.Changes:
@@ -454,7 +456,7 @@ class Engine:
         return roles.changes_in_learning(before, self.snapshot.saved, bool(self.spec.statistics))
 
     def _say_what_differs(self, held: Progress, trained_with: Json) -> None:
-        """Outside a run, which says so as it starts. Each difference is said once."""
+        """Tells the user, once, how the config differs from the one that trained the state."""
         changes = self.changes_in_learning(trained_with)
         changes.pop("resume_from", None)
         if (lines := stored.describe(changes)) and lines != self._said:

@@ -71,7 +71,7 @@ def _whole_batch(method: str, engine: Engine, split: Split) -> Call:
 
 
 def _batch_size(method: str, engine: Engine, split: Split) -> int:
-    """A microbatch's worth, which is known to fit, if that is proven to give the same result."""
+    """The rows to read at once: a microbatch's worth, if that is proven to give the same result."""
     config, length = engine.config, _length(split)
     part = -(-config.batch_size // config.microbatches)
     if part == config.batch_size or (length and length <= part):

@@ -44,7 +44,7 @@ class Progress:
 
 
 def fork(program: Program, snapshot: Snapshot, target: Target) -> Progress:
-    """From `resume_from`, which is only read."""
+    """The progress of a new run that goes on from `resume_from`, which is only read."""
     path, which = steps.locate(given := snapshot.config.resume_from)
     parent = Workdir(path)
     if not hosts.from_lead(lambda: steps.list_steps(parent.checkpoints)):
@@ -52,7 +52,7 @@ def fork(program: Program, snapshot: Snapshot, target: Target) -> Progress:
             f"resume_from={given!r} has no checkpoint. Give a run's workdir, or "
             "WORKDIR/checkpoints/STEP. For weights alone, use init_from."
         )
-    found = restore(program, target, parent, which, tidy=False)
+    found = restore(program, target, parent, which, for_training=False)
     assert found
     # Those steps are the other run's.
     hooks = {key: x for key, x in found.hooks.items() if key not in (BEST_KEY, KEPT_KEY)}
@@ -62,12 +62,12 @@ def fork(program: Program, snapshot: Snapshot, target: Target) -> Progress:
 
 
 def restore(
-    program: Program, target: Target, workdir: Workdir, which: int | str | None, tidy: bool
+    program: Program, target: Target, workdir: Workdir, which: int | str | None, for_training: bool
 ) -> Progress | None:
-    """`which` is "latest", "best" or a step. None is the latest, if there is any."""
+    """Restores the step `which`: "latest", "best" or a number. None is the latest, if any."""
     root = workdir.checkpoints
     if which in (None, "latest"):
-        found = restoring.restore_newest(root, target, tidy)
+        found = restoring.restore_newest(root, target, for_training)
     else:
         found = restoring.restore_chosen(root, which, target)
     if which == "best" and (best := hosts.from_lead(lambda: steps.read_best(root))):
@@ -84,7 +84,7 @@ def restore(
 
 
 def moved(progress: Progress, program: Program) -> Progress:
-    """The same, in `program`'s layout."""
+    """`progress`, with its state moved into `program`'s layout."""
     if progress.program() is program:
         return progress
     old, new = (

@@ -46,13 +46,13 @@ class Stepper:
     def __init__(
         self,
         engine: Engine,
-        facts: Survey | None,
+        survey: Survey | None,
         fields: Fields,
         blocks: Iterator[tuple[Any, int]],
         per_call: int,
     ) -> None:
-        """In a user's own loop, `facts` are not known until the first batch."""
-        self.program, self.facts, self.per_call = engine.program, facts, per_call
+        """Takes a run's steps. In a user's own loop, there is no `survey` until the first batch."""
+        self.program, self.survey, self.per_call = engine.program, survey, per_call
         self.last_report: Any = None
         self.clock = Clock()
         self.window: Window | None = None  # Made when the first report says what is in it.

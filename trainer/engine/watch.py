@@ -52,7 +52,7 @@ class Watch:
     """
 
     def __init__(self, trainer: object, is_started: bool = True) -> None:
-        """One that is not started notes what is read, but takes no fingerprint until `start`."""
+        """Watches `trainer`. Until it is started, it notes reads but takes no fingerprints."""
         self._trainer, self._is_started = weakref.ref(trainer), is_started
         self.attributes: set[str] = set()
         self.config: ConfigDict | None = None
@@ -88,7 +88,7 @@ class Watch:
         self._before = self._fingerprints()
 
     def absorb(self) -> None:
-        """Takes what has changed outside the config for a side effect, as of a cache."""
+        """Stops counting what has changed outside the config, such as a cache that was filled."""
         self._before |= {w: x for w, x in self._fingerprints().items() if w in self.attributes}
 
     def changed(self) -> list[str]:

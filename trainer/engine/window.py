@@ -45,7 +45,7 @@ class Window:
         return not np.any(self._steps)
 
     def values(self) -> dict[str, Any]:
-        """A phase that has not run has none."""
+        """The values of a log line. A phase that has not run gives none."""
         values: dict[str, Any] = {}
         rates = iter(self._rates)
         for i, (phase, _, names) in enumerate(zip(*self._columns, strict=True)):
@@ -61,7 +61,7 @@ class Window:
         return [[x.name, *x.shape] for entries in self._columns.entries for x in entries]
 
     def get_state(self) -> list[Any]:
-        """For a checkpoint, so that the log reads as if the run had not been stopped."""
+        """The sums so far, for a checkpoint, so that the log reads as if it had not stopped."""
         totals = np.concatenate([metrics.totals for metrics in self._metrics])
         collected = {
             name: [_encode(array) for array in collection.arrays()]

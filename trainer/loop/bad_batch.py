@@ -13,7 +13,7 @@ _MOST_SHOWN = 32
 
 
 def describe_bad_batch(engine: Engine) -> str:
-    """It is the next one, since the run stands at the step before."""
+    """Describes the batch that the guard refused. The run stands just before it."""
     config, progress = with_changes(engine.config, {"loader.workers": 0}), engine.progress
     shards = Shards(engine.program.strategy, config.batch_size)
     origin = progress.hooks[DATA_KEY]["mix"]

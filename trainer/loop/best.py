@@ -13,7 +13,7 @@ _HIGHER = re.compile(r"acc|f1|auc|precision|recall|iou|bleu|psnr|reward")
 
 
 class Best:
-    """`spec` is `[min:|max:][split/]metric`. The split defaults to the first held-out one."""
+    """The best value of `[min:|max:][split/]metric`. By default, of the first held-out split."""
 
     def __init__(self, spec: str, run: Run, key: str) -> None:
         splits = run.held_out

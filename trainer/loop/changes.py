@@ -42,7 +42,7 @@ def refuse_another_seed(engine: Engine) -> None:
 
 
 def refuse_another_experiment(engine: Engine) -> None:
-    """For a start with nothing to train, whose result would pass for that of its own config."""
+    """Refuses a start that trains nothing, if the stored result is another config's."""
     before, step, workdir = engine.progress.config, engine.step, engine.workdir
     changes = engine.changes_in_learning(before) if before and step else {}
     if engine.progress.parent:
@@ -63,13 +63,13 @@ def refuse_another_experiment(engine: Engine) -> None:
 
 
 def _put_back(workdir: Workdir, config: Json) -> None:
-    """A start that only a callback or the end of a stream has stopped has saved its config."""
+    """Restores `config.json`, which the refused start may already have replaced."""
     if workdir.config.exists() and roles.changes_in_learning(config, workdir.read_config(), False):
         workdir.write_config(stored.without_credentials(config))
 
 
 def _last_config(engine: Engine) -> Mapping[str, Any]:
-    """That of the checkpoint, or else the one that this start is about to replace."""
+    """The checkpoint's config, or else the one that this start is about to replace."""
     workdir = engine.workdir
     if engine.progress.config is None and workdir and hosts.is_lead() and workdir.config.exists():
         with contextlib.suppress(UsageError):

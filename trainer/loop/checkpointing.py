@@ -44,7 +44,7 @@ def mend_frozen_weights(engine: Engine) -> None:
 
 
 class Saving:
-    """A step that an earlier start meant to keep is not pruned because a key has changed since."""
+    """Saves a run's steps. One that an earlier start meant to keep is never pruned."""
 
     def __init__(self, engine: Engine, saver: Saver, best: Best | None) -> None:
         self.saver = saver
@@ -106,7 +106,7 @@ class Saving:
                 engine.note_saved(record)
 
     def _prepare(self) -> None:
-        """A checkpoint must not be there before the log that leads up to it."""
+        """Flushes the log and checks the lease, both of which must come before a checkpoint."""
         assert self._engine.flush_log
         self._engine.flush_log()
         lease.require(self.saver.root)

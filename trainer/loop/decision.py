@@ -10,7 +10,7 @@ _SECONDS_BETWEEN_EXCHANGES = 0.5
 
 
 class Decision:
-    """Its attributes are the same on every host."""
+    """Whether a run is to stop or to save. Its attributes are the same on every host."""
 
     def __init__(
         self, interrupts: Interrupts, save_every_seconds: float | None, rate_scale: RateScale
@@ -29,14 +29,14 @@ class Decision:
         self.is_stopped |= hosts.count() == 1
 
     def restart_pace(self) -> None:
-        """For calls that may take much longer than the last ones."""
+        """Has the hosts meet after the next call, since calls may now take much longer."""
         self._calls_between = 1
 
     def note_saved(self) -> None:
         self.is_time_to_save, self._saved_at = False, time.monotonic()
 
     def after_call(self, is_settled: bool) -> None:
-        """Hosts meet only now and then, unless they have waited for the devices anyway."""
+        """Has the hosts agree now and then, and whenever they wait for the devices anyway."""
         self._calls += 1
         if is_settled or hosts.count() == 1 or self._calls >= self._calls_between:
             self.agree()

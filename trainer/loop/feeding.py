@@ -43,14 +43,14 @@ class Feeding:
             raise UsageError("train_on cannot be called from a callback. Call it from your loop.")
         feed = self._feed
         batch = feed.check(batch)
-        if self.stepper.facts is None:
+        if self.stepper.survey is None:
             example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
             with self._engine.working():
-                facts = starting.survey(self._engine, example)
+                survey = starting.check_step(self._engine, example)
                 route = self._engine.program.training_route(example)
             if route.note:
                 say(format_table([summary.exact_path(route)]))
-            self.stepper.facts = facts
+            self.stepper.survey = survey
             feed.accept(example)
         self._block = feed.place(batch)
         if self._returned_at:  # The user's loop is where this run waits for its data.

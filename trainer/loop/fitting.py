@@ -51,7 +51,7 @@ def fitting(
         raise UsageError(f"{strangers[0]!r} is not an instance of a meshfit.Callback subclass.")
     with contextlib.ExitStack() as stack:
         answers, heartbeat = starting.enter(engine, stack, is_fed)
-        engine.open(tidy=True)
+        engine.open(for_training=True)
         first_step = engine.step
         changes.refuse_another_seed(engine)
         if first_step >= engine.total_steps():
@@ -193,14 +193,14 @@ def _other_hooks(
     callbacks: Sequence[Callback],
     display: Display,
 ) -> dict[str, Callback]:
-    """By the key of their state, which is part of the stored format."""
+    """The user's callbacks and the remaining hooks, by the key that their state is stored under."""
     config, hooks = engine.config, dict[str, Callback]()
     counts = collections.Counter[str]()
     for callback in callbacks:
         counts[name := type(callback).__name__] += 1
         hooks[f"{name}#{counts[name]}"] = callback
     hooks |= {"Display": display, "Balance": Balance(stepper)}
-    if callbacks or stepper.facts is None:  # Then the user's code runs between steps.
+    if callbacks or stepper.survey is None:  # Then the user's code runs between steps.
         hooks["Staleness"] = Staleness(engine)
     if engine.workdir and config.profile.start is not None:
         folder, window = engine.workdir.path / "tensorboard", config.profile

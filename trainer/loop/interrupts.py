@@ -50,7 +50,7 @@ class Interrupts:
             yield
 
     def has_sigterm_come(self) -> bool:
-        """For another thread to ask."""
+        """Whether a SIGTERM has arrived. Another thread may ask."""
         if self._arrivals is not None:
             with contextlib.suppress(BlockingIOError):
                 return signal.SIGTERM in os.read(self._arrivals, 4096)
@@ -77,7 +77,7 @@ class Interrupts:
 
 @functools.cache
 def _keep_from_children() -> None:
-    """A signal to a forked child would otherwise pass for this process's."""
+    """Keeps a signal to a forked child from passing for one to this process."""
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 

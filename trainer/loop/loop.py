@@ -13,7 +13,7 @@ from meshfit.reporting.writers import plain
 
 
 class Loop:
-    """`hooks` run in their order. Each one's key is that of its state in a checkpoint."""
+    """Takes a run's calls, and runs `hooks` in order. A key names its state in a checkpoint."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Loop:
         self.decision.agree()
 
     def take_call(self) -> bool:
-        """Goes no further than the next step at which anything is due. False if the data ended."""
+        """Takes steps, up to the next at which anything is due. False if the data has ended."""
         run, stepper = self.run, self._stepper
         due = [self._next_step(hook) for hook in self._hooks]
         save_at = self._next_step(self._saving) if self._saving else run.steps + 1
@@ -76,14 +76,14 @@ class Loop:
             saving.saver.wait()
 
     def salvage(self, error: BaseException) -> None:
-        """A bad example or a failing callback must not cost the steps that came before it."""
+        """Saves after a bad example or a failing callback, so that the steps before it are kept."""
         with contextlib.suppress(RuntimeError, ValueError):
             self._stepper.settle()  # The guard may have held back steps that are already counted.
             if isinstance(error, Exception) and not isinstance(error, RunError):
                 self.save_now()
 
     def save_now(self, prune: bool = True) -> bool:
-        """False if there is nowhere, or nothing, to save."""
+        """Saves and waits. False if there is nowhere, or nothing, to save."""
         if not (self._saving and self.run.step):
             return False
         self._save(self._saving, prune)
@@ -105,7 +105,7 @@ class Loop:
         return run.steps + 1 if step is None else int(step)
 
     def get_states(self) -> dict[str, Any]:
-        """That of a callback which this start lacks is handed on."""
+        """Each hook's state, and the stored ones of callbacks that this start does not have."""
         states = {**self._inherited, **{key: x.get_state() for key, x in self._keyed.items()}}
         states |= self._saving.get_states() if self._saving else {}
         return {k: plain(x, f"The state of {k}") for k, x in states.items() if x is not None}

@@ -74,10 +74,10 @@ class Run:
     def metric_names(self, split: str) -> list[str] | None:
         """What meshfit will log for a split. Nothing, for one that this run does not evaluate.
         None for "train" until a user's own loop has given its first batch."""
-        engine, facts = self._engine, self._stepper.facts
+        engine, survey = self._engine, self._stepper.survey
         if split == "train":
             norms = [prefixed(part.name, "grad_norm") for part in engine.program.phases]
-            return [*(entry.name for entry in facts.entries), *norms] if facts else None
+            return [*(entry.name for entry in survey.entries), *norms] if survey else None
         if not engine.config.eval_every:
             return []
         return [entry.name for entry in inference.metrics_of(engine, engine.splits[split])]

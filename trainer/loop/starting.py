@@ -63,14 +63,15 @@ def start_reading(
         engine.splits.training_loader(shards, engine.config, position, origin)
     )
     example = loader.example()
-    facts = survey(engine, example)
-    per_call = _steps_per_call(engine, facts, example, callbacks)
+    survey = check_step(engine, example)
+    per_call = _steps_per_call(engine, survey, example, callbacks)
     blocks = loader.training_blocks(engine.total_steps() - step, per_call, step)
     ahead = stack.enter_context(prefetched(blocks, loader.cancelled))
-    return Stepper(engine, facts, loader.fields, ahead, per_call)
+    return Stepper(engine, survey, loader.fields, ahead, per_call)
 
 
-def survey(engine: Engine, example: Example) -> Survey:
+def check_step(engine: Engine, example: Example) -> Survey:
+    """Traces the loss, refuses what could not run or be logged, and warns of the rest."""
     agreement.require_equal(
         {f"field {n!r}": f"{x.dtype}{list(x.shape)}" for n, x in trees.named(example).items()},
         "Give every example the same fields, shapes and dtypes.",
@@ -79,14 +80,14 @@ def survey(engine: Engine, example: Example) -> Survey:
         {f"the revision of {name}": commit for name, commit in engine.origins.revisions.items()},
         "Name one, as in org/name@commit.",
     )
-    facts = engine.analysis.survey(example)
+    survey = engine.analysis.survey(example)
     for split in engine.data.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
         inference.metrics_of(engine, engine.splits[split])
     config = engine.config
     logged_steps = min(config.log_every or engine.total_steps(), engine.total_steps())
-    require_room(facts.entries, logged_steps * config.batch_size, is_for_log=True)
-    for hazard in facts.hazards() if hosts.is_lead() else ():
+    require_room(survey.entries, logged_steps * config.batch_size, is_for_log=True)
+    for hazard in survey.hazards() if hosts.is_lead() else ():
         warnings.warn(hazard, stacklevel=1)
     if hosts.is_lead() and (unread := engine.unread_optimizer_keys()):
         warnings.warn(
@@ -94,7 +95,7 @@ def survey(engine: Engine, example: Example) -> Survey:
             "optimizer. Read it there, build on super().make_optimizer(), or leave it unset.",
             stacklevel=1,
         )
-    return facts
+    return survey
 
 
 def _call_basis(engine: Engine) -> list[Any]:
@@ -103,7 +104,7 @@ def _call_basis(engine: Engine) -> list[Any]:
 
 
 def _steps_per_call(
-    engine: Engine, facts: Survey, example: Example, callbacks: Sequence[Callback]
+    engine: Engine, survey: Survey, example: Example, callbacks: Sequence[Callback]
 ) -> int:
     source, config = engine.splits["train"][0], engine.config
     # Looped and unlooped steps can differ in the last bit, so a run keeps what it began with.
@@ -112,7 +113,7 @@ def _steps_per_call(
         config = with_changes(config, {"steps_per_call": last["steps_per_call"]})
     periods = [c.every for c in callbacks if type(c).on_step is not Callback.on_step]
     platform = engine.devices[0].platform
-    return choose_steps_per_call(facts, config, source, example, platform, periods)
+    return choose_steps_per_call(survey, config, source, example, platform, periods)
 
 
 def announce(
@@ -120,8 +121,8 @@ def announce(
 ) -> None:
     """Says what will happen and what has changed, and notes this start in the workdir."""
     step, workdir = engine.step, engine.workdir
-    per_call, facts = stepper.per_call, stepper.facts
-    say(summary.describe_start(engine.program, shards, answers, per_call, facts))
+    per_call, survey = stepper.per_call, stepper.survey
+    say(summary.describe_start(engine.program, shards, answers, per_call, survey))
     parent = f" of {other.path}" if (other := engine.progress.parent) else ""
     changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")
     engine.note_start(_data_state(engine))

@@ -143,7 +143,7 @@ class Watchdog:
         os._exit(status)
 
     def _find_stall(self) -> str | None:
-        """Without `stall_seconds` it warns instead, once for each kind of wait."""
+        """Describes a stall that is to end the run. Without `stall_seconds`, it warns instead."""
         kind, seconds = own = self._activity.now()
         limit = self._stall_seconds or _WARNING_SECONDS
         # A loop of the user's own may rightly take long, unless they have said otherwise.

@@ -73,7 +73,8 @@ def test_hosts_read_their_own_rows_and_resume_on_another_number(tmp_path):
 
 def test_data_callbacks_schemes_and_the_roll_call_on_two_hosts(tmp_path):
     scenarios = ("streams", "buckets", "callbacks", "straggler", "refusals", "own_loop", "schemes")
-    hosts, result = on_hosts(tmp_path, 2, 2, *scenarios)
+    hosts, result = on_hosts(tmp_path, 2, 2, "rate_scale", *scenarios)
+    assert_close(stored_state(tmp_path / "halted")["params"], plain_mlp(2))
     assert_close(stored_state(tmp_path / "own")["params"], plain_mlp(6))
     assert "'x' differs between hosts 0 and 1" in hosts[1]["own_loop"]
     outputs = pq.read_table(tmp_path / "x.parquet")["output"].to_pylist()

@@ -8,6 +8,7 @@ from support import assert_close, configure, make, product, w, zero_weight
 
 import meshfit
 from meshfit.callbacks import ReduceOnPlateau
+from meshfit.loop.rate_scale import RateScale
 
 ONES = {"x": np.ones(32, "f")}
 
@@ -77,6 +78,16 @@ def test_mistakes_are_named():
         trainer(make_optimizer=lambda: sam).fit([Setting(0.5)])
     with pytest.raises(meshfit.UsageError, match="factor=2"):
         ReduceOnPlateau(factor=2)
+
+
+def test_hosts_that_have_stepped_with_different_scales_are_refused():
+    (trainer := make(configure("jit", 1, steps=2), zero_weight, ONES, product)).fit()
+    scale = RateScale(trainer._engine)
+    scale.agree([[], [[2, 0.5]]])
+    assert trainer.state.learning_rate_scale == 0.5
+    for by_host in ([[], [[1, 0.25]]], [[[2, 0.25]], [[2, 0.1]]]):
+        with pytest.raises(meshfit.RunError, match="Set it on every host"):
+            scale.agree(by_host)
 
 
 def test_a_loop_that_changes_nothing_hears_nothing(recwarn):

@@ -44,7 +44,7 @@ _NEGLIGIBLE_BYTES = 2**16
 
 
 class Balance(Callback):
-    """Looks at the first pause in stepping, then at ever longer intervals."""
+    """Warns if one device holds more than the others. It looks at ever longer intervals."""
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper

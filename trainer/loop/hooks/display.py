@@ -56,7 +56,7 @@ class Display(Callback):
             say("  ".join([f"step {step}/{self._steps}", split, *parts]))
 
     def _pace(self, step: int, values: Mapping[str, Any]) -> list[str]:
-        """Empty for a line of a callback's, which may use the same names for anything."""
+        """The speed and the time left, as text. Empty for a line that a callback has logged."""
         speed, wait = values.get("examples_per_second"), values.get("data_wait")
         waits = values.get("data_wait_by_host", [wait])
         numbers = [speed, wait, *waits] if isinstance(waits, list) and waits else [None]

@@ -16,7 +16,7 @@ class _GivenUp(BaseException):
 
 
 class Evaluation(Callback):
-    """One that a signal cuts short is owed, and made when the run resumes."""
+    """Evaluates every `eval_every` steps. One that a signal cuts short is made on the resume."""
 
     def __init__(self, engine: Engine, splits: Sequence[str], decision: Decision) -> None:
         self.every = engine.config.eval_every if splits else None

@@ -58,8 +58,8 @@ class Logging(Callback):
             "examples_per_second": round(rate * self._stepper.program.config.batch_size, 1),
             "data_wait": max(waits),
         }
-        if self._peak and (facts := self._stepper.facts) and facts.flops:
-            values["mfu"] = round(rate * facts.flops / self._peak, 4)
+        if self._peak and (survey := self._stepper.survey) and survey.flops:
+            values["mfu"] = round(rate * survey.flops / self._peak, 4)
         if len(waits) == 1:
             return values
         straggler = find_straggler(waits) if seconds > 0.1 else None

@@ -51,6 +51,11 @@ class Migration:
             if name in self._fresh or (is_older and not about and _is_new(name)):
                 self._fresh.add(name)
                 del self.to_read[name]
+            elif cohorts.is_clocks(name) and about and tuple(about["shape"]) != array.shape:
+                # Other parameters train now, which an optimizer with no moments allows.
+                self.to_drop.add(name)
+                self._fresh.add(name)
+                del self.to_read[name]
             elif name.startswith("ema_variables/") and not about:
                 # The average of the batch statistics starts from where they stand.
                 self._copies[name] = name.removeprefix("ema_")

@@ -73,7 +73,7 @@ def test_devices_hold_the_same_after_fit(strategy):
 def test_zero1_shards_the_optimizer_alone():
     state = trained("zero1", **ADAM).state
     assert all(x.is_fully_replicated for x in jax.tree.leaves(state.params))
-    assert not any(x.is_fully_replicated for x in jax.tree.leaves(state.opt_state) if x.ndim)
+    assert not any(x.is_fully_replicated for x in jax.tree.leaves(state.opt_state[1]) if x.ndim)
 
 
 def test_nothing_is_on_device_0_when_it_is_not_picked(strategy, tmp_path):
@@ -200,7 +200,7 @@ def test_frozen_parameters_have_no_gradient_decay_or_optimizer_state(strategy):
     assert (
         after.params["student"]["up"]["kernel"] != before.params["student"]["up"]["kernel"]
     ).all()
-    moments = sum(x.size for x in jax.tree.leaves(after.opt_state) if x.ndim)
+    moments = sum(x.size for x in jax.tree.leaves(after.opt_state[1]) if x.ndim)
     assert moments == 2 * (16 * 32 + 32 + 32 * 8 + 8)
 
 

@@ -102,7 +102,7 @@ def test_frozen_weights_have_no_optimizer_state_and_may_be_bfloat16():
 
     trainer = mlp(model=model, lora__rank=2)
     layout = trainer._engine.program.layout
-    moments = [x for x in jax.tree.leaves(layout.opt_state) if x.ndim]
+    moments = [x for x in jax.tree.leaves(layout.opt_state[1]) if x.ndim]
     assert sorted(x.shape for x in moments) == [(2, 8), (2, 32), (16, 2), (32, 2)]
     assert {str(x.dtype) for x in moments} == {"float32"}
     assert layout.params["up"]["kernel"].dtype == jnp.bfloat16

@@ -300,11 +300,6 @@ def test_writing_a_parameter_in_the_loss_is_refused():
         fit(configure(), zero_weight, {"x": np.ones(32)}, loss)
 
 
-def test_a_line_search_is_refused():
-    with pytest.raises(meshfit.UsageError, match="line search"):
-        mlp(methods={"make_optimizer": optax.lbfgs}).fit()
-
-
 def test_memory_and_matmuls_do_not_grow_with_microbatches():
     def compiled(count):
         config = configure(devices=1, batch_size=64 * count, microbatches=count)

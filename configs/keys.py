@@ -133,6 +133,11 @@ KEYS = {
         "and what `freeze` matches.",
     ),
     "lora.train": Key((), _PATTERNS, "Path patterns of parameters that train beside the adapters."),
+    "quantize": Key(
+        None,
+        v.optional(v.one_of("int8", "nf4")),
+        '`"int8"` or `"nf4"` stores frozen linear kernels [quantised](pretrained.md#quantisation).',
+    ),
     "init_from": Key(
         None,
         _PATH,

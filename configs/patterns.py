@@ -12,6 +12,12 @@ def matches(pattern: str, path: str) -> bool:
     return any(fnmatchcase(p, pattern + tail) for p in (path, "/" + path) for tail in ("", "/*"))
 
 
+def is_selected(patterns: Iterable[str], path: str) -> bool:
+    """Whether `select` would return `path`: the last pattern that matches it is not a "!"."""
+    found = [pattern for pattern in patterns if matches(pattern.removeprefix("!"), path)]
+    return bool(found) and not found[-1].startswith("!")
+
+
 def select(
     patterns: Iterable[str], paths: Collection[str], key: str, noun: str = "parameter"
 ) -> set[str]:

@@ -16,7 +16,7 @@ _BOOKKEEPING = (
 _LAYOUT = ("strategy", "microbatches", "remat", "remat_policy", "offload")
 _MODEL = (
     *("model", "lora", "freeze", "eval_mode", "precision", "ema_decay", "optimizer"),
-    *("seed", "init_from"),
+    *("seed", "init_from", "quantize"),
 )
 # Optimizers whose `nu` has the name and the shape of Adam's, and another meaning.
 _OTHER_MOMENTS = {"adamax": "largest", "adamaxw": "largest", "adabelief": "centred"}

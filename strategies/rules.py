@@ -11,6 +11,8 @@ Rules = Sequence[tuple[str, Any]]
 
 # The names that people give these two mesh axes.
 _MESH_AXES = {"tensor": "tensor", "model": "tensor", "tp": "tensor", "data": "data", "fsdp": "data"}
+# These have fewer rows than their kernel. Where the width does not divide those, they stay whole.
+_QUANTIZED = ("kernel/codes", "kernel/scales")
 
 
 def wanted_axes(array: ArrayInfo, rules: Rules) -> list[str | None]:
@@ -71,7 +73,7 @@ def check_rules(rules: Rules, parameters: Sequence[ArrayInfo], tensor: int) -> N
             "(('*/up/kernel', (None, 'tensor')),), or annotate the model."
         )
     for array, axis in split:
-        if array.shape[axis] % tensor:
+        if array.shape[axis] % tensor and not array.path.endswith(_QUANTIZED):
             raise UsageError(
                 f"strategy.tensor={tensor} does not divide axis {axis} of {array.path} "
                 f"{array.shape}. Change the width, or give that array a rule with None there."

@@ -20,10 +20,12 @@ from meshfit import trees
 from meshfit.analysis import jaxprs
 from meshfit.analysis.cutting import Cutting
 from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
+from meshfit.analysis.quantized_reads import refuse_reading_codes
 from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
 from meshfit.errors import UsageError, some_of
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model.policy import Findings
+from meshfit.model.quantization import CODES
 from meshfit.model.site import SKETCH
 from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.step.objective import Inputs, Methods, Objective, side_by_side
@@ -90,7 +92,11 @@ class Analysis:
 
         given = call.batch(), self._spec.abstract_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
         key = jax.eval_shape(jax.random.key, 0)
-        return _Trace(*jax.make_jaxpr(run, return_shape=True)(*given, key), findings)
+        trace = _Trace(*jax.make_jaxpr(run, return_shape=True)(*given, key), findings)
+        if self._spec.quantized and not cutting:
+            kernels = {f"{path}/{CODES}": path for path in self._spec.quantized}
+            refuse_reading_codes(trace.jaxpr, [*map(kernels.get, sorted(given[1])), None, None])
+        return trace
 
     def _whole(self, call: Call) -> _Trace:
         return self._trace(call.alone())

@@ -96,9 +96,15 @@ def digests(arrays: Mapping[str, jax.Array]) -> dict[str, str]:
     return {name: f"{a:08x}{b:08x}" for name, (a, b) in _summaries(_digest, arrays).items()}
 
 
-def checksum_on_host(array: np.ndarray) -> int:
-    """The checksum of a host's array, which goes through one device a small part at a time."""
+def checksum_on_host(array: np.ndarray, offset: int = 0) -> int:
+    """The checksum of a host's array, which goes through one device a small part at a time.
+
+    The checksums of an array's consecutive parts add up, given the `offset` of each.
+    """
     flat, starts = array.ravel(), range(0, array.size, _ELEMENTS_AT_ONCE)
     with jax.enable_x64(array.dtype.itemsize > 4), jax.transfer_guard("allow"):
-        parts = (_checksum(flat[i : i + _ELEMENTS_AT_ONCE], np.uint32(i % 2**32)) for i in starts)
+        parts = (
+            _checksum(flat[i : i + _ELEMENTS_AT_ONCE], np.uint32((offset + i) % 2**32))
+            for i in starts
+        )
         return sum(int(np.asarray(part)[0]) for part in parts) % 2**32

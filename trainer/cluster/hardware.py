@@ -22,6 +22,8 @@ _PEAK_FLOPS = {
     "TPU v5p?": 459e12,
     "TPU v6( lite|e)": 918e12,
     "TPU7x?": 2307e12 / 2,  # JAX makes a device of each half of the chip.
+    "T4": 65e12,  # In float16, since it has no bfloat16.
+    "RTX 4090$": 165e12,  # With float32 sums. The laptop's and the 4090 D are slower chips.
     "A10": 125e12,
     "A100": 312e12,
     "L4": 121e12,
@@ -41,7 +43,7 @@ def _look_up(table: Mapping[str, float], kind: str) -> float | None:
 
 
 def peak_flops(kind: str) -> float | None:
-    """Dense bfloat16 FLOP/s of a `device_kind`. None if it is unknown, or a MIG slice."""
+    """Dense 16-bit FLOP/s of a `device_kind`. None if it is unknown, or a MIG slice."""
     return None if "MIG" in kind else _look_up(_PEAK_FLOPS, kind)
 
 

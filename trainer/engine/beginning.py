@@ -51,7 +51,7 @@ def first_state(program: Program, spec: PretrainedSpec) -> tuple[State, Json]:
 
 def _frozen_paths(spec: PretrainedSpec) -> list[str]:
     trainable = set(spec.trainable)
-    return [name for name in spec.parameters if name not in trainable and all(spec.shapes[name])]
+    return [n for n in spec.parameters if n not in trainable and all(spec.slots[n].shape)]
 
 
 def frozen_arrays(spec: PretrainedSpec, state: State) -> dict[str, jax.Array]:

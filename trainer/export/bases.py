@@ -7,11 +7,13 @@ import jax
 from meshfit.checkpoints.checksums import digests
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
+from meshfit.model.quantization import Quantized
 from meshfit.pretrained import published
 from meshfit.pretrained.architecture import Architecture, architecture_of
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
-from meshfit.trees import Json
-from meshfit.weights import hub, origins, placing
+from meshfit.trees import Json, named
+from meshfit.weights import hub, origins, placing, quantizing
+from meshfit.weights.lazy import Lazy
 
 _WAY_OUT = "Use --format hub, which has the whole model."
 
@@ -25,7 +27,7 @@ def base_of(
     path of the decoder that it adapts, if it adapts one.
     """
     recorded = spec.origins.recorded
-    if changed := _changed_in_training(recorded, relied_on):
+    if changed := _changed_in_training(recorded, named(relied_on)):
         raise UsageError(
             f"{some_of(changed, 3)} changed in training, but would not be in the adapter. "
             f"{_WAY_OUT}"
@@ -75,11 +77,16 @@ def _differences(
         return [hub.CONFIG]
     weights = spec.by_path(published.published_weights(now, size) if size else now.weights())
 
-    def is_the_same(path: str, array: jax.Array) -> bool:
-        like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-        if path not in weights or weights[path].shape != array.shape:
-            return False
-        found = digests({"ours": array, "its": placing.place(weights[path], like)})
-        return found["ours"] == found["its"]
+    return [path for path, array in arrays.items() if not _is_the_same(weights.get(path), array)]
 
-    return [path for path, array in arrays.items() if not is_the_same(path, array)]
+
+def _is_the_same(its: Lazy | None, ours: jax.Array | Quantized) -> bool:
+    """Whether a published array, read as `ours` was, has the same bits."""
+    if its is None or its.shape != ours.shape:
+        return False
+    if isinstance(ours, Quantized):
+        parts = quantizing.quantized(its, ours.encoding)
+        return all(_is_the_same(parts[name], array) for name, array in named(ours).items())
+    like = jax.ShapeDtypeStruct(ours.shape, ours.dtype, sharding=ours.sharding)
+    found = digests({"ours": ours, "its": placing.place(its, like)})
+    return found["ours"] == found["its"]

@@ -59,6 +59,8 @@ def export(
     """Writes the model, and says so in a sentence."""
     out = request.out
     arrays, step = program.evaluation_arrays(state), int(state.step)
+    if request.format != "stablehlo":  # That keeps kernels quantised, and the others widen them.
+        arrays = spec.whole_arrays(arrays)
     pieces = Pieces(spec, arrays, program.strategy.replicated, request.dtype)
     if request.format == "stablehlo":
         inputs = stablehlo.write_stablehlo(pieces, program, example(), step, out, claim)

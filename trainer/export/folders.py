@@ -1,6 +1,7 @@
 """Writes the folders that `transformers` and `peft` load."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from meshfit.export.bases import base_of
 from meshfit.export.drafts import drafted
 from meshfit.export.owning import Claim
 from meshfit.export.pieces import Pieces
+from meshfit.model.quantization import BLOCK
 from meshfit.pretrained import published
-from meshfit.trees import is_in, path_of
+from meshfit.pretrained.pretrained_spec import PretrainedSpec
+from meshfit.trees import Json, is_in, path_of
 from meshfit.weights import hub
 from meshfit.weights.names import Name
 from meshfit.weights.origins import COMPANIONS, GENERATION_CONFIG
@@ -91,6 +94,8 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, claim: Claim, ste
         "modules_to_save": sorted(replaced) or None,
         "inference_mode": True,
     }
+    if quantized := [path for path in left if path in spec.quantized]:
+        config["quantization"] = _quantization(spec, quantized, model.names)
     if "model.embed_tokens" in replaced and not any("lm_head" in path for path in model.paths):
         config["ensure_weight_tying"] = True
         table = next(piece for piece in arrays if piece.name == "model.embed_tokens.weight")
@@ -101,6 +106,25 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, claim: Claim, ste
         draft.add_json("adapter_config.json", config)
         draft.add_arrays("adapter_model.safetensors", arrays)
     return len(arrays)
+
+
+def _quantization(spec: PretrainedSpec, kernels: list[str], names: dict[str, Name]) -> Json:
+    """How these `kernels` of an adapter's base were quantised, for its config."""
+    encodings, format = [spec.quantized[path] for path in kernels], spec.config.quantize
+    # Its blocks run on into the next output, and ours do not.
+    is_as_bitsandbytes = format == "nf4" and not any(math.prod(x.inputs) % BLOCK for x in encodings)
+    how = "loaded in 4 bits, as nf4" if is_as_bitsandbytes else "quantised as its config records"
+    notice(
+        f"The adapter was trained on {format} kernels, so it gives this model on a base that is "
+        f"{how}. --format hub needs no base."
+    )
+    return {
+        "format": format,
+        "block_size": BLOCK,
+        "dtype": str(encodings[0].dtype),
+        "modules": sorted(module for path in kernels for module in _module_names(path, names)),
+        "same_as_bitsandbytes": is_as_bitsandbytes,
+    }
 
 
 def _companions(origin: hub.Origin) -> dict[str, Path]:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
@@ -24,7 +24,7 @@ class Pieces:
     """Turns a model's arrays into `Piece`s, merging adapters and casting as asked."""
 
     spec: PretrainedSpec
-    arrays: Mapping[str, jax.Array]
+    arrays: Mapping[str, Any]  # Each is a JAX array, or a `Quantized` kernel, which is widened.
     replicated: NamedSharding
     dtype: str | None  # What floats are cast to, if anything.
 
@@ -70,7 +70,9 @@ class Pieces:
 
     def _dtype(self, path: str) -> np.dtype:
         own = self.arrays[path].dtype
-        return jnp.dtype(self.dtype) if self.dtype and jnp.issubdtype(own, jnp.floating) else own
+        # A quantised kernel's scales stay as they are.
+        is_cast = jnp.issubdtype(own, jnp.floating) and self.spec.whole_path(path) == path
+        return jnp.dtype(self.dtype) if self.dtype and is_cast else own
 
     def _fetch(
         self, path: str, layer: int | None, shape: tuple[int, ...], name: Name, merge: bool

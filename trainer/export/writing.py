@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from meshfit.cluster import hosts
 from meshfit.errors import UsageError
 from meshfit.export.owning import Claim
+from meshfit.model.quantization import Quantized
 from meshfit.store import absolute, store_of
 
 T = TypeVar("T")
@@ -41,15 +42,22 @@ class Piece:
         return array
 
 
-def to_host(array: jax.Array, replicated: NamedSharding, layer: int | None = None) -> np.ndarray:
+def to_host(
+    array: jax.Array | Quantized, replicated: NamedSharding, layer: int | None = None
+) -> np.ndarray:
     """Gathers an array, or one layer of it, to the host. It goes through a temporary copy, since
     JAX caches an array's host value for as long as the array lives."""
     return np.asarray(_gather(array, layer if layer is None else np.int32(layer), replicated))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _gather(array: jax.Array, layer: np.int32 | None, replicated: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(array if layer is None else array[layer], replicated)
+def _gather(
+    array: jax.Array | Quantized, layer: np.int32 | None, replicated: NamedSharding
+) -> jax.Array:
+    part = array if layer is None else jax.tree.map(lambda x: x[layer], array)
+    whole = jax.lax.with_sharding_constraint(part, replicated)
+    values = whole.unbox() if isinstance(whole, Quantized) else whole
+    return jax.lax.with_sharding_constraint(values, replicated)
 
 
 def on_the_lead(pieces: Sequence[Piece]) -> dict[str, np.ndarray]:

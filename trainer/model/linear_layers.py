@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from flax import nnx
 
-from meshfit.model import lora
+from meshfit.model import lora, quantized_layers
 from meshfit.model.linen.bridge import Linen, add_adapter, dense_layers
 from meshfit.model.stacked import Stacked, as_block
 from meshfit.trees import path_of
@@ -15,11 +15,13 @@ from meshfit.trees import path_of
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter, and after that
+    `quantize(format)` quantises its kernel."""
 
     kernel: nnx.Variable
     matrix: lora.Matrix
     adapt: Callable[[lora.Adapter, float], None]
+    quantize: Callable[[str], None]
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
@@ -45,10 +47,12 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
         if isinstance(module, Linen):
             for path, (kernel, matrix) in dense_layers(module).items():
                 adapt = functools.partial(add_adapter, module, path)
-                yield path_of(*keys, *path), Linear(kernel, matrix, adapt)
+                quantize = functools.partial(quantized_layers.quantize, kernel, matrix)
+                yield path_of(*keys, *path), Linear(kernel, matrix, adapt, quantize)
         elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
-            kernel = vars(module)["kernel"]
-            yield path_of(*keys), Linear(kernel, own, functools.partial(_adapt, holder))
+            kernel, is_flaxs = vars(module)["kernel"], quantized_layers.has_flaxs_call(type(module))
+            quantize = functools.partial(_quantize, holder, own, is_flaxs)
+            yield path_of(*keys), Linear(kernel, own, functools.partial(_adapt, holder), quantize)
 
 
 def _matrix(module: nnx.Module) -> lora.Matrix | None:
@@ -64,7 +68,17 @@ def _matrix(module: nnx.Module) -> lora.Matrix | None:
 def _adapt(layer: nnx.Module, adapter: lora.Adapter, scale: float) -> None:
     for name, value in {**adapter, "lora_scale": scale}.items():
         setattr(layer, name, value)
+    _change_class(layer, lora.adapted_class)
+
+
+def _quantize(layer: nnx.Module, matrix: lora.Matrix, has_flaxs_call: bool, format: str) -> None:
+    quantized_layers.quantize(vars(layer)["kernel"], matrix, format)
+    if has_flaxs_call:
+        _change_class(layer, quantized_layers.widening_class)
+
+
+def _change_class(layer: nnx.Module, subclass_of: Callable[[type], type]) -> None:
     if isinstance(layer, Stacked):
-        layer.block_class = lora.adapted_class(layer.block_class)
+        layer.block_class = subclass_of(layer.block_class)
     else:
-        object.__setattr__(layer, "__class__", lora.adapted_class(layer.__class__))
+        object.__setattr__(layer, "__class__", subclass_of(layer.__class__))

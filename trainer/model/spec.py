@@ -18,6 +18,7 @@ from meshfit.configs.patterns import select
 from meshfit.errors import UsageError
 from meshfit.model import constraints
 from meshfit.model.policy import is_nnx_object
+from meshfit.model.quantization import CODES, SCALES, Encoding, Quantized
 from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
@@ -65,6 +66,7 @@ class ModelSpec:
 
     Attributes:
         slots: Every array. `parameters`, `trainable`, `variables` and `overwritten` list some.
+        quantized: The encoding of each quantised kernel. Its slots are its codes and its scales.
         statistics: The batch statistics that training moves.
         initial_arrays: A jitted function that gives the arrays that `make_model` makes.
     """
@@ -90,7 +92,10 @@ class ModelSpec:
         self.variables = self._of_kind(Kind.STATISTIC, Kind.VARIABLE, Kind.OVERWRITTEN)
         self.overwritten = self._of_kind(Kind.OVERWRITTEN)
         self.has_experts = any(slot.expert_axis is not None for slot in self.slots.values())
-        frozen = freeze() if callable(freeze) else select(freeze, self.parameters, "freeze")
+        whole = {name: self.whole_path(name) for name in self.parameters}
+        listed = dict.fromkeys(whole.values())
+        chosen = freeze() if callable(freeze) else select(freeze, listed, "freeze")
+        frozen = {name for name, path in whole.items() if path in chosen or path in self.quantized}
         self.trainable = self._floats(name for name in self.parameters if name not in frozen)
         if not self.trainable:
             raise UsageError(
@@ -122,9 +127,12 @@ class ModelSpec:
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         self.slots, arrays = {}, {}
+        self.quantized: dict[str, Encoding] = {}
         for keys, holder, leaf in _leaves(state):
             name = "/".join(map(str, keys))
             kind = next((k for cls, k in _KINDS.items() if isinstance(holder, cls)), Kind.VARIABLE)
+            if isinstance(holder, nnx.Variable) and isinstance(holder.get_raw_value(), Quantized):
+                self.quantized[name.rpartition("/")[0]] = holder.get_raw_value().encoding
             array = strong(leaf)
             layers = len(stacks.intersection(_parents(keys)))
             expert_axis = array.ndim - 3 if EXPERT_AXES in _metadata(holder) else None
@@ -154,6 +162,19 @@ class ModelSpec:
         """The shapes and dtypes of the parameters and the variables."""
         stored = ((name, self.slots[name]) for name in (*self.parameters, *self.variables))
         return {name: jax.ShapeDtypeStruct(slot.shape, slot.dtype) for name, slot in stored}
+
+    def whole_path(self, name: str) -> str:
+        """The kernel's path for its codes or its scales, and `name` for any other array."""
+        kernel = name.rpartition("/")[0]
+        return kernel if kernel in self.quantized else name
+
+    def whole_arrays(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's `arrays`, with each kernel's codes and scales joined as a `Quantized`."""
+        whole = {self.whole_path(name): array for name, array in arrays.items()}
+        return whole | {
+            path: Quantized(arrays[f"{path}/{CODES}"], arrays[f"{path}/{SCALES}"], encoding)
+            for path, encoding in self.quantized.items()
+        }
 
     def nest(self, arrays: Mapping[str, Any], names: Iterable[str]) -> trees.PyTree:
         """The named arrays as nested dicts, which is how users and Optax see them."""

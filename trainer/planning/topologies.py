@@ -16,7 +16,7 @@ class Card(NamedTuple):
     """What the GPU compiler needs to know of a model of GPU."""
 
     name: str
-    capability: int
+    capability: tuple[int, int]
     cores: int  # Streaming multiprocessors.
     units_per_core: int  # For float32.
     shared_kib: int  # For each core.
@@ -24,16 +24,21 @@ class Card(NamedTuple):
     gigahertz: float
     memory_bytes: int
     gb_per_second: int
+    threads_per_core: int = 2048
 
     def target_config(self) -> str:
         """XLA's `GpuTargetConfigProto`, as text."""
-        features = "ACCELERATED_FEATURES" if self.capability >= 9 else "NONE"
+        major, minor = self.capability
+        features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+        block_kib = self.shared_kib - (major >= 8)  # From Ampere on, CUDA keeps 1 KiB for itself.
         return f"""
             platform_name: "CUDA"
             device_description_str: "{self.name}"
             dnn_version_info {{ major: 9 minor: 10 }}
             gpu_device_info {{
-                cuda_compute_capability {{ major: {self.capability} feature_extension: {features} }}
+                cuda_compute_capability {{
+                    major: {major} minor: {minor} feature_extension: {features}
+                }}
                 driver_version: "13.0.0"
                 runtime_version: "12.9.0"
                 core_count: {self.cores}
@@ -43,13 +48,13 @@ class Card(NamedTuple):
                 memory_bandwidth: {self.gb_per_second * 10**9}
                 l2_cache_size: {self.cache_mib * 2**20}
                 shared_memory_per_core: {self.shared_kib * 1024}
-                shared_memory_per_block_optin: {(self.shared_kib - 1) * 1024}
+                shared_memory_per_block_optin: {block_kib * 1024}
                 shared_memory_per_block: {48 * 1024}
                 registers_per_core_limit: {2**16}
                 registers_per_block_limit: {2**16}
                 threads_per_warp: 32
                 threads_per_block_limit: 1024
-                threads_per_core_limit: 2048
+                threads_per_core_limit: {self.threads_per_core}
                 block_dim_limit_x: {2**31 - 1}
                 block_dim_limit_y: {2**16 - 1}
                 block_dim_limit_z: {2**16 - 1}
@@ -58,10 +63,17 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "a100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 1.41, 85_100_068_864, 2039),
-    "h100": Card("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 1.98, 84_942_979_072, 3352),
-    "h200": Card("NVIDIA H200", 9, 132, 128, 228, 50, 1.98, 151_397_597_184, 4800),
-    "b200": Card("NVIDIA B200", 10, 148, 128, 228, 126, 1.965, 191_502_876_672, 7672),
+    "t4": Card("Tesla T4", (7, 5), 40, 64, 64, 4, 1.59, 15_843_721_216, 320, 1024),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 128, 100, 48, 2.04, 23_612_293_120, 300, 1536),
+    "a10": Card("NVIDIA A10", (8, 6), 72, 128, 100, 6, 1.695, 23_609_475_072, 600, 1536),
+    "rtx4090": Card(
+        "NVIDIA GeForce RTX 4090", (8, 9), 128, 128, 100, 72, 2.52, 25_250_627_584, 1008, 1536
+    ),
+    "a100-40": Card("NVIDIA A100-SXM4-40GB", (8, 0), 108, 64, 164, 40, 1.41, 42_298_834_944, 1555),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 1.41, 85_100_068_864, 2039),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 1.98, 84_942_979_072, 3352),
+    "h200": Card("NVIDIA H200", (9, 0), 132, 128, 228, 50, 1.98, 151_397_597_184, 4800),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 128, 228, 126, 1.965, 191_502_876_672, 7672),
 }
 _FORMS = (
     f"Write GPUs as card:nodesxGPUs, like 'h100:2x8', with the card one of {', '.join(CARDS)}; or "

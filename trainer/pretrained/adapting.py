@@ -1,4 +1,4 @@
-"""What `config.lora` means for a model: which layers get adapters, and what trains."""
+"""What `lora` and `quantize` mean for a model: which layers they change, and what trains."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,6 +11,7 @@ from meshfit.configs.roles import lora_scale
 from meshfit.errors import UsageError
 from meshfit.model import lora
 from meshfit.model.linear_layers import Linear
+from meshfit.model.quantized_layers import can_quantize
 from meshfit.model.spec import fold_in_name
 from meshfit.trees import is_in, path_of, wide
 
@@ -33,6 +34,25 @@ def adapt(
             parameters[path].set_value(value.astype(wide(value.dtype)))
     heads = [path_of(decoder, "lm_head") for decoder in decoders]
     return _add_adapters(layers, heads, config, frozen), parameters.keys() - trained
+
+
+def quantize(
+    layers: Mapping[str, Linear], decoders: Collection[str], frozen: Collection[str], format: str
+) -> None:
+    """Quantises the `frozen` kernels, but for a decoder's output head, as `transformers` does."""
+    heads = [path_of(decoder, "lm_head") for decoder in decoders]
+    chosen = [
+        layer
+        for path, layer in layers.items()
+        if path_of(path, "kernel") in frozen and path not in heads and can_quantize(layer.kernel)
+    ]
+    if not chosen:
+        raise UsageError(
+            f"quantize={format!r} finds no frozen linear kernel, of Linear, LinearGeneral, Dense "
+            "or DenseGeneral. Set lora.rank or freeze, or unset quantize."
+        )
+    for layer in chosen:
+        layer.quantize(format)
 
 
 def _add_adapters(

@@ -10,16 +10,18 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit.cluster import hosts
+from meshfit.configs.patterns import is_selected
 from meshfit.configs.roles import lora_scale
 from meshfit.model.linear_layers import linear_layers
 from meshfit.model.lora import Matrix
+from meshfit.model.quantization import CODES
 from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
 from meshfit.pretrained import adapting, promises, published
 from meshfit.pretrained.architecture import Architecture
 from meshfit.pretrained.decoder import Decoder
 from meshfit.trees import path_of
-from meshfit.weights import hub, names, placing
+from meshfit.weights import hub, names, placing, quantizing
 from meshfit.weights.from_runs import PrunedError
 from meshfit.weights.names import Name
 from meshfit.weights.origins import Origins
@@ -62,10 +64,14 @@ class PretrainedSpec(ModelSpec):
 
         freeze = (lambda: self._frozen) if config.lora.rank else config.freeze
         super().__init__(self._make_model, config.seed, freeze, config.eval_mode)
-        self.shapes = {name: array.shape for name, array in self.abstract_arrays().items()}
+        # These and the names go by a quantised kernel's own path and shape.
+        whole = self.whole_arrays(self.abstract_arrays())
+        self._arrays = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in whole.items()}
+        self.shapes = {name: array.shape for name, array in whole.items()}
         self.promised: dict[str, promises.Promise] = {}
         if self._made:
-            self.promised = promises.by_path(self._made, self.initial_arrays.trace())
+            found = promises.by_path(self._made, self.initial_arrays.trace())
+            self.promised = {self.whole_path(name): promise for name, promise in found.items()}
         self.own_names = names.resolve(methods.weight_names() or {}, self.shapes)
 
     def _make_model(self, rngs: nnx.Rngs) -> Any:
@@ -81,6 +87,11 @@ class PretrainedSpec(ModelSpec):
         self.matrices = {path: layer.matrix for path, layer in layers.items()}
         if self.config.lora.rank:
             self.adapted, self._frozen = adapting.adapt(model, layers, self.decoders, self.config)
+        if self.config.quantize:
+            kernels = (path_of(path, "kernel") for path in layers)
+            named = {path for path in kernels if is_selected(self.config.freeze, path)}
+            frozen = self._frozen if self.config.lora.rank else named
+            adapting.quantize(layers, self.decoders, frozen, self.config.quantize)
         return model
 
     def token_tables(self) -> set[str]:
@@ -123,8 +134,12 @@ class PretrainedSpec(ModelSpec):
         if named is None and not self.promised:
             return StartingWeights({}, {})
         given, scale = self.by_path(named or {}), lora_scale(self.config.lora)
-        if not given or given.keys() & self.shapes.keys():  # Or else they are refused below.
-            due = {path: promise for path, promise in self.promised.items() if path not in given}
+        paths = {name.removesuffix(f"/{CODES}") for name in given}  # A run's may be quantised.
+        if not given or paths & self.shapes.keys():  # Or else they are refused below.
+            due = {path: promise for path, promise in self.promised.items() if path not in paths}
             given = published.keep_promises(due, self.shapes) | given
+        matrices = {path_of(path, "kernel"): matrix for path, matrix in self.matrices.items()}
+        with hosts.raising_together(PrunedError):
+            given = quantizing.as_stored(given, self._arrays, matrices, self.quantized)
         shapes = {name: list(np.shape(array)) for name, array in (named or {}).items()}
         return StartingWeights(placing.place_weights(given, layouts, scale), shapes)

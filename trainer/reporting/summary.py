@@ -64,13 +64,16 @@ def describe_start(
     if steps_per_call > 1:
         batch += f"; {steps_per_call} steps per call"
 
-    total, trained = (
-        sum(math.prod(spec.slots[name].shape) for name in names)
-        for names in (spec.parameters, program.trained)
+    arrays = spec.whole_arrays(spec.abstract_arrays())
+    total, trained, quantized = (
+        sum(math.prod(arrays[name].shape) for name in names)
+        for names in (set(map(spec.whole_path, spec.parameters)), program.trained, spec.quantized)
     )
     model = plural(total, "parameter")
     if trained < total:
         model += f", {trained:,} of them trained"
+    if quantized:
+        model += f", {quantized:,} in {config.quantize}"
     parts = state_bytes(program)
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"

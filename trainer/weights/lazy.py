@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -36,8 +37,14 @@ class Lazy:
 
 def lazy(array: Any) -> Lazy:
     """Wraps anything that has a shape and can be sliced."""
-    sliceable = np.asarray(array) if isinstance(array, list) else array
-    return Lazy(tuple(np.shape(array)), lambda index: np.asarray(sliceable[index]))
+    source = np.asarray(array) if isinstance(array, list) else array
+    return Lazy(tuple(np.shape(array)), lambda index: np.asarray(source[index]))
+
+
+def sliceable(array: Any) -> Any:
+    """`array` itself if the host can read slices of it, or else as a NumPy array."""
+    is_other = isinstance(array, jax.Array | list) or not hasattr(array, "__getitem__")
+    return np.asarray(array) if is_other else array
 
 
 def stacked(layers: Sequence[Lazy]) -> Lazy:

@@ -14,8 +14,9 @@ from meshfit.cluster import agreement, hosts
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.model.lora import DOWN, UP
+from meshfit.model.quantization import CODES
 from meshfit.weights.from_runs import PrunedError
-from meshfit.weights.lazy import Lazy
+from meshfit.weights.lazy import Lazy, sliceable
 
 
 def flattened(weights: object) -> dict[str, Any]:
@@ -103,24 +104,20 @@ def _require_the_same(given: Mapping[str, Any], placed: Mapping[str, jax.Array])
 
 
 def _corners(array: Any) -> np.ndarray:
-    array = _sliceable(array)
+    array = sliceable(array)
     ends = [[slice(0, min(n, 8)), slice(max(n - 8, 0), n)] for n in np.shape(array)]
     return np.stack([np.asarray(array[tuple(each[i] for each in ends)]) for i in (0, 1)])
 
 
-def _sliceable(array: Any) -> Any:
-    is_other = isinstance(array, jax.Array | list) or not hasattr(array, "__getitem__")
-    return np.asarray(array) if is_other else array
-
-
 def _is_adapter(name: str, paths: Collection[str]) -> bool:
     layer, _, leaf = name.rpartition("/")
-    return leaf in (DOWN, UP) and trees.path_of(layer, "kernel") in paths
+    kernel = trees.path_of(layer, "kernel")
+    return leaf in (DOWN, UP) and (kernel in paths or f"{kernel}/{CODES}" in paths)
 
 
 def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Reads one array into the dtype and the sharding of `like`. Every host calls it."""
-    array = _sliceable(array)
+    array = sliceable(array)
     slices: dict[str, np.ndarray] = {}
 
     def read(index: tuple[slice, ...]) -> np.ndarray:

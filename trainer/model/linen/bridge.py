@@ -16,10 +16,11 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.linen.module import InterceptorContext
 
 from meshfit.errors import UsageError
-from meshfit.model import lora
+from meshfit.model import lora, quantized_layers
 from meshfit.model import policy as policies
 from meshfit.model.linen import fixed_keys
 from meshfit.model.policy import Args, Kwargs, Method
+from meshfit.model.quantization import Quantized
 from meshfit.model.spec import fold_in_name
 from meshfit.trees import PyTree
 
@@ -173,7 +174,7 @@ class Linen(_Scope):
         """Applies the module. As in Linen, `mutable` collections are returned beside the output."""
         wrapped, module = self._wrapped, self._wrapped.module
         held = {p: _at(self, at) for p, at in wrapped.places.items() if not wrapped.is_result(p)}
-        given = {path: variable.get_value() for path, variable in held.items()}
+        given = {path: _held_value(variable) for path, variable in held.items()}
         stateful = {collection for collection, *_ in held} - {"params", OVERWRITE_WITH_GRADIENT}
         apply = functools.partial(
             (_in_eval_mode(module) if self.deterministic else module).apply,
@@ -252,7 +253,7 @@ class Linen(_Scope):
             given, named, mode = args, kwargs, dict[str, bool]()
             if name == "__call__":
                 given, named, mode = _set_layer_mode(layer, args, kwargs, self._is_eval(layer))
-                run = self._wrapped.with_adapter(layer, run)
+                run = _with_widening(layer, self._wrapped.with_adapter(layer, run))
             watchers = self._wrapped.watchers(layer, streams if is_lifted else None)
             with policies.overridden(layer, watchers | mode):
                 if policy:
@@ -304,6 +305,25 @@ def add_adapter(model: Linen, path: Path, parameters: lora.Adapter, scale: float
         setattr(_at(model, path), name, parameter)
         model._wrapped.places["params", *path, name] = (*path, name)
     model._wrapped.adapter_scales[path] = scale
+
+
+def _with_widening(layer: nn.Module, call: Method) -> Method:
+    """The `call` of a layer, which widens its kernel for each pass if that is quantised."""
+    is_dense = isinstance(layer, nn.Dense | nn.DenseGeneral)
+    if not (is_dense and quantized_layers.has_flaxs_call(type(layer))):
+        return call
+
+    def widening(*args: Any, **kwargs: Any) -> PyTree:
+        with quantized_layers.widening(layer, layer.get_variable("params", "kernel")):
+            return call(*args, **kwargs)
+
+    return widening
+
+
+def _held_value(variable: nnx.Variable) -> PyTree:
+    """A variable's value. A quantised kernel stays so, until its own layer asks for it."""
+    held = variable.get_raw_value()
+    return held if isinstance(held, Quantized) else variable.get_value()
 
 
 def _at(model: Linen, path: Path) -> Any:

@@ -35,7 +35,9 @@ KEYS = {
     "shuffle": Key(True, v.flag, "Give each epoch an order of its own."),
     "batch_size": Key(32, v.whole(1), "Examples per step, over all devices and microbatches."),
     "microbatches": Key(
-        1, v.whole(1), "Parts of a batch, for gradient accumulation or to fill a pipeline."
+        1,
+        v.or_auto(v.whole(1)),
+        'Parts of a batch, for gradient accumulation or to fill a pipeline; or `"auto"`.',
     ),
     "steps_per_call": Key(
         None,
@@ -97,7 +99,7 @@ KEYS = {
     "remat": Key(
         (),
         v.several(v.class_or_name),
-        "Activation checkpointing: the block classes, or their names, to recompute.",
+        'Activation checkpointing: the block classes, or their names, to recompute; or `"auto"`.',
     ),
     "remat_policy": Key(
         None,

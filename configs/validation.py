@@ -34,7 +34,9 @@ def validate(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     result = complete(config)
     for name in KEYS:
         result[name] = read_key(name, result[name])
-    if result.microbatches > result.batch_size:
+    if "auto" in result.remat and len(result.remat) > 1:
+        raise UsageError(f"remat={result.remat} has 'auto' beside a class. Give one or the other.")
+    if result.microbatches != "auto" and result.microbatches > result.batch_size:
         raise UsageError(
             f"microbatches={result.microbatches} is more than batch_size={result.batch_size}. "
             "batch_size is the whole batch, which microbatches splits: lower microbatches."
@@ -73,3 +75,19 @@ def with_changes(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     for name, value in changes.items():
         result[name] = value
     return validate(result)
+
+
+def auto_keys(config: ConfigDict) -> set[str]:
+    """The keys of a checked config that are left for the planner to choose."""
+    keys = "strategy.name", "microbatches", "remat"
+    return {key for key in keys if config[key] in ("auto", ("auto",))}
+
+
+def before_choosing(config: ConfigDict) -> ConfigDict:
+    """A checked config with one microbatch and no remat, where those are "auto"."""
+    keys, changes = auto_keys(config), dict[str, Any]()
+    if "microbatches" in keys:
+        changes["microbatches"] = 1
+    if "remat" in keys:
+        changes |= {"remat": (), "remat_policy": None, "offload": ()}
+    return with_changes(config, changes) if changes else config

@@ -66,6 +66,16 @@ def optional(reader: Reader[T]) -> Reader[T | None]:
     return read
 
 
+def or_auto(reader: Reader[T]) -> Reader[T | str]:
+    def read(value: object) -> T | str:
+        try:
+            return "auto" if isinstance(value, str) and value == "auto" else reader(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or 'auto'") from None
+
+    return read
+
+
 def one_of(*options: str) -> Reader[str]:
     def read(value: Any) -> str:
         if value not in options:

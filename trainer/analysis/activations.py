@@ -16,12 +16,13 @@ from flax import linen, nnx
 from jax.extend.core import Jaxpr, JaxprEqn
 from ml_collections import ConfigDict
 
-from meshfit.analysis import jaxprs, liveness
-from meshfit.analysis.jaxprs import Atom
+from meshfit.analysis import liveness
 from meshfit.analysis.liveness import Extent, Kind
 from meshfit.model.policy import Findings
 from meshfit.model.site import Site
 from meshfit.model.spec import Arrays
+from meshfit.step import jaxprs
+from meshfit.step.jaxprs import Atom
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.phases import PhaseSpec
 from meshfit.step.program import Program

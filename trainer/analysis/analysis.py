@@ -17,7 +17,6 @@ from jax.extend.core import ClosedJaxpr
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.analysis import jaxprs
 from meshfit.analysis.cutting import Cutting
 from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
 from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
@@ -26,6 +25,7 @@ from meshfit.metrics.totals import Entry, Tally
 from meshfit.model.policy import Findings
 from meshfit.model.site import SKETCH
 from meshfit.model.spec import Arrays, ModelSpec
+from meshfit.step import jaxprs
 from meshfit.step.objective import Inputs, Methods, Objective, side_by_side
 from meshfit.step.routes import Call, Route
 from meshfit.trees import Batch, Example, PyTree

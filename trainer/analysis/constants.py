@@ -9,9 +9,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from meshfit import trees
-from meshfit.analysis import jaxprs
-from meshfit.analysis.jaxprs import AnyJaxpr, Atom
 from meshfit.cluster import agreement, hosts
+from meshfit.step import jaxprs
+from meshfit.step.jaxprs import AnyJaxpr, Atom
 
 
 def constants(body: AnyJaxpr, calls: Sequence[JaxprEqn] = ()) -> Iterator[tuple[Any, list]]:

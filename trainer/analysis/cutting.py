@@ -17,7 +17,7 @@ from flax import nnx
 from jax.extend import core
 
 from meshfit import trees
-from meshfit.analysis import jaxprs, passes
+from meshfit.analysis import passes
 from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
 from meshfit.errors import UsageError
 from meshfit.model import interception
@@ -27,6 +27,7 @@ from meshfit.model.policy import Findings, is_nnx_object
 from meshfit.model.routing import Routing
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
+from meshfit.step import jaxprs
 from meshfit.step.microbatches import RowAxis, part_sizes
 from meshfit.trees import Batch, PyTree
 
@@ -132,7 +133,7 @@ class _Cutter:
         if site.parts is None:  # It is inside another.
             return whole()
         rows, count = len(jax.tree.leaves(x)[0]), self._cutting.count
-        width, cause = site.shards, None
+        width, cause = site.in_a_stage.shards, None
         if interception.has_statistics(stack):  # Its parts are the microbatches.
             parts = math.gcd(rows, count)
             each = rows // parts

@@ -21,9 +21,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
 from meshfit import trees
-from meshfit.analysis import jaxprs, primitives
-from meshfit.analysis.jaxprs import AnyJaxpr, Atom
+from meshfit.analysis import primitives
 from meshfit.model.policy import BATCH_NORM
+from meshfit.step import jaxprs
+from meshfit.step.jaxprs import AnyJaxpr, Atom
 from meshfit.step.microbatches import RowAxis
 from meshfit.units import plural
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from meshfit.analysis.jaxprs import MATMULS, Atom, aval
 from meshfit.model.stacked import LAYERS
+from meshfit.step.jaxprs import MATMULS, Atom, aval
 
 _VIEWS = {
     *("reshape", "squeeze", "transpose", "copy", "copy_p", "stop_gradient", "name"),

@@ -16,10 +16,11 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn
 
 from meshfit import trees
-from meshfit.analysis import jaxprs, primitives
-from meshfit.analysis.jaxprs import MATMULS
+from meshfit.analysis import primitives
 from meshfit.errors import UsageError
 from meshfit.model.site import Site
+from meshfit.step import jaxprs
+from meshfit.step.jaxprs import MATMULS
 from meshfit.step.microbatches import RowAxis, scan_parts
 
 # Reductions that can go over a row's own axes first, and over the rows afterwards.

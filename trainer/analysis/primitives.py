@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from meshfit.analysis import jaxprs
+from meshfit.step import jaxprs
 from meshfit.step.microbatches import RowAxis
 
 

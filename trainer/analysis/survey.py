@@ -9,7 +9,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.analysis import jaxprs
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.metrics.totals import Entry
@@ -17,6 +16,7 @@ from meshfit.model.linen import fixed_keys
 from meshfit.model.policy import Findings
 from meshfit.model.site import has_length
 from meshfit.model.spec import ModelSpec
+from meshfit.step import jaxprs
 from meshfit.step.forms import form_for
 from meshfit.step.objective import class_name
 from meshfit.trees import Example

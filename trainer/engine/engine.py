@@ -26,7 +26,7 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hardware, hosts, joining
 from meshfit.configs import reads, roles, stored
 from meshfit.configs.defaults import default_config
-from meshfit.configs.validation import validate, with_changes
+from meshfit.configs.validation import auto_keys, before_choosing, validate, with_changes
 from meshfit.console import notice
 from meshfit.data.splits import Splits
 from meshfit.engine import beginning
@@ -187,7 +187,8 @@ class Engine:
                 f"Out of memory ({str(error).splitlines()[0]:.200}). To hold fewer activations, "
                 f"raise microbatches (now {self.config.microbatches}), set remat, or set "
                 "precision='bfloat16'. To hold less state, set strategy.name='fsdp' (now "
-                f"{self.config.strategy.name!r}) or add devices. `meshfit plan` shows what fits."
+                f"{self.config.strategy.name!r}) or add devices. Each of those but precision takes "
+                "'auto', within strategy.memory, and `meshfit plan` shows what fits."
             ) from error
 
     # The config and the data.
@@ -318,7 +319,7 @@ class Engine:
 
     @functools.cached_property
     def analysis(self) -> Analysis:
-        return Analysis(self.methods, self.spec, self.config)
+        return Analysis(self.methods, self.spec, before_choosing(self.config))
 
     @functools.cached_property
     def unplaced(self) -> Program:
@@ -334,25 +335,36 @@ class Engine:
         )
         found = self.methods.run(resolve)  # A schedule of the user's may read the config.
         strategy = Strategy(self.devices, default_config().strategy)
-        return Program(self.methods, self.spec, found, self.analysis.route, strategy, self.config)
+        config = before_choosing(self.config)
+        return Program(self.methods, self.spec, found, self.analysis.route, strategy, config)
 
     def subject(self) -> Subject:
         """What the planner needs to know."""
         example = self.example()
         with self.working():
-            return Subject(self.unplaced, self.analysis, self.splits["train"][0], example)
+            source = self.splits["train"][0]
+            return Subject(self.config, self.unplaced, self.analysis, source, example)
 
     @functools.cached_property
     def choice(self) -> Json | None:
-        """What `strategy.name = "auto"` came to."""
-        if self.config.strategy.name != "auto":
+        """What the config's "auto" values came to."""
+        if not auto_keys(self.config):
             return None
         return auto.choose(self.subject, self.snapshot.saved, self.devices, self.last_start())
 
+    @property
+    def _memory(self) -> int | None:
+        """A device's, rounded down so that hosts with the same cards compile the same step."""
+        local = [device for device in self.devices if device.process_index == jax.process_index()]
+        limit = hardware.memory_limit(local[0], len(local))
+        return limit and (limit // 2**30 * 2**30 or limit)
+
     @functools.cached_property
     def _placed(self) -> Program:
-        chosen = self.choice["options"] if self.choice else {}
-        config = with_changes(self.config, {f"strategy.{k}": v for k, v in chosen.items()})
+        chosen = auto.changes(self.choice or {})
+        if chosen.get("strategy.stages", self.config.strategy.stages) > 1:
+            chosen["strategy.memory"] = self.config.strategy.memory or self._memory
+        config = with_changes(self.config, chosen)
         unplaced = self.unplaced
         with reads.noted() as keys:
             strategy = registry.make_strategy(config.strategy, self.devices)

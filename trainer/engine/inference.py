@@ -72,7 +72,7 @@ def _whole_batch(method: str, engine: Engine, split: Split) -> Call:
 
 def _batch_size(method: str, engine: Engine, split: Split) -> int:
     """The rows to read at once: a microbatch's worth, if that is proven to give the same result."""
-    config, length = engine.config, _length(split)
+    config, length = engine.program.config, _length(split)
     part = -(-config.batch_size // config.microbatches)
     if part == config.batch_size or (length and length <= part):
         return part

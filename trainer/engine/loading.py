@@ -11,7 +11,7 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs import roles, stored
 from meshfit.configs.keys import KEYS
-from meshfit.configs.validation import complete, validate
+from meshfit.configs.validation import auto_keys, complete, validate
 from meshfit.console import notice
 from meshfit.strategies.arrangements import Widths
 from meshfit.strategies.registry import LEANEST
@@ -60,6 +60,10 @@ def for_these_devices(config: ConfigDict, workdir: Workdir) -> ConfigDict:
     options.devices = ()
     if options.name == "auto":
         options.name = LEANEST
+    if "microbatches" in auto_keys(config):  # Evaluation reads as many rows at once as trained.
+        config.microbatches = (workdir.last_start().get("auto") or {}).get("microbatches", 1)
+    if "remat" in auto_keys(config):
+        config.update(remat=(), remat_policy=None, offload=())
     if jax.device_count() % Widths.of(options).product:
         options.update(vars(Widths()))
     return config

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit import trees
-from meshfit.analysis import jaxprs
 from meshfit.analysis.analysis import Analysis
 from meshfit.errors import UsageError
 from meshfit.export.owning import Claim
 from meshfit.export.pieces import Pieces
 from meshfit.export.writing import on_the_lead, write_file
 from meshfit.model.site import Site
+from meshfit.step import jaxprs
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.program import Program
 from meshfit.step.random_keys import Purpose, random_key

@@ -1,6 +1,6 @@
 """A mixture of experts that drops no token, and its load-balancing loss."""
 
-import functools
+import math
 from typing import Any
 
 import jax
@@ -122,22 +122,30 @@ def _mix(weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:
         copies = jnp.broadcast_to(x[..., None, :], (*gates.shape, x.shape[-1]))
         results = dispatch.gated_mlp([w[0] for w in weights], copies)
         return (results * gates[..., None].astype(x.dtype)).sum(-2)
-    if not (site and site.is_global):
+    if not (site and site.mesh and site.is_global):
         return _on_one_device(None, None, weights, x, gates, chosen)
 
     experts, hidden = site.axes.experts.name, site.axes.tensor.if_it_divides(weights[0].shape[-1])
-    inward, outward = PartitionSpec(experts, None, hidden.name), PartitionSpec(experts, hidden.name)
+    inward, outward = (experts, None, hidden.name), (experts, hidden.name, None)
+    # A copy for each device that has other tokens. `shard_map` would otherwise add up their
+    # gradients itself, in 16 bits and for each microbatch.
+    holders = tuple(x for x in (*site.batch_axes, site.axes.sequence.name) if x and x != experts)
+    count, specs = math.prod(site.mesh.shape[x] for x in holders), (inward, inward, outward)
+    copies = [
+        jax.lax.broadcast(site.constrain(w, *x), [count])
+        for w, x in zip(weights, specs, strict=True)
+    ]
     axes = [(site.batch_axes, site.shards), site.axes.sequence][: x.ndim - 1]
     extra = [(0, -size % width) for size, (_, width) in zip(x.shape, axes, strict=False)]
     extra += [(0, 0)] * (x.ndim - len(extra))
     tokens = PartitionSpec(*(names for names, _ in axes))
     out = jax.shard_map(
-        functools.partial(_on_one_device, experts, hidden.name),
+        lambda own, *rest: _on_one_device(experts, hidden.name, [w[0] for w in own], *rest),
         mesh=site.mesh,
-        in_specs=((inward, inward, outward), tokens, tokens, tokens),
+        in_specs=([PartitionSpec(holders, *x) for x in specs], tokens, tokens, tokens),
         out_specs=tokens,
         check_vma=False,
-    )(weights, jnp.pad(x, extra), jnp.pad(gates, extra), jnp.pad(chosen, extra, constant_values=-1))
+    )(copies, jnp.pad(x, extra), jnp.pad(gates, extra), jnp.pad(chosen, extra, constant_values=-1))
     return out[tuple(map(slice, x.shape))]
 
 

@@ -7,7 +7,6 @@ tick        one turn of the loop, in which stage s works on microbatch `tick - s
 Nothing here indexes by stage. The compiler would gather for that, or abort on its gradient.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -35,15 +34,17 @@ def run(stack: Stacked, layers: Callable, x: PyTree, per_row: PyTree, site: Site
     stages, count, rows = site.axes.stages.width, site.parts, len(jax.tree.leaves(x)[0])
     # The stack is proven to keep rows apart, so copies of rows may fill its microbatches unseen.
     is_padded = count > 1 and not has_statistics(stack)
-    padded = rows + -rows % (count * site.shards) if is_padded else rows
+    in_a_stage = site.in_a_stage
+    padded = rows + -rows % (count * in_a_stage.shards) if is_padded else rows
     earlier = nnx.pop(stack, nnx.Intermediate)
     graph, *states = nnx.split(stack, _FIXED, ...)
     states = jax.tree.map(lambda a: a.reshape(stages, -1, *a.shape[1:]), states)
     fixed, moving = _by_stage(states, site)
     leaves, structure = jax.tree.flatten(per_row)
     beside = {i: a for i, a in enumerate(leaves) if hasattr(a, "shape")}
-    fed = jax.tree.map(lambda a: _in_microbatches(a, count, padded), (x, beside))
-    in_a_stage = dataclasses.replace(site, parts=None)
+    fed = jax.tree.map(
+        lambda a: _for_each_stage(_in_microbatches(a, count, padded), in_a_stage), (x, beside)
+    )
 
     def stage(fixed: nnx.State, moving: nnx.State, inputs: PyTree, microbatch: Array) -> PyTree:
         with sites.current(in_a_stage), policies.changed(rows=padded // count):
@@ -68,7 +69,7 @@ def run(stack: Stacked, layers: Callable, x: PyTree, per_row: PyTree, site: Site
         return ((x, beside), moving), (x, sown)
 
     # An idle stage works on real rows, since zeros could give a block a NaN gradient.
-    idle = jax.tree.map(lambda a: jnp.broadcast_to(a[0], (stages, *a.shape[1:])), fed)
+    idle = jax.tree.map(lambda a: a[0], fed)
     start = jax.lax.stop_gradient(_by_stage(idle, site)), moving
     (_, moving), (results, sown) = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))
     nnx.update(stack, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), moving))
@@ -98,6 +99,13 @@ def _in_microbatches(array: Array, count: int, rows: int) -> Array:
     if extra := rows - len(array):
         array = jnp.concatenate([array, jnp.repeat(array[-1:], extra, 0)])
     return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
+
+
+def _for_each_stage(microbatches: Array, site: Site) -> Array:
+    """A copy for each stage, on a second axis, so that no tick has to send one, or its gradient."""
+    (name, width), free = site.axes.stages, [PartitionSpec.UNCONSTRAINED] * (microbatches.ndim - 2)
+    rows = site.constrain(microbatches, None, site.batch_axes, *free)
+    return site.constrain(jnp.repeat(rows[:, None], width, 1), None, name, site.batch_axes, *free)
 
 
 def _as_sown_by_a_scan(old: PyTree, sown: PyTree, count: int, padded: int, rows: int) -> nnx.State:

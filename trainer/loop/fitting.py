@@ -100,7 +100,7 @@ def _make_loop(
     is_fed: bool,
 ) -> Loop:
     config = engine.config
-    shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
+    shards = Shards(engine.program.strategy, config.batch_size, engine.program.config.microbatches)
     feeding = Feeding(engine, shards) if is_fed else None
     stepper = (
         feeding.stepper if feeding else starting.start_reading(engine, stack, shards, callbacks)

@@ -39,6 +39,19 @@ class Site:
         """How many ways the rows of a global array are split."""
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes) if self.mesh else 1
 
+    def spread_over_stages(self, rows: int) -> "Site":
+        """For the work outside a pipeline, which its stages share out by rows if they can."""
+        name, width = self.axes.stages
+        if name is None or rows % (self.shards * width):
+            return self
+        return dataclasses.replace(self, batch_axes=(*self.batch_axes, name))
+
+    @property
+    def in_a_stage(self) -> "Site":
+        """For the work inside a pipeline, where every stage sees every row."""
+        axes = tuple(axis for axis in self.batch_axes if axis != self.axes.stages.name)
+        return dataclasses.replace(self, batch_axes=axes, parts=None)
+
     @property
     def is_global(self) -> bool:
         """Whether arrays span several devices here, which inside a `shard_map` they do not."""

@@ -1,11 +1,13 @@
-"""Resolves `strategy.name = "auto"` to a real strategy."""
+"""Resolves the config's `"auto"` values: the strategy, the microbatches and remat."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 
 import jax
 
 from meshfit.cluster import hosts
-from meshfit.configs import stored
+from meshfit.configs import roles, stored
 from meshfit.configs.validation import validate
 from meshfit.console import notice
 from meshfit.errors import UsageError
@@ -17,53 +19,75 @@ from meshfit.strategies.registry import LEANEST
 from meshfit.trees import Json
 from meshfit.units import format_bytes
 
-# What the choice was made from, besides the devices and the model.
-_BASIS = ("strategy.", "batch_size", "microbatches", "remat", "offload", "precision")
+# What the choice was made from, besides the devices,
+_BASIS = ("strategy.", "batch_size", "microbatches", "remat", "offload", "precision", "quantize")
+# and the sections that say how large the model and its examples are.
+_TASK = ("model", "data", "lora", "freeze")
 
 
 def choose(
     subject: Callable[[], Subject], saved: Json, devices: Sequence[jax.Device], last: Json
 ) -> Json:
-    """The chosen `options` for `config.strategy`, and the `basis` on which that choice holds.
+    """What was chosen, which `changes` reads, with the `basis` and `task` for which that holds.
 
     `saved` is the config as it is stored, and `last` the run's last line of `starts.jsonl`. If the
     choice in that still holds, `subject` is not called, so no data is read.
     """
-    values = stored.flat_values(saved)
+    values, earlier = stored.flat_values(saved), last.get("auto") or {}
     basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
     basis["devices"] = device_signature(devices)
+    sizes = json.dumps({k: x for k, x in sorted(values.items()) if roles.is_under(k, *_TASK)})
+    task = hashlib.sha256(sizes.encode()).hexdigest()[:16]
     # An older run does not list the keys that have been added since.
     defaults = stored.flat_values(stored.to_json(validate({})))
     before = {key: value for key, value in defaults.items() if key in basis}
-    if before | (last.get("auto") or {}).get("basis", {}) == basis:
-        notice(f"auto keeps {last['strategy']}, which it chose for this run on these devices.")
-        return last["auto"]
+    if before | earlier.get("basis", {}) == basis and earlier.get("task", task) == task:
+        kept = earlier.get("summary", last["strategy"])
+        notice(f"auto keeps {kept}, which it chose for this run on these devices.")
+        return earlier
     planner = Planner(subject())
-    return {"basis": basis, "options": hosts.from_lead(lambda: _choose(planner))}
+    return {"basis": basis, "task": task, **hosts.from_lead(lambda: _choose(planner))}
+
+
+def changes(choice: Json) -> Json:
+    """The values that stand for the config's "auto", by dotted key."""
+    options = {f"strategy.{key}": value for key, value in choice.get("options", {}).items()}
+    return options | {key: choice[key] for key in ("microbatches", "remat") if key in choice}
 
 
 def _choose(planner: Planner) -> Json:
-    everything, own = planner.candidates(), planner.own
-    allowed = [
-        c
-        for c in everything
-        if c.choices._replace(arrangement=own.arrangement) == own
-        and own.arrangement.widths.declared.items() <= c.arrangement.widths.declared.items()
-    ]
+    allowed, own = planner.candidates(only_allowed=True), planner.own
     if not allowed:  # The widths do not suit the model, and this says why.
         planner.program(Choices(Arrangement(LEANEST, own.arrangement.widths)))
+        raise UsageError(
+            "offload='activations' moves the inputs of rematerialised blocks, but remat='auto' "
+            "found no block. Set remat to your block's class, or leave 'activations' out."
+        )
     # With three quarters of the memory to spare, compiling would only confirm the estimate.
     is_close = 4 * allowed[0].peak_bytes > planner.memory
     best = planner.plan(allowed, compile=is_close).best
     if best is None:
-        advice = planner.plan(everything, compile=False).advice.removeprefix("* ")
-        raise UsageError(
-            f"strategy.name='auto' found no layout that fits {format_bytes(planner.memory)} with "
-            f"microbatches={own.microbatches}, and it changes nothing else. By estimate: {advice}"
-        )
+        raise _nothing_fits(planner, min(c.peak_bytes for c in allowed))
+    summary = best.choices.describe(planner.auto_keys)
     notice(
-        f"auto chose {best.arrangement}: {format_bytes(best.peak_bytes)} of "
+        f"auto chose {summary}: {format_bytes(best.peak_bytes)} of "
         f"{format_bytes(planner.memory)} per device ({best.source}), and "
         f"{format_bytes(best.traffic_bytes)} of traffic per step."
     )
-    return best.arrangement.options
+    chosen = {key: x for key, x in best.choices.changes.items() if key in planner.auto_keys}
+    if chosen.pop("strategy.name", None):
+        chosen["options"] = best.arrangement.options
+    return chosen | {"summary": summary}
+
+
+def _nothing_fits(planner: Planner, least: int) -> UsageError:
+    others = [c for c in planner.candidates() if not planner.allows(c.choices) or not c.fits]
+    advice = planner.plan(others, compile=False).advice.removeprefix("* ")
+    fixed = planner.own.describe({"strategy.name", "microbatches", "remat"} - planner.auto_keys)
+    limits = f" with {fixed}, which you set" if fixed else ""
+    if "microbatches" in planner.auto_keys and planner.has_statistics:
+        limits += ". It takes one microbatch, since more would change the batch statistics"
+    return UsageError(
+        f"auto found nothing that fits {format_bytes(planner.memory)}{limits}. The leanest takes "
+        f"{format_bytes(least)}. By estimate: {advice}"
+    )

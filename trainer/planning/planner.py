@@ -15,16 +15,18 @@ from meshfit.analysis.activations import Activations, Shares
 from meshfit.analysis.analysis import Analysis
 from meshfit.analysis.survey import choose_steps_per_call
 from meshfit.cluster import hardware
-from meshfit.configs.validation import with_changes
+from meshfit.configs.validation import auto_keys, before_choosing, with_changes
 from meshfit.data.sources import Source
 from meshfit.errors import UsageError
 from meshfit.model.site import has_length
 from meshfit.planning import costs
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
-from meshfit.planning.plans import Candidate, Choices, Plan
+from meshfit.planning.plans import JAX_SHARE, Candidate, Choices, Plan
 from meshfit.planning.topologies import absent_devices, absent_memory, refused_bytes
+from meshfit.planning.traffic import transfers
 from meshfit.reporting.summary import device_signature, state_bytes
 from meshfit.step import offloading
+from meshfit.step.forms import form_for
 from meshfit.step.objective import class_name
 from meshfit.step.program import Program
 from meshfit.step.routes import Call
@@ -39,7 +41,8 @@ _MICROBATCHES_PER_STAGE = 4
 class Subject(NamedTuple):
     """What is planned for."""
 
-    program: Program  # With the config, and the devices at hand.
+    config: ConfigDict
+    program: Program  # On the devices at hand.
     analysis: Analysis
     source: Source  # Of the training split.
     example: trees.Example
@@ -49,20 +52,27 @@ class Planner:
     """Plans for `memory` bytes on each device, of `topology` or else of those at hand.
 
     Attributes:
+        auto_keys: The config's keys that are "auto".
         own: The config's own choices. Their strategy may be "auto".
+        has_statistics: Whether microbatches would change what is learned.
     """
 
     def __init__(
         self, subject: Subject, memory: int | None = None, topology: str | None = None
     ) -> None:
-        self._unplaced, self._analysis, self._source, self.example = subject
-        self._config = config = subject.program.config
+        self._config, self._unplaced, self._analysis, self._source, self.example = subject
+        config, self.auto_keys = before_choosing(self._config), auto_keys(self._config)
         self._survey = subject.analysis.survey(subject.example)
+        self.has_statistics = self._survey.measures_batches or bool(subject.program.spec.statistics)
         self.devices = absent_devices(topology) if topology else subject.program.strategy.devices
         self._platform, budget = self.devices[0].platform, memory or config.strategy.memory
         self.memory = budget or self._limit(topology is None)
         self._is_whole_card = not budget and bool(topology) and self._platform == "gpu"
-        remat, offload = tuple(map(class_name, config.remat)), tuple(sorted(set(config.offload)))
+        self._usable = int(self.memory * (JAX_SHARE if self._is_whole_card else 1))
+        remat, offload = (
+            tuple(map(class_name, config.remat)),
+            tuple(sorted(set(self._config.offload))),
+        )
         self.own = Choices(Arrangement.of(config.strategy), config.microbatches, remat, offload)
         self._activations = functools.cache(self._trace_activations)
 
@@ -82,17 +92,40 @@ class Planner:
 
     def program(self, choices: Choices) -> Program:
         """The program with these choices, on the planned devices."""
-        config = with_changes(self._config, choices.changes)
+        config = with_changes(self._config, choices.changes | {"strategy.memory": self._usable})
         return self._unplaced.on(make_strategy(config.strategy, self.devices), config)
 
     def steps_per_call(self, config: ConfigDict) -> int:
         survey, source = self._survey, self._source
         return choose_steps_per_call(survey, config, source, self.example, self._platform)
 
-    def candidates(self) -> list[Candidate]:
+    def allows(self, choices: Choices) -> bool:
+        """Whether the config may run so: these are its own choices, but for those left to us."""
+        own, free = self.own, self.auto_keys
+        return (
+            self._allows_arrangement(choices.arrangement)
+            and (
+                choices.microbatches == own.microbatches
+                or ("microbatches" in free and not self.has_statistics)
+            )
+            and (choices.remat == own.remat or "remat" in free)
+            and choices.offload == own.offload
+        )
+
+    def _allows_arrangement(self, arrangement: Arrangement) -> bool:
+        own = self.own.arrangement
+        if own.strategy != "auto":
+            return arrangement == own
+        # Never pmap: it draws other random numbers, and saves nothing over jit.
+        keeps_widths = own.widths.declared.items() <= arrangement.widths.declared.items()
+        return keeps_widths and not is_mapped(arrangement.strategy)
+
+    def candidates(self, only_allowed: bool = False) -> list[Candidate]:
         """An estimate for each way to run, in the order of `Candidate.rank`."""
         found: list[Candidate] = []
         for arrangement in dict.fromkeys(self._arrangements()):
+            if only_allowed and not self._allows_arrangement(arrangement):
+                continue
             try:
                 program = self.program(Choices(arrangement))
             except UsageError:
@@ -101,14 +134,13 @@ class Planner:
                     raise
             else:
                 found += self._estimates(arrangement, program)
+        found = [c for c in found if not only_allowed or self.allows(c.choices)]
         return sorted(found, key=lambda c: c.rank)
 
     def _arrangements(self) -> Iterator[Arrangement]:
         """Each width alone, and `sequence` beside `experts`. Not every product, to stay quick."""
         own, count, survey = self.own.arrangement, len(self.devices), self._survey
-        # Links between slices, or between hosts without a torus, are the slow ones.
-        island = "slice_index" if self._platform == "tpu" else "process_index"
-        islands = len({getattr(device, island, 0) for device in self.devices})
+        islands = len(set(map(costs.island, self.devices)))
         divisors = [n for n in range(2, count + 1) if count % n == 0]
         shapes = self._activations(()).shapes
         lengths = [n for n in divisors if any(has_length(shape, n) for shape in shapes)]
@@ -143,25 +175,27 @@ class Planner:
     def _estimates(self, arrangement: Arrangement, program: Program) -> Iterator[Candidate]:
         held, shards = state_bytes(program), program.strategy.shards
         shares, gradients = costs.shares(program), costs.gradient_bytes(program)
+        on_top = costs.expert_bytes(program) + costs.gathered_bytes(program)
         per_row = self.steps_per_call(program.config) * trees.total_bytes(self.example)
         movable = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
         fetched = 2 * offloading.largest_turn(program.layout)  # On their way in, and out.
-        # Try powers of two, and the count of microbatches that leaves each device one row.
+        # Try the counts of microbatches that divide a device's rows, and the powers of two.
         most, stages = -(-self._config.batch_size // shards), shares.stages
         least = min(most, _MICROBATCHES_PER_STAGE * stages) if stages > 1 else 1
-        counts = {2**i for i in range(most.bit_length()) if 2**i >= least}
+        counts = {n for n in range(least, most + 1) if most % n == 0 or n.bit_count() == 1}
         for count in sorted({self.own.microbatches, most, *counts}):
             if (whole := self._held_whole(count) if stages == 1 else 0) is None:
                 continue
             rows, in_flight = -(-most // count), count if stages > 1 else 1
             data = count * rows * per_row + whole // shards
-            traffic = costs.traffic_bytes(program, count, self._survey)
+            sent = costs.traffic(program, count, self._survey)
             for remat, offload in self._savings(arrangement):
                 moved = () if self._platform == "cpu" else offload
                 on_host = movable if "optimizer" in moved else 0
-                peak = costs.expert_bytes(program) + self._activations(remat).peak_bytes(
+                peak = on_top + self._activations(remat).peak_bytes(
                     rows * in_flight, shares, in_flight, "activations" in moved
                 )
+                passes = bool(remat) + bool(whole)
                 yield Candidate(
                     *Choices(arrangement, count, remat, offload),
                     parameter_bytes=held["parameters"],
@@ -170,8 +204,9 @@ class Planner:
                     # Gradient accumulation holds a running sum beside the current gradient.
                     gradient_bytes=gradients * min(count + stages - 1, 2),
                     activation_bytes=data + max(peak - gradients, fetched if on_host else 0),
-                    traffic_bytes=traffic,
+                    traffic_bytes=round(sum(sent)),
                     memory_bytes=self.memory,
+                    cost=costs.step_cost(program, count, self._survey, sent, passes),
                 )
 
     def _held_whole(self, microbatches: int) -> int | None:
@@ -192,11 +227,14 @@ class Planner:
         return 2 * cutting.held_bytes if cutting.loops or is_own else None
 
     def _compile(self, c: Candidate) -> None:
-        """Replaces a candidate's estimate by the compiler's figure."""
+        """Replaces a candidate's estimates by the compiler's figures."""
         program = self.program(c.choices)
+        steps = self.steps_per_call(program.config)
         try:
-            lowered = lower_step(program, self.example, self.steps_per_call(program.config))
-            peak = compiled_peak(compile_alone(lowered, self._platform), self._platform)
+            compiled = compile_alone(lower_step(program, self.example, steps), self._platform)
+            peak = compiled_peak(compiled, self._platform)
+            sent = sum(x.sent_bytes for x in transfers(compiled.as_text() or "", len(self.devices)))
+            c.traffic_bytes = round(sent / (1 if form_for(self._platform).counts_steps else steps))
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler refuses a program that is too large for the chip.
             if not hardware.is_out_of_memory(error):
@@ -208,9 +246,8 @@ class Planner:
         c.source = "compiled"
 
     def plan(self, candidates: list[Candidate], compile: bool = True) -> Plan:
-        """Recommends the config's own choices if they fit, or else the first candidate to fit."""
-        # pmap is never advised: it draws other random numbers, and saves nothing over jit.
-        ranked = [c for c in candidates if c.choices == self.own]
+        """Recommends the first candidate that fits, of those that the config allows if any does."""
+        ranked = [c for c in candidates if self.allows(c.choices)]
         ranked += [c for c in candidates if not is_mapped(c.arrangement.strategy)]
         for attempts_left in reversed(range(_MOST_COMPILES)) if compile else ():
             # An estimate may be too high. While compiles remain, allow for that.
@@ -228,14 +265,18 @@ class Planner:
         fitting = [c for c in ranked if c.fits]
         if best := min(fitting, key=lambda c: c.source != "compiled", default=None):
             best.recommended = True
-        overrides = best.choices.overrides(self.own) if best else {}
+        is_allowed = best and self.allows(best.choices)
+        overrides = best.choices.overrides(self.own) if best and not is_allowed else {}
+        chosen = best.choices.describe(self.auto_keys) if best and is_allowed else ""
         needed = None if best else self._devices_needed(candidates)
         about = device_signature(self.devices), self.memory, self._compiler()
-        return Plan(candidates, *about, overrides, needed, self._is_whole_card)
+        return Plan(candidates, *about, overrides, needed, self._is_whole_card, chosen)
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
         """The least power of two of such devices on which FSDP would fit, if any."""
         sharded = [c for c in candidates if c.arrangement == Arrangement(LEANEST)]
+        if not sharded:
+            return None
         shapes, params = self._unplaced.shapes, trees.named(self._unplaced.shapes.params)
         arrays = [*jax.tree.leaves(shapes), *(params[name] for name in self._unplaced.trained)]
         for count in (2**i for i in range(len(self.devices).bit_length(), 15)):

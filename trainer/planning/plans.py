@@ -2,11 +2,15 @@
 
 import dataclasses
 import shlex
+from collections.abc import Collection
 from typing import NamedTuple
 
 from meshfit.strategies.arrangements import Arrangement
 from meshfit.trees import Json
 from meshfit.units import format_bytes, format_table
+
+# How much of a GPU's memory JAX takes, unless it is told otherwise.
+JAX_SHARE = 0.75
 
 
 class Choices(NamedTuple):
@@ -22,6 +26,15 @@ class Choices(NamedTuple):
         """These settings, by dotted config key."""
         own = {"microbatches": self.microbatches, "remat": self.remat, "offload": self.offload}
         return self.arrangement.changes | own
+
+    def describe(self, keys: Collection[str]) -> str:
+        """The settings of some config keys, such as "fsdp, microbatches=2, remat=Block"."""
+        words = {
+            "strategy.name": str(self.arrangement),
+            "microbatches": f"microbatches={self.microbatches}",
+            "remat": f"remat={','.join(self.remat) or None}",
+        }
+        return ", ".join(text for key, text in words.items() if key in keys)
 
     def overrides(self, old: "Choices") -> Json:
         """The settings that differ from `old`, as the command line takes them."""
@@ -44,6 +57,7 @@ class Candidate:
     activation_bytes: int  # Everything else at the peak.
     traffic_bytes: int
     memory_bytes: int  # The budget.
+    cost: int  # A guess at a step's time, as the FLOPs that a device could do in it.
     source: str = "estimate"  # Or "compiled".
     recommended: bool = False
 
@@ -68,7 +82,7 @@ class Candidate:
         """Lower is better. Offloading, sequence, experts and stages are last resorts."""
         idles = self.microbatches < self.arrangement.widths.stages
         resorts = idles, len(self.offload), bool(self.arrangement.widths.declared)
-        return *resorts, self.microbatches, bool(self.remat), self.traffic_bytes
+        return *resorts, self.cost
 
     @property
     def strategy(self) -> str:
@@ -94,6 +108,8 @@ class Plan:
     devices_needed: int | None
     # Whether `memory` is all of a GPU's, of which JAX takes three quarters unless it is told to.
     is_whole_card: bool = False
+    # What the config's "auto" values come to in `best`, in words, if it needs no overrides.
+    chosen: str = ""
 
     @property
     def best(self) -> Candidate | None:
@@ -104,7 +120,7 @@ class Plan:
 
     def _shown(self) -> list[Candidate]:
         """The rows of the table. Each last resort gets one: its best that fits, or its smallest."""
-        shown = [c for c in self.candidates if c.source == "compiled"]
+        shown = [c for c in self.candidates if c.source == "compiled" or c.recommended]
         settled, resorts = set[object](), dict[object, list[Candidate]]()
         for c in sorted(self.candidates, key=lambda c: c.microbatches):
             name = str(c.arrangement)
@@ -138,7 +154,7 @@ class Plan:
         head = f"{self.devices}, {format_bytes(self.memory)} each."
         lines = [f"{head} Bytes per device; traffic per step.", "", format_table(rows), ""]
         lines.append(f"Compiler: {self.compiler}")
-        if self.is_whole_card and self.best and self.best.peak_bytes > 0.75 * self.memory:
+        if self.is_whole_card and self.best and self.best.peak_bytes > JAX_SHARE * self.memory:
             lines.append("JAX takes 75% of a GPU by default: set XLA_CLIENT_MEM_FRACTION=0.95.")
         return "\n".join([*lines, self.advice])
 
@@ -148,7 +164,8 @@ class Plan:
         if best := self.best:
             peak = f"{format_bytes(best.peak_bytes)} per device"
             if not self.overrides:
-                return f"* The config fits as it is, in {peak}."
+                chosen = f" auto takes {self.chosen}." if self.chosen else ""
+                return f"* The config fits as it is, in {peak}.{chosen}"
             flags = shlex.join(f"--config.{key}={value}" for key, value in self.overrides.items())
             return f"* Fits in {peak}, with: {flags}"
         if self.devices_needed:

@@ -113,6 +113,7 @@ def _pipeline(program: Program) -> Iterator[tuple[str, str]]:
     if stages > 1:
         idle = (stages - 1) / (parts + stages - 1)
         advice = "; more microbatches would lower that" if idle > 0.2 else ""
+        advice += "; each gathers its weights once a step" if program.gathered else ""
         yield (
             "pipeline",
             f"{stages} stages, {plural(parts, 'microbatch')}: idle {idle:.0%} of the time{advice}",

@@ -7,6 +7,8 @@ is one term, and is given the whole batch.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +23,8 @@ from meshfit.model.spec import Arrays
 from meshfit.step.forms import Form
 from meshfit.step.microbatches import interleave
 from meshfit.step.objective import Inputs, Objective
-from meshfit.step.rewrites import call_rewritten, rules_for
+from meshfit.step.partial_sums import PartialSums, Spread
+from meshfit.step.rewrites import call_rewritten, rules_for, trace_rewritten
 from meshfit.step.routes import Route
 from meshfit.strategies import Strategy
 from meshfit.trees import Batch
@@ -70,11 +73,23 @@ class Differentiator:
     def _trained(self, arrays: Arrays) -> Arrays:
         return {n: arrays[n] for n in (*self.shardings, *self.objective.spec.overwritten)}
 
-    def _laid_out(self, grads: Arrays) -> Arrays:
+    @functools.cached_property
+    def _sums(self) -> PartialSums:
+        return PartialSums(self.objective.site, self.route.rows // self.route.accumulates)
+
+    @functools.cached_property
+    def _spreads(self) -> dict[str, Spread]:
+        """While microbatches accumulate, devices that each hold a whole gradient keep their own."""
+        free = {name: self._sums.free(x.spec) for name, x in self.shardings.items()}
+        return {name: Spread(n if self.route.accumulates > 1 else 0, n) for name, n in free.items()}
+
+    def _laid_out(self, grads: Arrays, in_parts: bool = True) -> Arrays:
         grads = jax.tree.map(lambda x: x.astype(trees.wide(x.dtype)), grads)
-        return grads | self.strategy.constrain(
-            {n: grads[n] for n in self.shardings}, self.shardings
-        )
+        shardings = {
+            name: self._sums.sharding(x, self._spreads[name].kept * in_parts)
+            for name, x in self.shardings.items()
+        }
+        return grads | self.strategy.constrain({n: grads[n] for n in shardings}, shardings)
 
     def _loss(self, arrays: Arrays, whole: Inputs, index: ArrayLike) -> tuple[Tally, Arrays]:
         """The loss of one microbatch, without its padding."""
@@ -106,9 +121,21 @@ class Differentiator:
             seed, metrics = jax.lax.optimization_barrier((seed, metrics))
             return pull_back(seed)[0], written, *metrics
 
-        rules = rules_for(self.objective.site, self.form.rewrites)
-        grads, *rest = call_rewritten(gradient, self._trained(arrays), rules)
+        grads, *rest = self._rewritten(gradient, self._trained(arrays))
         return Gradients(self._laid_out(grads), *rest)
+
+    def _rewritten(self, gradient: Callable[[Arrays], Any], trained: Arrays) -> Any:
+        """`gradient(trained)`, with its first result, the gradients, held as `_spreads`."""
+        site = self.objective.site
+        rules = rules_for(site, self.form.rewrites)
+        # In float16, whether a sum over rows overflows would depend on how they are split.
+        if site.mesh is None and self.loss_scale is None:
+            return call_rewritten(gradient, trained, rules)
+        traced, shapes = trace_rewritten(gradient, trained, rules)
+        wanted = [self._spreads.get(name) for name in sorted(trained)]
+        wanted += [None] * len(jax.tree.leaves(shapes[1:]))
+        results = self._sums.call(traced, tuple(wanted), *jax.tree.leaves(trained))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _accumulate(self, arrays: Arrays, whole: Inputs) -> Gradients:
         """Gradient accumulation. Variables other than batch statistics are written once: each
@@ -127,8 +154,12 @@ class Differentiator:
 
         trained = self._trained(arrays)
         variables = {name: arrays[name] for name in spec.variables if name not in trained}
-        start = self._laid_out(jax.tree.map(jnp.zeros_like, trained)), variables
+        parts = {name: self._sums.parts(x.kept) for name, x in self._spreads.items() if x.kept}
+        shapes = {name: (n, *trained[name].shape) for name, n in parts.items()}
+        zeros = {name: jnp.zeros_like(x, shape=shapes.get(name)) for name, x in trained.items()}
+        start = self._laid_out(zeros), variables
         (grads, written), each = jax.lax.scan(add, start, jnp.arange(route.accumulates))
+        grads = self._laid_out(grads | {name: grads[name].sum(0) for name in parts}, in_parts=False)
         totals = jax.tree.map(lambda x: x.sum(0), each[0])
         return Gradients(grads, written, totals, jax.tree.map(interleave, each[1]))
 

@@ -1,12 +1,16 @@
 """Where each array of the state lives."""
 
 import dataclasses
+import math
 import warnings
+from collections.abc import Mapping
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfit import trees
 from meshfit.errors import UsageError, some_of
+from meshfit.model.site import Site
 from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
 from meshfit.step import offloading
@@ -58,6 +62,37 @@ def lay_out(shapes: State, spec: ModelSpec, strategy: Strategy, offload: bool) -
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
 
     return trees.map_named(place, shapes)
+
+
+def gathered_for_stages(
+    state: State, spec: ModelSpec, site: Site, memory: int | None
+) -> dict[str, NamedSharding]:
+    """The layouts of a pipeline's sharded weights, if each stage gathers its own once a step.
+
+    It does if they then take, with the state, at most half of a device's `memory`.
+    """
+    if not (site.axes.stages and memory):
+        return {}
+    found = {}
+    for name, array in trees.named(state.params).items():
+        if (slot := spec.slots[name]).layer_axis is None:
+            continue
+        kept = "stages", "tensor", *(["experts"] if slot.expert_axis is not None else [])
+        entries = (tuple(x for x in jax.tree.leaves(e) if x in kept) for e in array.sharding.spec)
+        whole = array.sharding.update(spec=PartitionSpec(*(x or None for x in entries)))
+        if whole.shard_shape(array.shape) != array.sharding.shard_shape(array.shape):
+            found[name] = whole
+    held = trees.bytes_per_device(state) + bytes_when_gathered(spec, found)
+    return found if 2 * held <= memory else {}
+
+
+def bytes_when_gathered(spec: ModelSpec, layouts: Mapping[str, NamedSharding]) -> int:
+    """Of those weights on one device, with their gradients: one tick's, and the sum so far."""
+    slots = ((spec.slots[name], x, name in spec.trainable) for name, x in layouts.items())
+    return sum(
+        math.prod(layout.shard_shape(slot.shape)) * (slot.dtype.itemsize + 8 * is_trained)
+        for slot, layout, is_trained in slots
+    )
 
 
 def warn_of_whole_arrays(state: State, spec: ModelSpec, strategy: Strategy) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
 from meshfit.errors import UsageError
@@ -65,6 +66,8 @@ class Objective:
     # Whether weights or positions are split, and the compiler needs telling where activations are.
     pins_rows: bool = False
     cut: Cut | None = None
+    # The layouts of the weights that are all-gathered once, before a pipeline's first tick.
+    gathered: Mapping[str, NamedSharding] = dataclasses.field(default_factory=dict)
     # The phase whose loss it runs.
     phase: str = ONLY
     # If given, it gains what each call of the user's code did, with every module intercepted.
@@ -120,6 +123,10 @@ class Objective:
     ) -> tuple[Any, Arrays]:
         """The result of `method(model, batch, ctx, rows)`, and the arrays that it assigned."""
         key, rows, config = inputs.key, inputs.rows, self.config
+        arrays = arrays | {
+            name: jax.lax.with_sharding_constraint(arrays[name], x)
+            for name, x in self.gathered.items()
+        }
         if self.site.axis_name:  # Each device draws for its own rows.
             key = jax.random.fold_in(key, jax.lax.axis_index(self.site.axis_name))
 

@@ -20,7 +20,7 @@ from meshfit.step import half_precision, wrapped
 from meshfit.step.compiled import CompiledFunctions, digest
 from meshfit.step.forms import form_for
 from meshfit.step.gradients import first_rows
-from meshfit.step.layout import describe, lay_out
+from meshfit.step.layout import describe, gathered_for_stages, lay_out
 from meshfit.step.objective import Inputs, Methods, Objective, side_by_side
 from meshfit.step.phases import PhaseSpec, joined
 from meshfit.step.random_keys import Purpose, random_key
@@ -75,6 +75,9 @@ class Program:
             name: strategy.sharding(describe(self.spec, name, "gradient")) for name in self.trained
         }
         self.site = Site.of(strategy)
+        self.gathered = gathered_for_stages(
+            self.layout, self.spec, self.site, config.strategy.memory
+        )
         self._functions: dict[Hashable, Any] = {}
 
     def _function(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
@@ -104,10 +107,11 @@ class Program:
 
     def _placed(self, route: Route) -> tuple[Objective, Strategy]:
         strategy = self.strategy if route.is_mapped else self.strategy.unmapped
-        site = Site.of(strategy)
+        site = Site.of(strategy).spread_over_stages(route.rows)
         is_sharded = not all(s.is_fully_replicated for s in jax.tree.leaves(self.shardings.params))
         pins_rows = is_sharded or bool(site.axes.sequence)
-        return Objective(self.methods, self.spec, self.config, site, pins_rows, route.cut), strategy
+        given = self.methods, self.spec, self.config, site, pins_rows, route.cut, self.gathered
+        return Objective(*given), strategy
 
     # Training.
 

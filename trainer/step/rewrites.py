@@ -1,5 +1,6 @@
 """Rewrites traced equations into forms that XLA compiles, or that it runs well on a CPU."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn
 
 from meshfit.model.site import Site
+from meshfit.step.jaxprs import MATMULS
 from meshfit.trees import PyTree
 
 # Takes an equation, and those before it by the id of their result. Gives its replacement, if any.
@@ -20,6 +22,7 @@ Rule = Callable[[Any, Makers], JaxprEqn | None]
 def rules_for(site: Site, for_cpu: bool = False) -> list[Rule]:
     """The rules for code that runs at `site`. `for_cpu` adds those for a CPU's backward pass."""
     rules: list[Rule] = [_mirror_matmul, _one_summed_axis, _channels_last] if for_cpu else []
+    rules = [_narrow_sum, *rules] if site.axes.tensor else rules
     return [*rules, _int32_indices] if site.mesh and jax.__version_info__ < (0, 12) else rules
 
 
@@ -29,11 +32,19 @@ def call_rewritten(
     """`function(argument)`, with each rule applied to its trace in turn."""
     if not rules:
         return function(argument)
+    traced, shapes = trace_rewritten(function, argument, rules)
+    results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(argument))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def trace_rewritten(
+    function: Callable[[PyTree], PyTree], argument: PyTree, rules: Sequence[Rule]
+) -> tuple[core.ClosedJaxpr, PyTree]:
+    """The trace that `call_rewritten` runs, and the shapes of its results."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
     for rule in rules:
         traced = _rewrite(traced, rule)
-    results = core.jaxpr_as_fun(traced)(*jax.tree.leaves(argument))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return traced, shapes
 
 
 def _rewrite(value: Any, rule: Rule) -> Any:
@@ -76,6 +87,28 @@ def _int32_indices(equation: Any, _: Makers) -> JaxprEqn | None:
         )
 
     return _call_of(scatter, equation)
+
+
+def _narrow_sum(equation: Any, makers: Makers) -> JaxprEqn | None:
+    """Layers that share a float32 input each widen its 16-bit cotangent. Under tensor parallelism
+    XLA would all-reduce their sum in float32. Added up first, they travel in 16 bits."""
+
+    def terms(variable: Any) -> list[Any]:
+        maker = makers.get(id(variable))
+        kind = maker and maker.primitive.name
+        if kind == "add_any":
+            return [term for operand in maker.invars for term in terms(operand)]
+        matmul = makers.get(id(maker.invars[0])) if kind == "convert_element_type" else None
+        return [matmul.outvars[0] if matmul and matmul.primitive.name in MATMULS else None]
+
+    found = terms(equation.outvars[0]) if equation.primitive.name == "add_any" else [None]
+    if None in found or {x.aval.dtype.itemsize for x in found} != {2}:
+        return None
+
+    def add(*arrays: jax.Array) -> jax.Array:
+        return functools.reduce(operator.add, arrays).astype(equation.outvars[0].aval.dtype)
+
+    return _call_of(add, equation.replace(invars=found))
 
 
 def _mirror_matmul(transpose: Any, makers: Makers) -> JaxprEqn | None:

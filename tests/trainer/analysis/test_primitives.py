@@ -7,7 +7,8 @@ import pytest
 from jax import lax, random
 from jax.ad_checkpoint import checkpoint_name
 
-from meshfit.analysis import jaxprs, primitives
+from meshfit.analysis import primitives
+from meshfit.step import jaxprs
 from meshfit.step.microbatches import RowAxis
 
 SHAPE = (4, 3, 3)

@@ -1,10 +1,21 @@
+import re
 import shlex
 import sys
 
 import jax
 import pytest
 from flax import nnx
-from support import MLP, assert_close, live_bytes, mlp, plain_mlp, trained
+from support import (
+    MLP,
+    assert_close,
+    live_bytes,
+    mlp,
+    plain_loop,
+    plain_mlp,
+    regression,
+    squared_error,
+    trained,
+)
 
 import meshfit
 from meshfit.configs.overrides import apply_override
@@ -36,7 +47,8 @@ def test_planned_state_equals_measured_state_and_planning_allocates_none(strateg
 def test_traffic_is_that_of_ring_collectives():
     plan = meshfit.plan(heavy(), "1GB")
     traffic = {c.strategy: c.traffic_bytes / (PARAMETERS * 7 / 8) for c in plan.candidates}
-    assert traffic == pytest.approx({"jit": 2, "pmap": 2, "zero1": 2, "fsdp": 3})
+    # That of jit is read from the compiled step, and has the metrics too.
+    assert traffic == pytest.approx({"jit": 2, "pmap": 2, "zero1": 2, "fsdp": 3}, 1e-4)
 
 
 class Block(nnx.Module):
@@ -49,9 +61,6 @@ class Block(nnx.Module):
 
 @pytest.mark.slow
 def test_the_overrides_it_prints_do_fit():
-    def deep(rngs):
-        return nnx.Sequential(*(Block(rngs) for _ in range(4)), nnx.Linear(16, 8, rngs=rngs))
-
     trainer = mlp(devices=2, model=deep, batch_size=4096, steps=1)
     plan = meshfit.plan(trainer, "12MiB")
     assert {c.remat for c in plan.candidates} == {(), ("Block",)}
@@ -91,8 +100,57 @@ def test_auto_takes_the_least_traffic_that_fits_and_keeps_it(tmp_path, capsys):
 
 def test_auto_advises_microbatches_but_does_not_take_them():
     trainer = heavy("auto", batch_size=2048, strategy__memory="12MiB")
-    with pytest.raises(meshfit.UsageError, match=r"microbatches=1, .*--config.microbatches=\d+"):
+    with pytest.raises(
+        meshfit.UsageError,
+        match=r"microbatches=1, remat=None, which you set.*--config.microbatches=\d+",
+    ):
         trainer.fit()
+
+
+def deep(rngs):
+    return nnx.Sequential(*(Block(rngs) for _ in range(4)), nnx.Linear(16, 8, rngs=rngs))
+
+
+@pytest.mark.parametrize("strategy", ["pmap", "auto"])
+def test_auto_takes_the_fewest_microbatches_that_fit_and_learns_the_same(
+    strategy, tmp_path, capsys
+):
+    data, budget = regression(2048), 6 * 2**20
+    changes = {"batch_size": 2048, "microbatches": "auto", "strategy__memory": budget}
+    for steps, said in [(1, "auto chose"), (2, "auto keeps")]:
+        trainer = mlp(strategy, 2, model=deep, data=data, workdir=tmp_path, steps=steps, **changes)
+        trainer.fit()
+        out, err = capsys.readouterr()
+        count = int(re.search(rf"{said} .*microbatches=(\d+)", err)[1])
+        assert f"× {count} microbatches" in out
+    # Each of the four blocks keeps 1,024 floats for a row, of which a device has 1,024.
+    assert budget / 8 < 4 * 1024 * 4 * 1024 / count < budget
+    loss = lambda model, batch: squared_error(model, batch, None).mean()  # noqa: E731
+    assert_close(trainer.state.params, plain_loop(deep(nnx.Rngs(0)), data, loss, 2048, 2))
+    assert type(trainer).load(tmp_path).config.microbatches == count
+
+
+def test_remat_is_taken_only_when_it_is_needed():
+    trainer = mlp(devices=2, model=deep, batch_size=2048, remat="auto", remat_policy=None)
+    for memory, remat in [("1GiB", ()), ("16MiB", ("Block",))]:
+        plan = meshfit.plan(trainer, memory)
+        assert (plan.best.remat, plan.best.microbatches, plan.overrides) == (remat, 1, {})
+        assert f"auto takes remat={remat[0] if remat else None}." in plan.advice
+
+
+def test_auto_leaves_batch_statistics_alone_and_says_what_would_fit():
+    def model(rngs):
+        return nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), deep(rngs))
+
+    changes = {"batch_size": 4096, "microbatches": "auto", "strategy__memory": "8MiB"}
+    with pytest.raises(meshfit.UsageError, match=r"batch statistics.*--config.microbatches=\d+"):
+        mlp(devices=2, model=model, **changes).fit()
+
+
+@pytest.mark.parametrize("changes", [{"microbatches": "Auto"}, {"remat": ("auto", "Block")}])
+def test_a_misspelt_auto_is_refused(changes):
+    with pytest.raises(meshfit.UsageError, match=rf"{next(iter(changes))}=.*'auto'"):
+        mlp(**changes)
 
 
 def test_a_program_too_large_for_a_tpu_gets_the_compilers_figure():

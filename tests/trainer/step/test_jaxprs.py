@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshfit.analysis import jaxprs
+from meshfit.step import jaxprs
 
 X = np.arange(6, dtype="f").reshape(2, 3)
 

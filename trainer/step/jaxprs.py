@@ -1,7 +1,7 @@
 """Helpers that read jaxprs, JAX's traced programs.
 
 They lean on things that JAX does not document: the params of its loops and calls, and the
-tracebacks of equations. `tests/trainer/analysis/test_jaxprs.py` fails if those change.
+tracebacks of equations. `tests/trainer/step/test_jaxprs.py` fails if those change.
 """
 
 import math

@@ -1,0 +1,325 @@
+"""Rewrites a backward pass so that gradients cross devices once, and in float32.
+
+A weight's gradient is a sum over rows. The compiler adds up the devices' shares as soon as each is
+made: in 16 bits under mixed precision, and at every turn of a loop. Here each such sum is instead
+taken in float32, and is left in *parts*, on a new first axis that is split over the devices. The
+parts go through the linear operations that follow, and are added up as late as possible.
+
+Any sum may be taken in parts along any of its axes. So the result is the same if this mistakes
+another axis for the rows, and the forward pass, with its random draws, is not touched.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshfit import trees
+from meshfit.model.site import Site
+from meshfit.step import jaxprs
+
+# Linear in all their operands, so that they can be applied to each part.
+_LINEAR = (
+    *("add", "add_any", "sub", "neg", "copy", "transpose", "reshape", "squeeze", "rev"),
+    *("broadcast_in_dim", "slice", "pad", "concatenate", "stack", "convert_element_type"),
+)
+# What is done to a weight before its layer uses it. The parts are added up before these.
+_ELEMENTWISE = ("mul", "div", "select_n")
+_CALLS = ("jit", "closed_call", "remat2")
+
+
+class Spread(NamedTuple):
+    """How a gradient is held, in counts of the first mesh axes that split the rows."""
+
+    kept: int  # The devices along these each have a part. With none, there is no axis of parts.
+    free: int  # Along these the gradient is not sharded, so parts would take no more memory.
+
+
+_SUMMED = Spread(0, 0)
+# None stands for an array that is not on its way to a gradient, and is left as it is.
+Spreads = tuple[Spread | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class PartialSums:
+    """For a backward pass at `site`, over `rows` rows."""
+
+    site: Site
+    rows: int
+
+    @functools.cached_property
+    def axes(self) -> tuple[str, ...]:
+        """The mesh axes that split the rows, as far as they do so evenly."""
+        mesh = self.site.mesh
+        wide = [axis for axis in self.site.batch_axes if mesh and mesh.shape[axis] > 1]
+        sizes = itertools.accumulate((mesh.shape[x] for x in wide if mesh), lambda a, b: a * b)
+        return tuple(axis for axis, size in zip(wide, sizes, strict=True) if self.rows % size == 0)
+
+    def parts(self, kept: int) -> int:
+        return math.prod(self.site.mesh.shape[x] for x in self.axes[:kept] if self.site.mesh)
+
+    def free(self, spec: PartitionSpec) -> int:
+        """The `Spread.free` of a gradient that is laid out so."""
+        used = jax.tree.leaves(tuple(spec))
+        return next((i for i, axis in enumerate(self.axes) if axis in used), len(self.axes))
+
+    def sharding(self, whole: NamedSharding, kept: int) -> NamedSharding:
+        """That of the parts of an array with the sharding `whole`."""
+        return whole.update(spec=PartitionSpec(self.axes[:kept], *whole.spec)) if kept else whole
+
+    def run(self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array) -> list[Array]:
+        """The results of a jaxpr, held as `wanted`. Its arguments are held as `_inputs` says."""
+        jaxpr, constants = jaxprs.opened(body)
+        spreads = self._mark(jaxpr, wanted)
+        values = dict(zip(map(id, jaxpr.invars), arguments, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+            values[id(variable)] = self._convert(value, None, spreads.get(id(variable)), variable)
+
+        def read(atom: jaxprs.Atom, to: Spread | None) -> Array:
+            if isinstance(atom, Literal):
+                return self._convert(atom.val, None, to, atom)
+            return self._convert(values[id(atom)], spreads.get(id(atom)), to, atom)
+
+        for equation in jaxpr.eqns:
+            own = tuple(spreads.get(id(v)) for v in equation.outvars)
+            step = self._step(equation, own)
+            results = step.run(*map(read, equation.invars, step.takes))
+            for variable, *held in zip(equation.outvars, results, step.gives, own, strict=True):
+                values[id(variable)] = self._convert(*held, variable)
+        return list(map(read, jaxpr.outvars, wanted))
+
+    def call(self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array) -> list[Array]:
+        """`run`, for plain arguments."""
+        variables, spreads = jaxprs.opened(body)[0].invars, self._inputs(body, wanted)
+        held = map(self._convert, arguments, itertools.repeat(None), spreads, variables)
+        return self.run(body, wanted, *held)
+
+    # Which arrays are on their way to a gradient.
+
+    @functools.cached_property
+    def _mark(self) -> Callable[[Jaxpr, Spreads], dict[int, Spread]]:
+        return functools.cache(self._find_marks)
+
+    def _find_marks(self, jaxpr: Jaxpr, wanted: Spreads) -> dict[int, Spread]:
+        """How each variable is to be held, by its id."""
+        used = itertools.chain(jaxpr.outvars, *(equation.invars for equation in jaxpr.eqns))
+        uses, spreads = collections.Counter(map(id, used)), dict[int, Spread]()
+
+        def mark(atoms: Sequence[jaxprs.Atom], asked: Spreads) -> None:
+            for atom, spread in zip(atoms, asked, strict=True):
+                if spread and not isinstance(atom, Literal) and _can_be_widened(atom):
+                    spreads[id(atom)] = spread if uses[id(atom)] == 1 else _SUMMED
+
+        mark(jaxpr.outvars, wanted)
+        for equation in reversed(jaxpr.eqns):
+            own = tuple(spreads.get(id(v)) for v in equation.outvars)
+            if any(own) and equation.primitive.name in _ELEMENTWISE:
+                mark(equation.invars, (_SUMMED,) * len(equation.invars))
+            else:
+                mark(equation.invars, self._step(equation, own).takes)
+        return spreads
+
+    def _inputs(self, body: jaxprs.AnyJaxpr, wanted: Spreads) -> Spreads:
+        jaxpr = jaxprs.opened(body)[0]
+        return tuple(map(self._mark(jaxpr, wanted).get, map(id, jaxpr.invars)))
+
+    # One equation.
+
+    def _step(self, equation: JaxprEqn, wanted: Spreads) -> "_Step":
+        kind, operands = equation.primitive.name, len(equation.invars)
+        if any(wanted):
+            if kind in _CALLS:
+                return self._call(equation, wanted)
+            if kind == "scan":
+                return self._scan(equation, wanted)
+            if kind == "cond":
+                return self._cond(equation, wanted)
+        if len(wanted) == 1 and (spread := wanted[0]):
+            if kind == "sharding_constraint" and hasattr(equation.params["sharding"], "spec"):
+                return self._constraint(equation, spread)
+            is_real = all(map(_can_be_widened, equation.invars))
+            summed = list(_summed_axes(equation))
+            if is_real and (kind in _LINEAR or (kind == "reduce_sum" and not summed)):
+                run = functools.partial(_widely, equation)
+                return _Step((spread,) * operands, wanted, jax.vmap(run) if spread.kept else run)
+            if summed:
+                return self._sum(equation, spread, summed)
+        plain = functools.partial(_bind, equation, equation.params)
+        return _Step((None,) * operands, (None,) * len(wanted), plain)
+
+    def _sum(self, equation: JaxprEqn, spread: Spread, summed: list[tuple[Any, ...]]) -> "_Step":
+        """A sum that may be over the rows. `summed` has the choices of an axis in each operand."""
+        kind, last = equation.primitive.name, jaxprs.aval(equation.invars[-1])
+        # cuDNN has no 16-bit convolution with a float32 result, so each device takes its own.
+        is_narrow = kind == "conv_general_dilated" and last.dtype.itemsize < 4
+        kept = len(self.axes) if is_narrow else spread.kept
+        parts = self.parts(kept)
+        stays_narrow = is_narrow and parts == self.site.shards and not self.site.axes.sequence
+        even = [axes for axes in summed if last.shape[axes[-1]] % parts == 0]
+        axes = min(even, key=lambda x: last.shape[x[-1]] != self.rows) if kept and even else None
+        gives = Spread(kept, kept) if axes else _SUMMED
+
+        def run(*operands: Array) -> list[Array]:
+            once = functools.partial(_widely, equation, is_narrow=stays_narrow and bool(even))
+            if not axes:
+                return once(*operands)
+            opened = [_opened(x, axis, parts) for x, axis in zip(operands, axes, strict=True)]
+            return [self._pinned(jax.vmap(once, [axis or 0 for axis in axes])(*opened)[0], kept)]
+
+        # A scatter adds to its first operand.
+        takes = tuple(gives if axis is None else None for axis in summed[0])
+        return _Step(takes, (gives,), run)
+
+    def _constraint(self, equation: JaxprEqn, wanted: Spread) -> "_Step":
+        """A weight that was gathered has a whole gradient, so it may be in parts up to there."""
+        spec = equation.params["sharding"].spec
+        free = self.free(spec)
+        spread = Spread(free, free)
+        if any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
+            spread = Spread(min(wanted.kept, free), min(wanted.free, free))
+
+        def run(array: Array) -> list[Array]:
+            if not spread.kept:
+                return _widely(equation, array)
+            return [self.site.constrain(array, self.axes[: spread.kept], *spec)]
+
+        return _Step((spread,), (spread,), run)
+
+    def _call(self, equation: JaxprEqn, wanted: Spreads) -> "_Step":
+        (body,) = jaxprs.bodies(equation)
+        inline = functools.partial(self.run, body, wanted)
+
+        def checkpointed(*operands: Array) -> list[Array]:
+            traced = jax.make_jaxpr(inline)(*operands)
+            if traced.consts:
+                return inline(*operands)
+            return _bind(equation, equation.params | {"jaxpr": traced.jaxpr}, *operands)
+
+        run = checkpointed if equation.primitive.name == "remat2" else inline
+        return _Step(self._inputs(body, wanted), wanted, run)
+
+    def _cond(self, equation: JaxprEqn, wanted: Spreads) -> "_Step":
+        branches = [functools.partial(self.call, x, wanted) for x in equation.params["branches"]]
+        run = lambda index, *operands: jax.lax.switch(index, branches, *operands)  # noqa: E731
+        return _Step((None,) * len(equation.invars), wanted, run)
+
+    def _scan(self, equation: JaxprEqn, wanted: Spreads) -> "_Step":
+        """A loop. A gradient that it carries, and only adds to, stays in parts until it ends."""
+        body, params = equation.params["jaxpr"], equation.params
+        carry, first_x = jaxprs.scanned(equation)
+        count, variables = first_x - carry.start, jaxprs.opened(body)[0].invars
+        hoped = tuple(x and Spread(x.free, x.free) for x in wanted[:count])
+        found = self._inputs(body, hoped + wanted[count:])[carry]
+        pairs = zip(hoped, found, strict=True)
+        carried = tuple(x if x and y and y.kept >= x.kept else None for x, y in pairs)
+        gives = carried + wanted[count:]
+        takes = (None,) * carry.start + carried + (None,) * (len(variables) - first_x)
+
+        def run(*operands: Array) -> list[Array]:
+            def turn(state: list[Array], xs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+                given = *operands[: carry.start], *state, *xs
+                held = map(self._convert, given, takes, self._inputs(body, gives), variables)
+                results = self.run(body, gives, *held)
+                return results[:count], results[count:]
+
+            options = {key: params[key] for key in ("length", "reverse", "unroll")}
+            state, ys = jax.lax.scan(turn, list(operands[carry]), operands[first_x:], **options)
+            stacked = zip(ys, gives[count:], strict=True)
+            return state + [y.swapaxes(0, 1) if held and held.kept else y for y, held in stacked]
+
+        if not any(gives):
+            return self._step(equation, gives)
+        return _Step(takes, gives, run)
+
+    # Arrays in parts.
+
+    def _convert(self, array: Any, old: Spread | None, new: Spread | None, atom: Any) -> Array:
+        """The same sum, held as `new`."""
+        if old is new is None:
+            return array
+        dtype = jaxprs.aval(atom).dtype
+        array = jnp.asarray(array).astype(trees.wide(dtype))
+        before, after = (x.kept if x else 0 for x in (old, new))
+        if before > after:
+            array = array.reshape(self.parts(after), -1, *array.shape[1:]).sum(1)
+            array = self._pinned(array, after) if after else array[0]
+        elif before < after:  # The new parts are zeros.
+            held = array if before else array[None]
+            held = jnp.repeat(held, step := self.parts(after) // len(held), 0)
+            is_old = jax.lax.broadcasted_iota(jnp.int32, held.shape, 0) % step == 0
+            array = self._pinned(jnp.where(is_old, held, 0), after)
+        return array if new else array.astype(dtype)
+
+    def _pinned(self, array: Array, kept: int) -> Array:
+        free = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
+        return self.site.constrain(array, self.axes[:kept], *free)
+
+
+class _Step(NamedTuple):
+    """How to run one equation: `run` takes and gives arrays that are held so."""
+
+    takes: Spreads
+    gives: Spreads
+    run: Callable[..., Sequence[Array]]
+
+
+def _can_be_widened(atom: jaxprs.Atom) -> bool:
+    """Not FP8, whose rounding is meant."""
+    dtype = getattr(atom.aval, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+
+
+def _summed_axes(equation: JaxprEqn) -> Iterator[tuple[int | None, ...]]:
+    """For each axis that an equation sums over, its place in each operand."""
+    kind, params = equation.primitive.name, equation.params
+    numbers: Any = params.get("dimension_numbers")
+    if kind == "dot_general":
+        yield from zip(*numbers[0], strict=True)
+    elif kind == "reduce_sum":
+        yield from ((i,) for i in params["axes"] if jaxprs.aval(equation.invars[0]).shape[i] > 1)
+    elif kind == "conv_general_dilated" and params["feature_group_count"] == 1:
+        yield numbers.lhs_spec[1], numbers.rhs_spec[1]
+    elif kind == "scatter-add" and not numbers.operand_batching_dims:
+        axes = range(jaxprs.aval(equation.invars[2]).ndim)
+        rows = (axis for axis in axes if axis not in numbers.update_window_dims)
+        yield from ((None, *pair) for pair in enumerate(rows))
+
+
+def _opened(array: Array, axis: int | None, parts: int) -> Array:
+    if axis is None:
+        return array
+    return array.reshape(*array.shape[:axis], parts, -1, *array.shape[axis + 1 :])
+
+
+def _bind(equation: JaxprEqn, params: dict[str, Any], *operands: Array) -> list[Array]:
+    return list(jaxprs.bind(equation, operands, params))
+
+
+def _widely(equation: JaxprEqn, *operands: Array, is_narrow: bool = False) -> list[Array]:
+    """An equation's result in at least float32. Unless it `is_narrow`, it is summed so too."""
+    kind, dtype = equation.primitive.name, trees.wide(jaxprs.aval(equation.outvars[0]).dtype)
+    if kind == "convert_element_type":
+        return [operands[0].astype(dtype)]
+    params = equation.params
+    if kind in jaxprs.MATMULS:
+        params = params if is_narrow else params | {"preferred_element_type": dtype}
+    elif kind == "scatter-add":
+        numbers, keys = (
+            params["dimension_numbers"],
+            ("indices_are_sorted", "unique_indices", "mode"),
+        )
+        start, indices, updates = operands
+        options = {key: params[key] for key in keys}
+        return [jax.lax.scatter_add(start, indices, updates.astype(dtype), numbers, **options)]
+    else:
+        operands = tuple(x.astype(dtype) for x in operands)
+    return [x.astype(dtype) for x in _bind(equation, params, *operands)]

@@ -1,12 +1,14 @@
-"""Memory and FLOPs of steps that are compiled for devices that are not there. Nothing is run.
+"""Memory, traffic and FLOPs of steps that are compiled for devices that are not there. Nothing is run.
 
 Needs the plan-cuda extra for GPUs, and the tpu extra for a TPU slice.
 """
 
 import argparse
+import json
 import math
 import os
 import re
+import tempfile
 from pathlib import Path
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
@@ -21,11 +23,31 @@ import meshfit
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.planner import Planner
 from meshfit.planning.topologies import absent_devices
+from meshfit.planning.traffic import instructions, transfers
 from meshfit.trainer import engine_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LARGE_LLAMA = {"model": {"vocabulary": 128256, "hidden": 14336}, "data": {"length": 8192}}
 BATCH = 64
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+# Nodes of 8 H100s, rows, microbatches and strategy.
+SENDING = {
+    "fsdp": (1, 16, 1, {"name": "fsdp"}),
+    "accumulating": (1, 32, 4, {"name": "jit"}),
+    "between nodes": (2, 64, 4, {"name": "fsdp", "replicas": 2}),
+    "tensor": (1, 16, 1, {"name": "fsdp", "tensor": 4}),
+    "pipeline": (1, 32, 16, {"name": "fsdp", "stages": 4}),
+}
+ALL_AUTO = {"strategy": {"name": "auto"}, "microbatches": "auto", "remat": "auto"}
 
 
 class Wide(meshfit.Trainer):
@@ -117,12 +139,49 @@ def matmul_flops(text):
         for name, sizes in re.findall(r"(%\S+) = \(?\w+\[([\d,]+)\]", text)
     }
     matmul = r"(%\S+) = .* (?:dot|custom-call)\((%[^,]+),.*lhs_contracting_dim\w+\W+([\d,\"]+)"
+    found = (
+        (match, repeats)
+        for line, repeats in instructions(text)
+        if "attention" not in line and (match := re.search(matmul, line))
+    )
     return sum(
         2
-        * math.prod(shapes[out])
-        * math.prod(shapes[left][int(i)] for i in re.findall(r"\d+", axes))
-        for out, left, axes in re.findall(matmul, text)
+        * repeats
+        * math.prod(shapes[match[1]])
+        * math.prod(shapes[match[2]][int(i)] for i in re.findall(r"\d+", match[3]))
+        for match, repeats in found
     )
+
+
+def llama_costs(case, size=LLAMA_1B, length=2048):
+    """One of `SENDING`'s steps: its transfers, the model's parameters, and its matmuls ÷ 6ND."""
+    nodes, rows, microbatches, strategy = SENDING[case]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(size))
+
+        class Llama(meshfit.Trainer):
+            def make_model(self, rngs):
+                return meshfit.from_hub(folder, rngs=rngs, pretrained=False)
+
+            def make_data(self):
+                tokens = np.ones((rows, length), np.int32)
+                return {"train": {"inputs": tokens, "targets": tokens}}
+
+            def loss(self, model, batch, ctx):
+                return model.losses(batch)
+
+        config = meshfit.default_config()
+        config.update(batch_size=rows, microbatches=microbatches, strategy=strategy)
+        config.update(precision="bfloat16", remat="DecoderBlock", steps_per_call=1)
+        text = compile_alone(
+            lowered_step(trainer := Llama(config), f"h100:{nodes}x8"), "gpu"
+        ).as_text()
+        parameters = sum(map(math.prod, engine_of(trainer).spec.shapes.values()))
+    multiplied = parameters - size["vocab_size"] * size["hidden_size"]
+    work = matmul_flops(text) * 8 * nodes / (6 * multiplied * rows * length)
+    # On two nodes, only what goes between them: a group of 8 is one node.
+    sent = [x for x in transfers(text, 8 * nodes) if nodes == 1 or x.devices != 8]
+    return sent, parameters, work
 
 
 def example(name, **changes):
@@ -220,8 +279,22 @@ def examples(topology):
         compare(name, changes, topology)
 
 
+def traffic(_):
+    for case in SENDING:
+        sent, parameters, work = llama_costs(case)
+        each = sum(x.sent_bytes for x in sent) / parameters
+        print(f"{case}: {each:.2f} bytes a parameter, {work:.2f} × 6ND")
+
+
+def auto(_):
+    """Within what JAX takes of a card by default."""
+    for topology in ("h100:1x8", "h100:2x8"):
+        print(topology, meshfit.plan(example("llama", **ALL_AUTO), "59GiB", topology).advice)
+
+
 def main():
-    parts = {part.__name__: part for part in (against_by_hand, examples, splits, large_models)}
+    parts = against_by_hand, examples, splits, large_models, traffic, auto
+    parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--topology", default="h100:1x8")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

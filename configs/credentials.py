@@ -9,13 +9,17 @@ HIDDEN = "<secret>"
 
 # The last words of a key, in lower case and joined by underscores.
 _SECRET_WORDS = (
-    "password|passwd|pwd|passphrase|secrets?|credentials?|authorization|apikey"
+    "password|passwd|pwd|passphrase|secrets?|credentials?|creds|authorization|apikey"
+    "|(db|sql|mysql|pg|redis|ftp|smtp|user|admin)_pass"
     "|(api|access|secret|private|account|wandb|openai)_key"
     "|(hf|hub|huggingface|api|access|auth|bearer|refresh|session|secret|security|sas)_token"
 )
 _SECRET_KEY = re.compile(rf"(.*_)?({_SECRET_WORDS})")
 # Any other "token" may be a tokenizer's, so it must look drawn at random too.
-_TOKEN_KEY, _RANDOM = re.compile(r"(.*_)?token"), re.compile(r"[\w.+/=-]{16,}", re.ASCII)
+_TOKEN_KEY, _RANDOM = (
+    re.compile(r"(.*_)?(token|pass|auth)"),
+    re.compile(r"[\w.+/=-]{16,}", re.ASCII),
+)
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|\d{1,3})(?:[_.-]+|$))+")
 
 # The forms that services give their keys. Each begins a word.
@@ -32,7 +36,11 @@ _ISSUED = (
 # Group 1 of each stays, and the rest of the match goes.
 _IN_TEXT = [
     re.compile(rf"()(?<![\w-])({'|'.join(_ISSUED)})", re.ASCII),
-    re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)"),
+    # A path has lost one of the slashes. A number after the colon is a port.
+    re.compile(r"(://?[^\s/:@]*:)(?!\d+/)(?:[^\s/]+|[^\s@]+)(?=@)"),
+    re.compile(r"(https?://)[\w-]{20,}(?=@)"),
+    re.compile(r"""(\btoken=['"]?)(?=[\w.+/-]*\d)[\w.+/-]{16,}"""),
+    re.compile(r"(--(?:password|api-key|access-token|token)[ =])(?!-)\S+"),
     re.compile(r"(\b(?:Bearer|Basic) )(?=\S*[\d=])[\w.+/=-]{16,}"),
     re.compile(r"([?&](?:token|key|sig|[\w-]{0,20}signature|x-amz-security-token)=)[^\s&]+", re.I),
     re.compile(rf"((?<![a-z])(?:{_SECRET_WORDS}|accountkey)=)(?!None\b)[^\s&;,)]+", re.I),
@@ -57,8 +65,9 @@ def hide(key: str, value: object) -> object:
     is_a_file = re.fullmatch(r"\S+\.(json|pem|txt|ya?ml)", text)
     if any(map(_SECRET_KEY.fullmatch, names)) and not is_a_file:
         return HIDDEN
-    is_a_marker = names[-1] != "token" and _WORDS.fullmatch(text)  # As in eos_token="end_of_turn".
-    if _TOKEN_KEY.fullmatch(names[-1]) and _RANDOM.fullmatch(text) and not is_a_marker:
+    last = next((name for name in reversed(names) if not name.isdigit()), "")
+    is_a_marker = last != "token" and _WORDS.fullmatch(text)  # As in eos_token="end_of_turn".
+    if _TOKEN_KEY.fullmatch(last) and _RANDOM.fullmatch(text) and not is_a_marker:
         return HIDDEN
     return value if (shown := hide_in(text)) == text else shown
 

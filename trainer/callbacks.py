@@ -30,6 +30,10 @@ class _Plateau(Callback):
         self._act_if_due(run)
 
     def between_calls(self, run: Run) -> None:
+        config, split = run.trainer.config, self._best.split
+        every = {"train": config.log_every, "extra": 1}.get(split, config.eval_every) or 1
+        if run.step >= run.steps and run.step % every:
+            return  # A longer run would not measure here, and this one may be made longer.
         improved = self._best.update(run.step, run.metrics, self._min_delta)
         if improved is not None:
             self._waited = 0 if improved else self._waited + 1

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.libraries
 RATE, STEPS, START = 0.05, 4, 2
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("f")
 # They take no schedule, or need each example's gradient. The noisy ones draw for each array.
-LEFT_OUT = ("dpsgd", "optimistic_adam", "rprop", "sm3", "noisy_sgd", "sophia")
+LEFT_OUT = ("dpsgd", "optimistic_adam", "polyak_sgd", "rprop", "sm3", "noisy_sgd", "sophia")
 OPTIONS = {
     "adafactor": {"min_dim_size_to_factor": 2},
     "galore": {"rank": 2},

@@ -180,6 +180,10 @@ def disagreements():
         run = made(methods)
         told[name] = outcome(run.fit) or run.step
     told["pmap constant"] = outcome(made(cases["constant"], strategy=LAYOUTS["pmap"]).fit)
+    stale = np.zeros((16, 32), "f")
+    stale[8, 20] = HOST  # Under FSDP, only host 1 holds it.
+    one_entry = {"make_weights": lambda: {"up/kernel": stale}}
+    told["one entry"] = outcome(made(one_entry, strategy=LAYOUTS["fsdp"]).fit)
     told["evaluate"] = outcome(lambda: made(cases["order"]).evaluate("train"))
     told["predict"] = outcome(lambda: made(cases["model"]).predict("train"))
     return told

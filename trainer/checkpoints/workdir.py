@@ -64,7 +64,9 @@ class Workdir:
     def identity(self) -> str:
         """Text that tells this run from its copies, and from one that takes its place later."""
         starts = read_lines(self.starts)
-        return f"{self.path} {starts[0].get('time') if starts else ''}"
+        # If its checkpoints were removed, it began again.
+        first = min(reversed(starts), key=lambda start: start.get("step", 0), default={})
+        return f"{self.path} {first.get('time', '')}"
 
     def last_start(self) -> Json:
         return hosts.from_lead(lambda: [{}, *read_lines(self.starts)][-1])

@@ -24,12 +24,14 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import agreement, hosts
 from meshfit.console import notice
 from meshfit.engine.snapshot import Snapshot
+from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
+from meshfit.pretrained import published
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.step.program import Program
 from meshfit.store import absolute, store_of
 from meshfit.trees import Json
-from meshfit.weights import from_runs, hub, origins
+from meshfit.weights import from_runs, hub, origins, placing
 
 
 def first_state(program: Program, spec: PretrainedSpec) -> tuple[State, Json]:
@@ -116,6 +118,33 @@ def _say_if_changed(model: origins.Kept) -> None:
             f"{now} has changed since these weights were first trained. The run keeps to its own "
             "copy. To use the new one, copy that folder and name the copy."
         )
+
+
+def refuse_another_model(recorded: Json, spec: PretrainedSpec, layout: State) -> None:
+    """Raises if `from_hub` now names other weights than those that a trained state began from.
+
+    They would not be read, and their config and tokenizer would be put with the old ones.
+    """
+    if recorded.get("given") or "digests" not in recorded:
+        return
+    known = {(x["name"], x["commit"]) for x in recorded.get("models", {}).values()}
+    before = {name.partition("/")[2]: x for name, x in recorded["digests"].items()}
+    new = {
+        path: promise
+        for path, promise in spec.promised.items()
+        if path in before and (promise.origin.name, promise.origin.commit) not in known
+    }
+    try:
+        weights = published.keep_promises(new, spec.shapes) if new and known else {}
+    except UsageError:  # A folder with a new config, and no weights.
+        return
+    for path, array in weights.items():
+        if digests({path: placing.place(array, layout.model_arrays()[path])})[path] != before[path]:
+            raise UsageError(
+                f"This run began from {some_of(sorted(name for name, _ in known))}, but the model "
+                f"is now {new[path].origin.name}, which has other weights, such as {path}. To "
+                "train that one, use a new workdir. To go on with this run, undo the change."
+            )
 
 
 def write_files(recorded: Json, folders: Sequence[epath.Path], workdir: Workdir) -> None:

@@ -436,7 +436,9 @@ class Engine:
             if listed and listed[-1] > held.step:
                 self._progress = held = None
         with self.working():
-            self._progress = held = self._moved_or_made(held, program, for_training)
+            held = self._moved_or_made(held, program, for_training)
+            beginning.refuse_another_model(held.origins, self.spec, program.layout)
+            self._progress = held
         if not for_training and held.config:
             self._say_what_differs(held, held.config)
         return held

@@ -33,7 +33,11 @@ def base_of(
     size, origin = (None, None) if decoder is None else spec.decoders[decoder]
     if base := spec.origin_of_weights():
         pass
-    elif origin and spec.promised.keys() >= relied_on.keys() and not _was_given(spec, recorded):
+    elif (
+        origin
+        and spec.promised.keys() >= relied_on.keys()
+        and (not _was_given(spec, recorded) or _has_these(spec, origin, size, relied_on))
+    ):
         base = origin
     else:
         notice(
@@ -47,13 +51,28 @@ def base_of(
     elif unlike := _differences(spec, base, now, size, relied_on):
         raise UsageError(
             f"The adapter would name {now.name} as its base, but that is not what it was trained "
-            f"on: it differs in {some_of(unlike, 3)}. Put it back as it was. Or: {_WAY_OUT}"
+            f"on: it differs in {some_of(unlike, 3)}. If it was changed, put it back. Or: "
+            f"{_WAY_OUT}"
         )
     return base
 
 
 def _was_given(spec: PretrainedSpec, recorded: Json) -> bool:
     return bool(recorded["given"] if "given" in recorded else spec.given_weights())
+
+
+def _has_these(
+    spec: PretrainedSpec,
+    model: hub.Origin,
+    size: Architecture | None,
+    arrays: Mapping[str, jax.Array],
+) -> bool:
+    """Whether `model` has the weights that came by another way, as from an earlier LoRA run."""
+    try:
+        now = model.source if isinstance(model, origins.Kept) else model
+        return not _differences(spec, model, now, size, arrays)
+    except UsageError:  # It is gone, or has no weights.
+        return False
 
 
 def _changed_in_training(recorded: Json, arrays: Mapping[str, jax.Array]) -> list[str]:

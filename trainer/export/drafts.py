@@ -1,6 +1,7 @@
 """Writes an exported folder beside its place, and then swaps it in, keeping the user's files."""
 
 import contextlib
+import fnmatch
 import json
 import math
 import os
@@ -13,18 +14,21 @@ from etils import epath
 
 from meshfit.cluster import hosts
 from meshfit.configs import limits
+from meshfit.console import notice
 from meshfit.errors import some_of
 from meshfit.export.owning import Claim
 from meshfit.export.writing import Piece, on_lead, on_the_lead, save_arrays
 from meshfit.trees import Json
-from meshfit.weights.origins import file_hash
+from meshfit.weights.origins import COMPANIONS, GENERATION_CONFIG, file_hash
 from meshfit.weights.tensor_files import INDEX, SINGLE
 
 SHARD_BYTES = 2 * 2**30
 # Names the folder's owner, and has the hash of each file that was written.
 MANIFEST = "meshfit_export.json"
 # Files that a loader would take in place of the new ones, or on top of them.
-_DECISIVE = re.compile(r"(adapter_)?config\.json|[^/]*\.safetensors(\.index\.json)?")
+_DECISIVE = re.compile(
+    r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
+)
 
 
 class Draft:
@@ -105,10 +109,11 @@ class Draft:
         if not self.out.exists():
             self._previous.rename(self.out)
             return
-        replaced = {n for n in _files(self._previous) if _DECISIVE.fullmatch(n)} | {
-            *_files(self.out)
-        }
-        for name in _users_files(self._previous, replaced):
+        new = _files(self.out)
+        outdated = self._outdated(_users_files(self._previous, new), new)
+        if outdated:
+            notice(f"Removed from {self.out}, with the model that it held: {some_of(outdated, 8)}.")
+        for name in _users_files(self._previous, {*new, *outdated}):
             (self.out / name).parent.mkdir(parents=True, exist_ok=True)
             (self._previous / name).replace(self.out / name)
         for folder, _, _ in os.walk(self._previous):  # Git needs its empty ones.
@@ -117,6 +122,20 @@ class Draft:
                     parents=True, exist_ok=True
                 )
         shutil.rmtree(self._previous.rename(self._partial))
+
+    def _outdated(self, left: Sequence[str], new: Sequence[str]) -> list[str]:
+        """Those of the files `left` from before that a loader would mix with the `new` ones."""
+        is_same_run = _manifest(self._previous).get("owner") == _manifest(self.out).get("owner")
+        held_a_model = any(map(_DECISIVE.fullmatch, _files(self._previous)))
+        has_tokenizer = any(_is_companion(name) and name != GENERATION_CONFIG for name in new)
+        drops = held_a_model and has_tokenizer and not is_same_run
+        return [
+            name for name in left if _DECISIVE.fullmatch(name) or (drops and _is_companion(name))
+        ]
+
+
+def _is_companion(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in COMPANIONS)
 
 
 def _files(folder: Path) -> list[str]:

@@ -54,12 +54,16 @@ class Claim:
             )
 
     def check_place(self, out: epath.Path) -> None:
-        """Raises if `out`, a file or a folder, would be in the way of the run's own state."""
+        """Raises if `out`, a file or a folder, would be in the way of any run's state."""
         own = [self.run / "checkpoints", self.run / "origins"] if self.run else []
         if out == self.run or any(_is_within(out, x) or _is_within(x, out) for x in own):
             raise UsageError(
                 f"--out {out} has the run's checkpoints, or is among them. Give another."
             )
+        inside = (x.parent for x in (out, *out.parents) if x.name in ("checkpoints", "origins"))
+        for run in (out, *inside):
+            if not store_of(run).is_file(run) and (run / "starts.jsonl").exists():
+                raise UsageError(f"--out {out} would damage the run in {run}. Give another.")
 
     def is_read(self, out: epath.Path) -> bool:
         paths = (

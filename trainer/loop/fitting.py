@@ -222,7 +222,8 @@ def _saved(workdir: Workdir | None) -> str:
 
 
 def _conclude(loop: Loop, workdir: Workdir | None, signal: int) -> None:
-    run, saved = loop.run, _saved(workdir)
+    run = loop.run
+    saved = _saved(workdir) if run.step else "There was nothing to save."
     if signal:
         resumes = " The same command resumes." if workdir else ""
         say(f"Interrupted at step {run.step}. {saved}{resumes}")

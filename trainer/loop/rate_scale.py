@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from meshfit.configs.values import number, read_argument
 from meshfit.engine.engine import Engine
@@ -21,8 +22,11 @@ class RateScale:
         self.value = float(jax.device_get(engine.progress.state.learning_rate_scale))
         self.settings: Settings = []
 
-    def set(self, value: float) -> None:
-        value = float(read_argument("run.learning_rate_scale", value, number(zero=True)))
+    def set(self, value: float | jax.Array | np.ndarray) -> None:
+        given = (
+            value.item() if isinstance(value, jax.Array | np.ndarray) and not value.ndim else value
+        )
+        value = float(read_argument("run.learning_rate_scale", given, number(zero=True)))
         if value != self.value:
             wrapped.require_scalable(self._engine.progress.state.opt_state)
             self._engine.set_learning_rate_scale(value)

@@ -150,6 +150,10 @@ class ModelSpec:
         """The parameters with a row or a column for each token: those of Flax's `Embed` layers."""
         return {name for name in self.parameters if self.slots[name].keys[-1] == "embedding"}
 
+    def kernel_inputs(self) -> dict[str, int]:
+        """For the kernels that are known to be matrices, how many of a layer's axes are inputs."""
+        return {}
+
     def abstract_arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes and dtypes of the parameters and the variables."""
         stored = ((name, self.slots[name]) for name in (*self.parameters, *self.variables))

@@ -86,6 +86,9 @@ class PretrainedSpec(ModelSpec):
     def token_tables(self) -> set[str]:
         return super().token_tables() | {path_of(path, "lm_head/kernel") for path in self.decoders}
 
+    def kernel_inputs(self) -> dict[str, int]:
+        return {path_of(path, "kernel"): matrix.inputs for path, matrix in self.matrices.items()}
+
     def names_in(self, decoder: str) -> dict[str, Name]:
         """The published name of each array of the decoder at that path."""
         table = published.decoder_names(*self.decoders[decoder])

@@ -18,7 +18,9 @@ _PER_ARRAY = ("adafactor", "fromage", "galore", "lamb", "lars", "muon", "novogra
 # Beyond optax's own: those whose updates are proportional to the rate, and those that are not but
 # keep each parameter's state apart.
 _LINEAR = ("muon", "ademamix", "simplified_ademamix", "adopt", "acprop", "galore")
-_SEPARATE = ("fromage", "cocob", "madgrad")
+_SEPARATE = ("fromage", "cocob", "madgrad", "rprop")
+# These take a number for their rate, and no schedule.
+CONSTANT = ("optimistic_adam", "polyak_sgd", "rprop", "sm3")
 
 
 @functools.cache
@@ -29,7 +31,8 @@ def aliases() -> dict[str, Alias]:
         for module in (optax.contrib, optax)
         for name, alias in vars(module).items()
         if (inspect.isfunction(alias) or isinstance(alias, functools.partial))
-        and next(iter(inspect.signature(alias).parameters), None) == "learning_rate"
+        and next(iter(inspect.signature(alias).parameters), None)
+        in ("learning_rate", "max_learning_rate")
         and not name.startswith(("scale_by", "_"))
     }
 
@@ -49,16 +52,31 @@ def find_alias(options: ConfigDict) -> Alias:
                 f"optimizer.options.{key} is not an argument of optax.{name}. "
                 + suggest(key, accepted - {"learning_rate", "weight_decay"})
             )
-    # A group's updates are scaled, which is a scaled rate only where they are linear in it.
-    is_linear = name in {*vars(optax), *_LINEAR} - {"lbfgs", *_SEPARATE}
-    scales = any(own.get("learning_rate_scale", 1) != 1 for _, own in options.groups)
-    if options.groups and not is_linear and (scales or name not in _SEPARATE):
+    _check_groups(options)
+    if name in CONSTANT and (options.schedule != "constant" or options.warmup_steps):
         raise UsageError(
-            f"optimizer.groups cannot scale the rate of {name!r}"
-            f"{'' if name in _SEPARATE else ', or start it late'}. Use another optimizer, or "
-            "optax.partition in make_optimizer."
+            f"optax.{name} takes no schedule. Leave out optimizer.schedule and warmup_steps, or "
+            "set run.learning_rate_scale in a callback."
         )
     return aliases()[name]
+
+
+def _check_groups(options: ConfigDict) -> None:
+    name, groups = options.name, [own for _, own in options.groups]
+    # A group's updates are scaled, which is a scaled rate only where they are linear in it.
+    is_linear = name in {*vars(optax), *_LINEAR} - {"lbfgs", "polyak_sgd", *_SEPARATE}
+    refused = []
+    if any(x.get("learning_rate_scale", 1) != 1 for x in groups) and not (
+        is_linear or name == "sophia"
+    ):
+        refused.append(f"scale the rate of {name!r}")
+    if any(x.get("start") for x in groups) and not (is_linear or name in _SEPARATE):
+        refused.append(f"start {name!r} late")
+    if refused:
+        raise UsageError(
+            f"optimizer.groups cannot {' or '.join(refused)}. Use another optimizer, or "
+            "optax.partition in make_optimizer."
+        )
 
 
 def works_by_layer(options: ConfigDict | Json) -> bool:

@@ -127,9 +127,12 @@ class Differentiator:
     def _rewritten(self, gradient: Callable[[Arrays], Any], trained: Arrays) -> Any:
         """`gradient(trained)`, with its first result, the gradients, held as `_spreads`."""
         site = self.objective.site
-        rules = rules_for(site, self.form.rewrites)
-        # In float16, whether a sum over rows overflows would depend on how they are split.
-        if site.mesh is None and self.loss_scale is None:
+        rules = rules_for(site, self.form.rewrites, self._sums.rows)
+        # In float16, whether a sum over rows is in range would depend on how they are split.
+        has_float16 = self.loss_scale is not None or any(
+            x.dtype == "float16" for x in trained.values()
+        )
+        if site.mesh is None and not has_float16:
             return call_rewritten(gradient, trained, rules)
         traced, shapes = trace_rewritten(gradient, trained, rules)
         wanted = [self._spreads.get(name) for name in sorted(trained)]

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.configs.patterns import matches
+from meshfit.configs.patterns import matches, select
 from meshfit.errors import UsageError
 from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.step import aliases, cohorts, norms
@@ -47,6 +47,18 @@ def group_of(options: ConfigDict | Json, path: str) -> Group:
     found = (pair for pair in options.get("groups", ()) if matches(pair[0], path))
     pattern, own = next(found, ("", {}))
     return Group(pattern, **{"weight_decay": options["weight_decay"], **own})
+
+
+def check_groups(options: ConfigDict, names: Collection[str]) -> None:
+    """Refuses a group that would have no parameter."""
+    used = {group_of(options, name).pattern for name in names}
+    for i, (pattern, _) in enumerate(options.groups):
+        select([pattern], names, "optimizer.groups")
+        if pattern not in used or pattern in dict(options.groups[:i]):
+            raise UsageError(
+                f"optimizer.groups: {pattern!r} has no effect, since earlier groups match all of "
+                "its parameters, and the first match applies. Put it before them."
+            )
 
 
 def make_schedule(options: ConfigDict, total_steps: Callable[[], int]) -> optax.Schedule:
@@ -114,7 +126,11 @@ class ConfigOptimizer:
         return optax.GradientTransformationExtraArgs(self.init, self.update)
 
     def _inner(self, rate: optax.Schedule) -> optax.GradientTransformationExtraArgs:
-        return optax.with_extra_args_support(self._alias(rate, **self._arguments))
+        arguments, peak = dict(self._arguments), self._options.learning_rate
+        if isinstance(own := arguments.get("adam_learning_rate"), int | float) and peak:
+            arguments["adam_learning_rate"] = lambda step: rate(step) * (own / peak)
+        given = peak if self._options.name in aliases.CONSTANT else rate
+        return optax.with_extra_args_support(self._alias(given, **arguments))
 
     def _one_layer(self, params: PyTree) -> PyTree:
         return trees.map_named(
@@ -148,7 +164,7 @@ class ConfigOptimizer:
         clock: jax.Array | None = None,
         **extra: object,
     ) -> tuple[PyTree, optax.OptState]:
-        """`clock` is the run's steps so far, in a phase that does not run in each of them."""
+        """`clock` is the run's steps so far, where a phase or a wrapper leaves some out."""
         options, count = self._options, state[2].count
         now = count if clock is None else clock
         groups = trees.map_named(lambda name, _: group_of(options, name), grads)
@@ -241,10 +257,16 @@ def _by_path(key: str, mask: Any, shapes: PyTree) -> Callable[[PyTree], PyTree]:
 
 def _hidden_matrices(spec: ModelSpec) -> Callable[[PyTree], PyTree]:
     """What Muon orthogonalises. As its authors advise, token tables are left to Adam."""
-    tables, matrix = spec.token_tables(), optax.contrib.MuonDimensionNumbers()
-    return lambda params: trees.map_named(
-        lambda name, x: matrix if x.ndim == 2 and name not in tables else None, params
-    )
+    tables, kernels = spec.token_tables(), spec.kernel_inputs()
+
+    def axes(name: str, array: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        # Attention's heads give its kernels a third axis, and its biases a second.
+        inputs, every = kernels.get(name, int(array.ndim == 2)), tuple(range(array.ndim))
+        if not 0 < inputs < array.ndim or name in tables or _is_vector(name):
+            return None
+        return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+
+    return lambda params: trees.map_named(axes, params)
 
 
 def _clip(grads: PyTree, most: float) -> PyTree:
@@ -256,10 +278,12 @@ def _clip(grads: PyTree, most: float) -> PyTree:
 
 
 def _decayed(params: PyTree) -> PyTree:
-    # Attention heads give biases and norms a second axis, hence the names.
-    return trees.map_named(
-        lambda name, x: x.ndim > 1 and name.rpartition("/")[2] not in ("bias", "scale"), params
-    )
+    return trees.map_named(lambda name, x: x.ndim > 1 and not _is_vector(name), params)
+
+
+def _is_vector(name: str) -> bool:
+    """Whether it is a bias or a norm's scale, to which attention heads may give a second axis."""
+    return name.rpartition("/")[2] in ("bias", "scale")
 
 
 def _decay(

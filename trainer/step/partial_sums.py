@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import NamedSharding, PartitionSpec
@@ -158,26 +159,39 @@ class PartialSums:
 
     def _sum(self, equation: JaxprEqn, spread: Spread, summed: list[tuple[Any, ...]]) -> "_Step":
         """A sum that may be over the rows. `summed` has the choices of an axis in each operand."""
-        kind, last = equation.primitive.name, jaxprs.aval(equation.invars[-1])
-        # cuDNN has no 16-bit convolution with a float32 result, so each device takes its own.
-        is_narrow = kind == "conv_general_dilated" and last.dtype.itemsize < 4
-        kept = len(self.axes) if is_narrow else spread.kept
-        parts = self.parts(kept)
-        stays_narrow = is_narrow and parts == self.site.shards and not self.site.axes.sequence
-        even = [axes for axes in summed if last.shape[axes[-1]] % parts == 0]
-        axes = min(even, key=lambda x: last.shape[x[-1]] != self.rows) if kept and even else None
-        gives = Spread(kept, kept) if axes else _SUMMED
+        last = jaxprs.aval(equation.invars[-1])
+        is_convolution = equation.primitive.name == "conv_general_dilated"
+        kept = self._convolution_parts(last.dtype, spread) if is_convolution else spread.kept
+        even = [axes for axes in summed if last.shape[axes[-1]] % self.parts(kept) == 0]
+        whole = functools.partial(_widely, equation)
+        if not (kept and even):
+            return _Step(
+                tuple(_SUMMED if x is None else None for x in summed[0]), (_SUMMED,), whole
+            )
+        axes, gives = min(even, key=lambda x: last.shape[x[-1]] != self.rows), Spread(kept, kept)
 
-        def run(*operands: Array) -> list[Array]:
-            once = functools.partial(_widely, equation, is_narrow=stays_narrow and bool(even))
-            if not axes:
-                return once(*operands)
-            opened = [_opened(x, axis, parts) for x, axis in zip(operands, axes, strict=True)]
-            return [self._pinned(jax.vmap(once, [axis or 0 for axis in axes])(*opened)[0], kept)]
+        def on_each_device(*operands: Array) -> list[Array]:
+            def own(*shares: Array) -> Array:
+                return _bind(equation, equation.params, *shares)[0][None]
 
-        # A scatter adds to its first operand.
-        takes = tuple(gives if axis is None else None for axis in summed[0])
-        return _Step(takes, (gives,), run)
+            specs = tuple(PartitionSpec(*[None] * axis, self.axes) for axis in axes)
+            layouts: dict[str, Any] = {"in_specs": specs, "out_specs": PartitionSpec(self.axes)}
+            return [jax.shard_map(own, mesh=self.site.mesh, check_vma=False, **layouts)(*operands)]
+
+        def side_by_side(*operands: Array) -> list[Array]:
+            opened = map(self._opened, operands, axes, itertools.repeat(kept))
+            return [self._pinned(jax.vmap(whole, [x or 0 for x in axes])(*opened)[0], kept)]
+
+        takes = tuple(gives if axis is None else None for axis in axes)  # A scatter adds to one.
+        return _Step(takes, (gives,), on_each_device if is_convolution else side_by_side)
+
+    def _convolution_parts(self, dtype: np.dtype, spread: Spread) -> int:
+        """A part for each device, or none, since XLA cannot split every batch of convolutions.
+
+        In 16 bits that is always of use: cuDNN gives no float32 result for such operands.
+        """
+        is_by_rows_alone = self.site.mesh and self.parts(len(self.axes)) == self.site.mesh.size
+        return len(self.axes) if is_by_rows_alone and (spread.kept or dtype.itemsize < 4) else 0
 
     def _constraint(self, equation: JaxprEqn, wanted: Spread) -> "_Step":
         """A weight that was gathered has a whole gradient, so it may be in parts up to there."""
@@ -244,7 +258,7 @@ class PartialSums:
 
     def _convert(self, array: Any, old: Spread | None, new: Spread | None, atom: Any) -> Array:
         """The same sum, held as `new`."""
-        if old is new is None:
+        if old is None and new is None:
             return array
         dtype = jaxprs.aval(atom).dtype
         array = jnp.asarray(array).astype(trees.wide(dtype))
@@ -259,9 +273,17 @@ class PartialSums:
             array = self._pinned(jnp.where(is_old, held, 0), after)
         return array if new else array.astype(dtype)
 
-    def _pinned(self, array: Array, kept: int) -> Array:
-        free = [PartitionSpec.UNCONSTRAINED] * (array.ndim - 1)
-        return self.site.constrain(array, self.axes[:kept], *free)
+    def _opened(self, array: Array, axis: int | None, kept: int) -> Array:
+        """With an axis of parts split off from `axis`."""
+        if axis is None:
+            return array
+        shape = *array.shape[:axis], self.parts(kept), -1, *array.shape[axis + 1 :]
+        return self._pinned(array.reshape(shape), kept, axis)
+
+    def _pinned(self, array: Array, kept: int, axis: int = 0) -> Array:
+        free = PartitionSpec.UNCONSTRAINED
+        spec = (self.axes[:kept] if i == axis else free for i in range(array.ndim))
+        return self.site.constrain(array, *spec)
 
 
 class _Step(NamedTuple):
@@ -294,24 +316,18 @@ def _summed_axes(equation: JaxprEqn) -> Iterator[tuple[int | None, ...]]:
         yield from ((None, *pair) for pair in enumerate(rows))
 
 
-def _opened(array: Array, axis: int | None, parts: int) -> Array:
-    if axis is None:
-        return array
-    return array.reshape(*array.shape[:axis], parts, -1, *array.shape[axis + 1 :])
-
-
 def _bind(equation: JaxprEqn, params: dict[str, Any], *operands: Array) -> list[Array]:
     return list(jaxprs.bind(equation, operands, params))
 
 
-def _widely(equation: JaxprEqn, *operands: Array, is_narrow: bool = False) -> list[Array]:
-    """An equation's result in at least float32. Unless it `is_narrow`, it is summed so too."""
+def _widely(equation: JaxprEqn, *operands: Array) -> list[Array]:
+    """An equation's result, computed in at least float32."""
     kind, dtype = equation.primitive.name, trees.wide(jaxprs.aval(equation.outvars[0]).dtype)
     if kind == "convert_element_type":
         return [operands[0].astype(dtype)]
     params = equation.params
     if kind in jaxprs.MATMULS:
-        params = params if is_narrow else params | {"preferred_element_type": dtype}
+        params = params | {"preferred_element_type": dtype}
     elif kind == "scatter-add":
         numbers, keys = (
             params["dimension_numbers"],

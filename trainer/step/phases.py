@@ -95,8 +95,7 @@ def resolve(
     `options` is `config.optimizer`. `configured` gives the optimizer that it describes, and
     `was_asked_for` says whether `make_optimizer` has asked for that.
     """
-    for pattern, _ in options.groups:
-        select([pattern], spec.parameters, "optimizer.groups")
+    optimizers.check_groups(options, spec.parameters)
     if (given := methods.make_phases()) is not None:
         if both := [name for name in ("loss", "make_optimizer") if methods.overrides(name)]:
             raise UsageError(
@@ -113,7 +112,7 @@ def resolve(
             "empty, or build on super().make_optimizer()."
         )
     shapes = _shapes(spec, spec.trainable, is_configured)
-    optimizer = wrapped.Optimizer(given, shapes, is_own=rates is not None)
+    optimizer = wrapped.Optimizer(given, shapes, is_configured and rates is None, rates is not None)
     return [PhaseSpec(ONLY, spec.trainable, optimizer, rates, is_configured=is_configured)]
 
 

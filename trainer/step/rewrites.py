@@ -19,9 +19,10 @@ Makers = dict[int, Any]
 Rule = Callable[[Any, Makers], JaxprEqn | None]
 
 
-def rules_for(site: Site, for_cpu: bool = False) -> list[Rule]:
+def rules_for(site: Site, for_cpu: bool = False, rows: int = 0) -> list[Rule]:
     """The rules for code that runs at `site`. `for_cpu` adds those for a CPU's backward pass."""
-    rules: list[Rule] = [_mirror_matmul, _one_summed_axis, _channels_last] if for_cpu else []
+    one_summed_axis = functools.partial(_one_summed_axis, rows if site.mesh else 0)
+    rules: list[Rule] = [_mirror_matmul, one_summed_axis, _channels_last] if for_cpu else []
     rules = [_narrow_sum, *rules] if site.axes.tensor else rules
     return [*rules, _int32_indices] if site.mesh and jax.__version_info__ < (0, 12) else rules
 
@@ -135,7 +136,7 @@ def _mirror_matmul(transpose: Any, makers: Makers) -> JaxprEqn | None:
     )
 
 
-def _one_summed_axis(equation: Any, _: Makers) -> JaxprEqn | None:
+def _one_summed_axis(split_rows: int, equation: Any, _: Makers) -> JaxprEqn | None:
     """A weight's gradient sums over the batch and the length. For two such axes XLA transposes the
     layer's input, and computes its activation again, an element at a time, while it does."""
     if equation.primitive.name != "dot_general":
@@ -144,6 +145,9 @@ def _one_summed_axis(equation: Any, _: Makers) -> JaxprEqn | None:
     count = len(summed[0])
     if count < 2 or batched[0] or any(tuple(axes) != tuple(range(count)) for axes in summed):
         return None
+    first, *others = equation.invars[0].aval.shape[:count]
+    if first != split_rows and split_rows in others:
+        return None  # Merged behind another axis, rows could not stay on their devices.
 
     def multiply(*operands: jax.Array) -> jax.Array:
         numbers = (((0,), (0,)), ((), ()))

@@ -1,5 +1,6 @@
 """What meshfit asks of any Optax optimizer, and reads from its state."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -80,8 +81,9 @@ class Optimizer:
             loss = jnp.zeros((), trees.total_dtype())
             return self._update(grads, state, params, loss, lambda at: (loss, at), None)[1]
 
-        errors = []
-        for self._arguments in _ARGUMENTS:
+        errors, clocks = [], [True, False] if self._takes_clock else [False]
+        # A wrapper of the user's may take no argument that it does not know.
+        for self._takes_clock, self._arguments in itertools.product(clocks, _ARGUMENTS):
             try:
                 return jax.eval_shape(lambda *given: update(*given), params, state, params)
             except (TypeError, ValueError, AssertionError) as error:

@@ -81,19 +81,15 @@ def place_weights(
 
 
 def _require_the_same(given: Mapping[str, Any], placed: Mapping[str, jax.Array]) -> None:
-    """Compares every shard that two hosts hold, and two corners of what each was given."""
+    """Has each shard read by the next host too, and compares it wherever it was read."""
     # What comes from a run has passed its checksums.
     names = [name for name, x in given.items() if not (isinstance(x, Lazy) and x.is_a_runs)]
-    corners = {name: agreement.sketch(_corners(given[name])) for name in names}
-    differing = agreement.differing(corners)
-    shards = {f"{n} {x.index}": x.data for n in names for x in placed[n].addressable_shards}
-    own: dict[str, str] = {}
-    for device in {x.device for x in shards.values()}:
-        own |= digests({key: x for key, x in shards.items() if x.device == device})
-    first, *others = hosts.exchange(own)
-    for host, other in enumerate(others, start=1):
-        unlike = (key for key in first.keys() & other.keys() if first[key] != other[key])
-        differing |= {key.rpartition(" (slice")[0] or key[:-3]: host for key in sorted(unlike)}
+    own = {name: _digests_of_shards(given[name], placed[name]) for name in names}
+    first, differing = dict[tuple[str, str], str](), dict[str, int]()
+    for host, arrays in enumerate(hosts.exchange(own)):
+        for name, shards in arrays.items():
+            if any(first.setdefault((name, at), x) != x for at, x in shards.items()):
+                differing.setdefault(name, host)
     agreement.refuse(
         "the starting weights",
         differing,
@@ -102,10 +98,23 @@ def _require_the_same(given: Mapping[str, Any], placed: Mapping[str, jax.Array])
     )
 
 
-def _corners(array: Any) -> np.ndarray:
-    array = _sliceable(array)
-    ends = [[slice(0, min(n, 8)), slice(max(n - 8, 0), n)] for n in np.shape(array)]
-    return np.stack([np.asarray(array[tuple(each[i] for each in ends)]) for i in (0, 1)])
+def _digests_of_shards(array: Any, placed: jax.Array) -> dict[str, str]:
+    """Of this host's shards and the next one's, by index. It holds one of those at a time."""
+    shards, after = placed.addressable_shards, (jax.process_index() + 1) % hosts.count()
+    found: dict[str, str] = {}
+    for shard in shards:
+        if (at := repr(shard.index)) not in found:
+            found[at] = digests({"": shard.data})[""]
+    for device, index in placed.sharding.devices_indices_map(placed.shape).items():
+        if device.process_index == after and repr(index) not in found:
+            part = _read(_sliceable(array), index, placed)
+            found[repr(index)] = digests({"": jax.device_put(part, shards[0].device)})[""]
+    return found
+
+
+def _read(array: Any, index: tuple[slice, ...], like: trees.Shaped) -> np.ndarray:
+    index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True))
+    return np.array(array[index], like.dtype)
 
 
 def _sliceable(array: Any) -> Any:
@@ -124,9 +133,8 @@ def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     slices: dict[str, np.ndarray] = {}
 
     def read(index: tuple[slice, ...]) -> np.ndarray:
-        index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, like.shape, strict=True))
         if (key := repr(index)) not in slices:  # Replicas share one read.
-            slices[key] = np.array(array[index], like.dtype)
+            slices[key] = _read(array, index, like)
         return slices[key]
 
     with hosts.raising_together(PrunedError):

@@ -120,6 +120,7 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
     expected = {
         "model": "disagree on what make_model gives: up/bias.*no seed",
         "weights": "disagree on the starting weights: up/bias.*stale copy",
+        "one entry": "disagree on the starting weights: up/kernel",
         "constant": r"disagree on .*constant.*\[8\]",
         "pmap constant": r"disagree on .*constant.*\[8\]",
         "order": "disagree on the split 'train': example 0, field 'x'.*without a seed",

@@ -87,3 +87,13 @@ def test_a_trainer_with_no_workdir_exports_its_current_state_over_its_own_file(t
             other.export(out)
     with pytest.raises(UsageError, match="is read by this run"):
         scaled(None, init_from=str(out)).export(out)
+
+
+def test_a_run_that_began_again_is_another_run_and_no_export_may_damage_one(trainer, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "final.safetensors"
+    fitted(run).export(out)
+    with pytest.raises(UsageError, match="would damage the run in"):
+        trainer.export(run / "checkpoints/2/w.safetensors", overwrite=True)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UsageError, match="is not this run's own output"):
+        fitted(run, seed=7).export(out)

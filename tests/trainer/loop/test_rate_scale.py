@@ -97,3 +97,19 @@ def test_a_loop_that_changes_nothing_hears_nothing(recwarn):
             run.train_on(ONES)
     assert w(trainer) == -2
     assert not [x for x in recwarn if "changed during" in str(x.message)]
+
+
+def test_the_evaluation_that_ends_a_shorter_run_does_not_count_as_a_plateau(tmp_path):
+    for steps in (3, 8):
+        config = configure("jit", 1, steps=steps, workdir=tmp_path, eval_every=2)
+        trainer = make(
+            config, zero_weight, ONES, product, make_data=lambda: {"train": ONES, "test": ONES}
+        )
+        trainer.fit([ReduceOnPlateau(factor=0.5, patience=2, min_delta=100)])
+    assert w(trainer) == -(6 + 2 * 0.5)
+
+
+def test_the_scale_may_come_from_an_optax_schedule():
+    trainer = make(configure("jit", 1, steps=3), zero_weight, ONES, product)
+    trainer.fit([Setting(optax.linear_schedule(1.0, 0.0, 4)(2))])
+    assert w(trainer) == -2.5

@@ -19,6 +19,7 @@ from support import (
 
 import meshfit
 from meshfit.configs.overrides import apply_override
+from meshfit.planning.planner import Planner
 from meshfit.planning.topologies import refused_bytes
 
 WIDTH = 2**14
@@ -131,11 +132,12 @@ def test_auto_takes_the_fewest_microbatches_that_fit_and_learns_the_same(
 
 
 def test_remat_is_taken_only_when_it_is_needed():
-    trainer = mlp(devices=2, model=deep, batch_size=2048, remat="auto", remat_policy=None)
-    for memory, remat in [("1GiB", ()), ("16MiB", ("Block",))]:
-        plan = meshfit.plan(trainer, memory)
-        assert (plan.best.remat, plan.best.microbatches, plan.overrides) == (remat, 1, {})
-        assert f"auto takes remat={remat[0] if remat else None}." in plan.advice
+    """By estimate, since the CPU's compiler holds as much with remat as without."""
+    subject = mlp(devices=2, model=deep, batch_size=2048, remat="auto")._engine.subject()
+    for mebibytes, remat in [(1024, None), (24, "Block")]:
+        planner = Planner(subject, mebibytes * 2**20)
+        plan = planner.plan(planner.candidates(only_allowed=True), compile=False)
+        assert plan.advice.endswith(f"auto takes remat={remat}.") and not plan.overrides
 
 
 def test_auto_leaves_batch_statistics_alone_and_says_what_would_fit():

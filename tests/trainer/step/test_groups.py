@@ -100,7 +100,12 @@ def test_warm_up_then_the_peak_then_a_decay(schedule, decay, tmp_path):
         ({"groups": (("upp", {}),)}, "optimizer.groups: 'upp' matches no parameter"),
         ({"groups": (("up", {"lr": 1}),)}, "options from learning_rate_scale"),
         ({"groups": ("up", {})}, "a pair such as"),
-        ({"groups": (("up", {}),), "name": "prodigy", "options": {}}, "cannot scale the rate"),
+        (
+            {"groups": (("up", {"start": 1}),), "name": "prodigy", "options": {}},
+            "start 'prodigy' late",
+        ),
+        ({"groups": (("up", {}), ("up/bias", {"start": 1}))}, "'up/bias' has no effect"),
+        ({"name": "rprop", "options": {}, "warmup_steps": 2}, "takes no schedule"),
         ({"decay_steps": 3}, "needs a decay"),
         ({"final_scale": 2, "schedule": "linear"}, "from 0 to 1"),
     ],

@@ -7,6 +7,7 @@ import pytest
 from decoders import tiny_llama, tuner
 from flax import nnx
 from support import (
+    Weight,
     assert_close,
     configure,
     fit,
@@ -122,3 +123,65 @@ def test_a_key_that_nothing_reads_is_named():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*read by nothing")
         fit(config, zero_weight, {"x": np.ones(32)}, product)
+
+
+@pytest.mark.parametrize("name", ["rprop", "sm3"])
+def test_an_optimizer_that_takes_no_schedule_gets_the_rate(name):
+    changes = {"optimizer__name": name, "optimizer__options": {}, "steps": 3}
+    expected = plain_mlp(3, optimizer=getattr(optax, name)(0.1))
+    assert_close(trained(devices=1, **changes).state.params, expected)
+
+
+def test_a_wrapped_schedule_and_start_count_the_runs_steps():
+    config = configure("jit", 1, steps=8)
+    config.optimizer.update(schedule="linear", groups=(("w", {"start": 2}),))
+
+    class Accumulating(meshfit.Trainer):
+        make_model, loss = staticmethod(zero_weight), staticmethod(product)
+
+        def make_data(self):
+            return {"train": {"x": np.ones(32)}}
+
+        def make_optimizer(self):
+            return optax.MultiSteps(super().make_optimizer(), 2)
+
+    (trainer := Accumulating(config)).fit()
+    assert w(trainer) == pytest.approx(-sum(1 - done / 8 for done in (3, 5, 7)))
+
+
+def test_muon_takes_attentions_kernels_and_adam_its_biases_at_a_scheduled_rate():
+    def model(rngs):
+        return nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+
+    def loss(model, batch, ctx):
+        return (model(batch["x"]) - 1) ** 2
+
+    x = np.random.default_rng(0).normal(size=(32, 3, 4)).astype("f")
+    config = configure("jit", 1, steps=2)
+    config.optimizer.update(name="muon", warmup_steps=4, options={"adam_learning_rate": 0.4})
+    before = nnx.to_pure_dict(nnx.state(plain := model(nnx.Rngs(0)), nnx.Param))["value"]
+    grads = nnx.to_pure_dict(nnx.grad(lambda m: loss(m, {"x": x}, None).mean())(plain))["value"]
+    after = fit(config, model, {"x": x}, loss).state.params["value"]
+    # The first step's rate is 0, so the second has the same gradient.
+    for name, shape, optimizer in [
+        ("kernel", (4, 4), optax.contrib.muon(1 / 4)),
+        ("bias", (4,), optax.contrib.muon(0.4 / 4)),
+    ]:
+        weights, grad = before[name].reshape(shape), grads[name].reshape(shape)
+        state = optimizer.update(grad, optimizer.init(weights), weights)[1]
+        assert_close(
+            after[name].reshape(shape), weights + optimizer.update(grad, state, weights)[0]
+        )
+
+
+@pytest.mark.parametrize("strategy, devices", [("jit", 1), ("pmap", 4)])
+def test_float16_weights_get_a_small_gradient_however_the_batch_is_split(strategy, devices):
+    def model(rngs):
+        return Weight(np.float16(0))
+
+    def loss(model, batch, ctx):
+        return model.w[...].astype("float32") * batch["x"]
+
+    config = configure(strategy, devices, steps=1, microbatches=8, log_every=1)
+    (line,) = fit(config, model, {"x": np.full(32, 2e-7, "f")}, loss).history
+    assert line["grad_norm"] == pytest.approx(2e-7, 1e-5, 0)

@@ -134,5 +134,5 @@ def test_a_sum_of_bfloat16_gradients_over_devices_keeps_float32s_digits(stored):
     x = np.float32([[256], [1], [0], [0], [0], [0], [0], [0]])
     trainer = make(configure(steps=1, batch_size=8, log_every=1), Model, {"x": x}, loss)
     trainer.fit()
-    assert trainer.history()[0]["grad_norm"] == 257 / 8
+    assert trainer.history[0]["grad_norm"] == 257 / 8
     assert w(trainer) < 0

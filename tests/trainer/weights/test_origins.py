@@ -130,3 +130,32 @@ def test_an_older_file_of_weights_never_ends_up_in_a_new_export(trainer, tmp_pat
     export(trainer, out, "hub", overwrite=True)
     assert_close(np.asarray(meshfit.read_weights(out)["lm_head.weight"]), head_of(trainer))
     assert not list(out.glob("adapter*"))
+
+
+def test_overwriting_another_model_takes_its_tokenizer_along_and_no_other_file(
+    trainer, tmp_path, capsys
+):
+    out = publish(tmp_path / "out", seed=3)
+    for name in ("added_tokens.json", "value_head.safetensors"):
+        (out / name).write_text("Theirs")
+    export(trainer, out, "hub", overwrite=True)
+    assert "with the model that it held: added_tokens.json." in capsys.readouterr().err
+    export(trainer, out, "hub")
+    assert (out / "value_head.safetensors").read_text() == "Theirs"
+    assert not (out / "added_tokens.json").exists()
+
+
+def test_a_resume_takes_a_copy_of_its_base_and_refuses_other_weights(trained, tmp_path):
+    run, longer = shutil.copytree(trained[0] / "run", tmp_path / "run"), LORA | {"steps": 2}
+    with pytest.raises(
+        UsageError, match="began from .*base, but the model is now .*other.*new workdir"
+    ):
+        tuner(publish(tmp_path / "other", seed=1), workdir=run, **longer).fit()
+    (trainer := tuner(publish(tmp_path / "copy", rope_theta=10.0), workdir=run, **longer)).fit()
+    assert trainer.step == 2
+
+
+def test_an_adapter_that_goes_on_from_another_names_the_same_base(trained, base, tmp_path):
+    (trainer := tuner(base, init_from=str(trained[0] / "run"), **LORA)).fit()
+    about = (export(trainer, tmp_path / "out", "adapter") / "adapter_config.json").read_text()
+    assert json.loads(about)["base_model_name_or_path"] == str(base)

@@ -1,4 +1,4 @@
-"""Memory, traffic and FLOPs of steps that are compiled for devices that are not there. Nothing is run.
+"""Memory, traffic and FLOPs of steps that are compiled for absent devices. Nothing is run.
 
 Needs the plan-cuda extra for GPUs, and the tpu extra for a TPU slice.
 """

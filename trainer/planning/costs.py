@@ -16,8 +16,8 @@ from meshfit.step.program import Program
 
 # How many FLOPs a recent accelerator does while it sends a byte to another, or reads one itself.
 _FLOPS_PER_BYTE_SENT, _FLOPS_PER_BYTE_READ = 1000, 200
-# A layer waits for its weights, and more so if they come from another host or slice.
-_GATHERING, _GATHERING_FROM_AFAR = 1.1, 4
+# A layer has to wait for its weights, while gradients can travel behind the next one's work.
+_WAITING = 1.1
 
 
 class Traffic(NamedTuple):
@@ -123,8 +123,7 @@ def step_cost(program: Program, microbatches: int, survey: Survey, sent: Traffic
     # Each further microbatch reads the weights twice, and adds to the gradients.
     held = 2 * trees.bytes_per_device(program.layout.params) + 3 * gradient_bytes(program)
     work += (microbatches - 1) * held * _FLOPS_PER_BYTE_READ
-    waiting = _GATHERING_FROM_AFAR if _gathers_across_islands(program) else _GATHERING
-    return round(work + (sent.weights * waiting + sent.rest) * _FLOPS_PER_BYTE_SENT)
+    return round(work + (sent.weights * _WAITING + sent.rest) * _FLOPS_PER_BYTE_SENT)
 
 
 def island(device: jax.Device) -> int:
@@ -132,7 +131,12 @@ def island(device: jax.Device) -> int:
     return getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
 
 
-def _gathers_across_islands(program: Program) -> bool:
+def shards_across_islands(program: Program) -> bool:
+    """Whether weights or their gradients are sharded over those slow links."""
+    layouts = {name: x.sharding for name, x in trees.named(program.layout.params).items()}
+    layouts |= program.gradient_shardings
+    if all(_split(program, name, x).fsdp == 1 for name, x in layouts.items()):
+        return False
     mesh = program.strategy.mesh
     apart = [i for i, axis in enumerate(mesh.axis_names) if axis in ("replica", "stages")]
     group = mesh.devices[tuple(0 if i in apart else slice(None) for i in range(len(mesh.shape)))]

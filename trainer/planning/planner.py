@@ -146,13 +146,15 @@ class Planner:
         lengths = [n for n in divisors if any(has_length(shape, n) for shape in shapes)]
         if survey.heads:
             lengths = [n for n in divisors if math.gcd(*survey.heads) % n == 0]
-        widths = [Widths(replicas=n) for n in (islands, own.widths.replicas) if n < count]
+        widths = [Widths(replicas=n) for n in (1, own.widths.replicas) if n < count]
         widths += [Widths(tensor=n) for n in (own.widths.tensor, 2, 4, 8)]
         widths += [Widths(sequence=n) for n in lengths]
         widths += [Widths(stages=n) for n in divisors if "stages" in survey.handed]
         if "experts" in survey.handed:
             widths += [Widths(experts=n) for n in divisors]
             widths += [Widths(sequence=n, experts=count // n) for n in lengths]
+        if 1 < islands < count:  # The same again, with each gather inside a host or a slice.
+            widths += [dataclasses.replace(each, replicas=islands) for each in widths]
         yield from map(Arrangement, BUILT_IN)
         yield from (Arrangement(LEANEST, each) for each in widths)
         if own.strategy != "auto":
@@ -175,6 +177,7 @@ class Planner:
     def _estimates(self, arrangement: Arrangement, program: Program) -> Iterator[Candidate]:
         held, shards = state_bytes(program), program.strategy.shards
         shares, gradients = costs.shares(program), costs.gradient_bytes(program)
+        is_far = costs.shards_across_islands(program)
         on_top = costs.expert_bytes(program) + costs.gathered_bytes(program)
         per_row = self.steps_per_call(program.config) * trees.total_bytes(self.example)
         movable = trees.bytes_per_device(offloading.movable(program.layout.opt_state))
@@ -206,6 +209,7 @@ class Planner:
                     activation_bytes=data + max(peak - gradients, fetched if on_host else 0),
                     traffic_bytes=round(sum(sent)),
                     memory_bytes=self.memory,
+                    gathers_across_hosts=is_far,
                     cost=costs.step_cost(program, count, self._survey, sent, passes),
                 )
 

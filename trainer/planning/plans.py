@@ -57,6 +57,7 @@ class Candidate:
     activation_bytes: int  # Everything else at the peak.
     traffic_bytes: int
     memory_bytes: int  # The budget.
+    gathers_across_hosts: bool  # Or across a TPU's slices.
     cost: int  # A guess at a step's time, as the FLOPs that a device could do in it.
     source: str = "estimate"  # Or "compiled".
     recommended: bool = False
@@ -82,7 +83,7 @@ class Candidate:
         """Lower is better. Offloading, sequence, experts and stages are last resorts."""
         idles = self.microbatches < self.arrangement.widths.stages
         resorts = idles, len(self.offload), bool(self.arrangement.widths.declared)
-        return *resorts, self.cost
+        return *resorts, self.gathers_across_hosts, self.cost
 
     @property
     def strategy(self) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
-from meshfit.analysis import jaxprs
-from meshfit.analysis.jaxprs import AnyJaxpr
 from meshfit.errors import UsageError
 from meshfit.model.quantization import widen_kernel
+from meshfit.step import jaxprs
+from meshfit.step.jaxprs import AnyJaxpr
 
 # What loops and Flax's transforms do to the arrays that they pass on.
 _MOVES = {

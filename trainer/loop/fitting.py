@@ -100,7 +100,7 @@ def _make_loop(
     is_fed: bool,
 ) -> Loop:
     config = engine.config
-    shards = Shards(engine.program.strategy, config.batch_size, config.microbatches)
+    shards = Shards(engine.program.strategy, config.batch_size, engine.program.config.microbatches)
     feeding = Feeding(engine, shards) if is_fed else None
     stepper = (
         feeding.stepper if feeding else starting.start_reading(engine, stack, shards, callbacks)
@@ -222,7 +222,8 @@ def _saved(workdir: Workdir | None) -> str:
 
 
 def _conclude(loop: Loop, workdir: Workdir | None, signal: int) -> None:
-    run, saved = loop.run, _saved(workdir)
+    run = loop.run
+    saved = _saved(workdir) if run.step else "There was nothing to save."
     if signal:
         resumes = " The same command resumes." if workdir else ""
         say(f"Interrupted at step {run.step}. {saved}{resumes}")

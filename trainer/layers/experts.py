@@ -119,8 +119,8 @@ def _mix(weights: Weights, x: Array, gates: Array, chosen: Array) -> Array:
     site = sites.current.value
     if site and site.is_sketch:
         # The same arithmetic and activations, with no sorting to be mistaken for coupled rows.
-        copies = jnp.broadcast_to(x[..., None, :], (*gates.shape, x.shape[-1]))
-        results = dispatch.gated_mlp([w[0] for w in weights], copies)
+        repeated = jnp.broadcast_to(x[..., None, :], (*gates.shape, x.shape[-1]))
+        results = dispatch.gated_mlp([w[0] for w in weights], repeated)
         return (results * gates[..., None].astype(x.dtype)).sum(-2)
     if not (site and site.mesh and site.is_global):
         return _on_one_device(None, None, weights, x, gates, chosen)

@@ -94,8 +94,8 @@ class PartialSums:
             own = tuple(spreads.get(id(v)) for v in equation.outvars)
             step = self._step(equation, own)
             results = step.run(*map(read, equation.invars, step.takes))
-            for variable, *held in zip(equation.outvars, results, step.gives, own, strict=True):
-                values[id(variable)] = self._convert(*held, variable)
+            for out, x, old, new in zip(equation.outvars, results, step.gives, own, strict=True):
+                values[id(out)] = self._convert(x, old, new, out)
         return list(map(read, jaxpr.outvars, wanted))
 
     def call(self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array) -> list[Array]:

@@ -95,14 +95,17 @@ def _narrow_sum(equation: Any, makers: Makers) -> JaxprEqn | None:
     XLA would all-reduce their sum in float32. Added up first, they travel in 16 bits."""
 
     def terms(variable: Any) -> list[Any]:
-        maker = makers.get(id(variable))
-        kind = maker and maker.primitive.name
+        if (maker := makers.get(id(variable))) is None:
+            return [None]
+        kind = maker.primitive.name
         if kind == "add_any":
             return [term for operand in maker.invars for term in terms(operand)]
         matmul = makers.get(id(maker.invars[0])) if kind == "convert_element_type" else None
         return [matmul.outvars[0] if matmul and matmul.primitive.name in MATMULS else None]
 
-    found = terms(equation.outvars[0]) if equation.primitive.name == "add_any" else [None]
+    if equation.primitive.name != "add_any":
+        return None
+    found = terms(equation.outvars[0])
     if None in found or {x.aval.dtype.itemsize for x in found} != {2}:
         return None
 

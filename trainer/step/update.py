@@ -32,7 +32,12 @@ class Changes(NamedTuple):
         return cls(arrays, {}, {}, {})
 
     def then(self, later: "Changes") -> "Changes":
-        return Changes(*(own | new for own, new in zip(self, later, strict=True)))
+        return Changes(
+            self.arrays | later.arrays,
+            self.remainders | later.remainders,
+            self.opt_states | later.opt_states,
+            self.updated | later.updated,
+        )
 
 
 def widened_names(spec: ModelSpec, phase: PhaseSpec) -> list[str]:

@@ -105,7 +105,8 @@ def _digests_of_shards(array: Any, placed: jax.Array) -> dict[str, str]:
     for shard in shards:
         if (at := repr(shard.index)) not in found:
             found[at] = digests({"": shard.data})[""]
-    for device, index in placed.sharding.devices_indices_map(placed.shape).items():
+    indices: Mapping[Any, Any] = placed.sharding.devices_indices_map(placed.shape)
+    for device, index in indices.items():
         if device.process_index == after and repr(index) not in found:
             part = _read(_sliceable(array), index, placed)
             found[repr(index)] = digests({"": jax.device_put(part, shards[0].device)})[""]
@@ -127,7 +128,7 @@ def _is_adapter(name: str, paths: Collection[str]) -> bool:
     return leaf in (DOWN, UP) and trees.path_of(layer, "kernel") in paths
 
 
-def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def place(array: Any, like: jax.ShapeDtypeStruct | jax.Array) -> jax.Array:
     """Reads one array into the dtype and the sharding of `like`. Every host calls it."""
     array = _sliceable(array)
     slices: dict[str, np.ndarray] = {}

@@ -1,7 +1,9 @@
 """Which axes of an array the user wants split, from `strategy.rules` or Flax annotations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from meshfit.configs.patterns import matches, select
 from meshfit.errors import UsageError, some_of
@@ -11,8 +13,6 @@ Rules = Sequence[tuple[str, Any]]
 
 # The names that people give these two mesh axes.
 _MESH_AXES = {"tensor": "tensor", "model": "tensor", "tp": "tensor", "data": "data", "fsdp": "data"}
-# These have fewer rows than their kernel. Where the width does not divide those, they stay whole.
-_QUANTIZED = ("kernel/codes", "kernel/scales")
 
 
 def wanted_axes(array: ArrayInfo, rules: Rules) -> list[str | None]:
@@ -73,8 +73,20 @@ def check_rules(rules: Rules, parameters: Sequence[ArrayInfo], tensor: int) -> N
             "(('*/up/kernel', (None, 'tensor')),), or annotate the model."
         )
     for array, axis in split:
-        if array.shape[axis] % tensor and not array.path.endswith(_QUANTIZED):
+        if array.shape[axis] % tensor and not _is_in_blocks(array, axis, by_path):
             raise UsageError(
                 f"strategy.tensor={tensor} does not divide axis {axis} of {array.path} "
                 f"{array.shape}. Change the width, or give that array a rule with None there."
             )
+
+
+def _is_in_blocks(array: ArrayInfo, axis: int, by_path: Mapping[str, ArrayInfo]) -> bool:
+    """Whether this is an input axis of a quantised kernel's codes or scales.
+
+    Those have fewer rows than the kernel, and stay whole where the width does not divide them.
+    """
+    kernel = array.path.rpartition("/")[0]
+    codes, scales = by_path.get(f"{kernel}/codes"), by_path.get(f"{kernel}/scales")
+    if not (codes and scales and array in (codes, scales) and np.dtype(codes.dtype).kind in "iu"):
+        return False
+    return array.shape[axis] == 1 or codes.shape[axis:][:1] != scales.shape[axis:][:1]

@@ -9,11 +9,13 @@ import re
 
 import compiled as steps
 import pytest
+import quantized
 from support import ROOT, command, run, sent
 
 import meshfit
+from meshfit.cluster.hardware import peak_flops
 from meshfit.planning.compiling import compile_alone
-from meshfit.planning.topologies import absent_devices
+from meshfit.planning.topologies import absent_devices, absent_memory
 
 pytestmark = pytest.mark.compilers
 H100 = "h100:1x8"
@@ -125,6 +127,23 @@ def test_each_card_compiles_attention(card, gigabytes):
     plan = meshfit.plan(trainer, topology=f"{card}:1x2")
     assert plan.best.source == "compiled" and card.upper() in plan.devices
     assert plan.memory == pytest.approx(gigabytes * 2**30, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "card, gigabytes", [("t4", 16), ("l4", 24), ("a10", 24), ("rtx4090", 24), ("a100-40", 40)]
+)
+def test_a_small_card_has_a_little_less_than_its_advertised_memory_and_a_peak(card, gigabytes):
+    (device,) = absent_devices(f"{card}:1x1")
+    assert 0.9 < absent_memory(device) / (gigabytes * 2**30) < 1 and peak_flops(device.device_kind)
+
+
+def test_nf4_widens_a_layer_at_a_time_with_no_activation_checkpointing(tmp_path):
+    model = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    size = quantized.LLAMA_3_8B | model | {"vocab_size": 256}
+    trainer = quantized.llama(tmp_path, 16, size, quantize="nf4", remat=(), lora={"rank": 1})
+    kernels = 32 * (4 * 1024**2 + 3 * 1024 * 4096)
+    # Half a byte for each value and 4 for a block of 64, where bfloat16 would take 2.
+    assert 0.5625 < steps.peak(steps.lowered_step(trainer, "l4:1x1"), "l4:1x1") / kernels < 0.8
 
 
 def test_nodes_are_hosts():

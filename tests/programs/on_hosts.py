@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from small import MLP, Schemes, Small, get_config
 
 import meshfit
@@ -184,17 +185,26 @@ def disagreements():
     stale[8, 20] = HOST  # Under FSDP, only host 1 holds it.
     one_entry = {"make_weights": lambda: {"up/kernel": stale}}
     told["one entry"] = outcome(made(one_entry, strategy=LAYOUTS["fsdp"]).fit)
+    in_int8 = {"freeze": ("up",), "quantize": "int8", "strategy": LAYOUTS["fsdp"]}
+    told["quantised"] = outcome(made(one_entry, **in_int8).fit)
     told["evaluate"] = outcome(lambda: made(cases["order"]).evaluate("train"))
     told["predict"] = outcome(lambda: made(cases["model"]).predict("train"))
     return told
 
 
 def frozen():
-    """Each host writes and reads its own shards of the frozen weights."""
+    """Each host quantises, writes and reads its own shards of the frozen weights."""
     meshfit.checkpoints.frozen.LEAST_BYTES = 1
     options = {"strategy": LAYOUTS["fsdp"], "freeze": ("up",), "workdir": FOLDER / "frozen"}
+
+    class Given(Small):
+        def make_weights(self):
+            return {"up/kernel": np.sin(np.arange(512.0) ** 2).reshape(16, 32)}
+
     for steps in (1, 2):
-        trainer(steps=steps, steps_per_call=1, **options).fit()
+        (run := trainer(Given, steps=steps, steps_per_call=1, quantize="nf4", **options)).fit()
+    kernel = multihost_utils.process_allgather(run.model.up.kernel[...], tiled=True)
+    return kernel.tolist()
 
 
 def own_loop():

@@ -129,17 +129,20 @@ def refuse_another_model(recorded: Json, spec: PretrainedSpec, layout: State) ->
         return
     known = {(x["name"], x["commit"]) for x in recorded.get("models", {}).values()}
     before = {name.partition("/")[2]: x for name, x in recorded["digests"].items()}
+    paths = set(map(spec.whole_path, before))
     new = {
         path: promise
         for path, promise in spec.promised.items()
-        if path in before and (promise.origin.name, promise.origin.commit) not in known
+        if path in paths and (promise.origin.name, promise.origin.commit) not in known
     }
     try:
-        weights = published.keep_promises(new, spec.shapes) if new and known else {}
+        weights = spec.as_stored(published.keep_promises(new, spec.shapes)) if new and known else {}
     except UsageError:  # A folder with a new config, and no weights.
         return
-    for path, array in weights.items():
-        if digests({path: placing.place(array, layout.model_arrays()[path])})[path] != before[path]:
+    for stored in filter(before.__contains__, weights):
+        array = placing.place(weights[stored], layout.model_arrays()[stored])
+        if digests({stored: array})[stored] != before[stored]:
+            path = spec.whole_path(stored)
             raise UsageError(
                 f"This run began from {some_of(sorted(name for name, _ in known))}, but the model "
                 f"is now {new[path].origin.name}, which has other weights, such as {path}. To "

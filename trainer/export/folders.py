@@ -95,7 +95,7 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, claim: Claim, ste
         "inference_mode": True,
     }
     if quantized := [path for path in left if path in spec.quantized]:
-        config["quantization"] = _quantization(spec, quantized, model.names)
+        config["quantization"] = _quantization(spec, quantized, model)
     if "model.embed_tokens" in replaced and not any("lm_head" in path for path in model.paths):
         config["ensure_weight_tying"] = True
         table = next(piece for piece in arrays if piece.name == "model.embed_tokens.weight")
@@ -108,12 +108,17 @@ def write_adapter(pieces: Pieces, paths: list[str], out: Path, claim: Claim, ste
     return len(arrays)
 
 
-def _quantization(spec: PretrainedSpec, kernels: list[str], names: dict[str, Name]) -> Json:
+def _quantization(spec: PretrainedSpec, kernels: list[str], model: _Model) -> Json:
     """How these `kernels` of an adapter's base were quantised, for its config."""
     encodings, format = [spec.quantized[path] for path in kernels], spec.config.quantize
-    # Its blocks run on into the next output, and ours do not.
+    # The blocks of bitsandbytes run on into the next output, and ours do not.
     is_as_bitsandbytes = format == "nf4" and not any(math.prod(x.inputs) % BLOCK for x in encodings)
-    how = "loaded in 4 bits, as nf4" if is_as_bitsandbytes else "quantised as its config records"
+    # `transformers` quantises every linear layer of a decoder but the head.
+    linear = (spec.kernel_inputs().keys() & model.paths) - spec.token_tables()
+    if is_as_bitsandbytes and model.decoder is not None and linear == set(kernels):
+        how = 'loaded with load_in_4bit and bnb_4bit_quant_type="nf4"'
+    else:
+        how = 'quantised as "quantization" in its adapter_config.json says'
     notice(
         f"The adapter was trained on {format} kernels, so it gives this model on a base that is "
         f"{how}. --format hub needs no base."
@@ -122,7 +127,9 @@ def _quantization(spec: PretrainedSpec, kernels: list[str], names: dict[str, Nam
         "format": format,
         "block_size": BLOCK,
         "dtype": str(encodings[0].dtype),
-        "modules": sorted(module for path in kernels for module in _module_names(path, names)),
+        "modules": sorted(
+            module for path in kernels for module in _module_names(path, model.names)
+        ),
         "same_as_bitsandbytes": is_as_bitsandbytes,
     }
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -56,7 +56,9 @@ def _wrap(cls: type[Any], name: str) -> Method:
         # A subclass that comes here through super() has been intercepted already.
         if policy is None or type(module) is not cls:
             return method(module, *args, **kwargs)
-        run = _rematerialised(method, policy) if policy.wants_remat(module, name) else method
+        run = method
+        if policy.wants_remat(module, name):
+            run = rematerialised(method, policy.remat_policy, policy.block_inputs)
         bound = functools.partial(run, module)
         whole = functools.partial(policy.call, module, name, bound, args, kwargs)
         if policy.cutter is None:
@@ -66,8 +68,10 @@ def _wrap(cls: type[Any], name: str) -> Method:
     return call
 
 
-def _rematerialised(method: Method, policy: Policy) -> Method:
-    """`method` under activation checkpointing."""
+def rematerialised(
+    method: Method, keeps: Callable[..., Any] | None, mark: Method = lambda inputs: inputs
+) -> Method:
+    """`method` under activation checkpointing, with the policy `keeps`. `mark` maps its inputs."""
 
     def call(*args: Any, **kwargs: Any) -> PyTree:
         # Only arrays and Flax objects are traced: flags and strings must stay Python values.
@@ -76,12 +80,12 @@ def _rematerialised(method: Method, policy: Policy) -> Method:
 
         def run(*values: PyTree) -> PyTree:
             given = dict(enumerate(leaves)) | dict(zip(traced, values, strict=True))
-            args, kwargs = policy.block_inputs(jax.tree.unflatten(structure, given.values()))
+            args, kwargs = mark(jax.tree.unflatten(structure, given.values()))
             return method(*args, **kwargs)
 
         if is_closed_over(args[0]):  # `nnx.remat` would write its variables back, and fail.
-            return jax.checkpoint(lambda: run(*traced.values()), policy=policy.remat_policy)()
-        return nnx.remat(run, policy=policy.remat_policy)(*traced.values())
+            return jax.checkpoint(lambda: run(*traced.values()), policy=keeps)()
+        return nnx.remat(run, policy=keeps)(*traced.values())
 
     return call
 

@@ -1,27 +1,33 @@
-"""Finds the linear layers of a model, NNX or Linen, stacked or not."""
+"""Finds the linear layers and the kernels of a model, NNX or Linen, stacked or not."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from flax import nnx
 
 from meshfit.model import lora, quantized_layers
 from meshfit.model.linen.bridge import Linen, add_adapter, dense_layers
+from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.stacked import Stacked, as_block
 from meshfit.trees import path_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear:
-    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter, and after that
-    `quantize(format)` quantises its kernel."""
+class Weight:
+    """A kernel and its axes. `quantize(format)` quantises it, once its layer has any adapter."""
 
     kernel: nnx.Variable
     matrix: lora.Matrix
-    adapt: Callable[[lora.Adapter, float], None]
     quantize: Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear(Weight):
+    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+
+    adapt: Callable[[lora.Adapter, float], None]
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
@@ -32,6 +38,17 @@ def linear_layers(model: nnx.Module) -> dict[str, Linear]:
     found = dict(_walk(model))
     uses = collections.Counter(id(layer.kernel) for layer in found.values())
     return {path: layer for path, layer in found.items() if uses[id(layer.kernel)] == 1}
+
+
+def kernels_of(model: nnx.Module, layers: Mapping[str, Linear]) -> dict[str, Weight]:
+    """The kernels of the model's linear `layers` and of its `Experts`, by their own paths."""
+    found: dict[str, Weight] = {path_of(path, "kernel"): layer for path, layer in layers.items()}
+    holders, matrix = dict(nnx.iter_modules(model)), lora.Matrix(1, 1)
+    for keys, x in nnx.iter_graph(model):
+        if isinstance(x, nnx.Param) and x.has_metadata(EXPERT_AXES) and keys[:-1] in holders:
+            quantize = functools.partial(_quantize, holders[keys[:-1]], x, matrix, False)
+            found[path_of(*keys)] = Weight(x, matrix, quantize)
+    return found
 
 
 def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
@@ -48,11 +65,11 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
             for path, (kernel, matrix) in dense_layers(module).items():
                 adapt = functools.partial(add_adapter, module, path)
                 quantize = functools.partial(quantized_layers.quantize, kernel, matrix)
-                yield path_of(*keys, *path), Linear(kernel, matrix, adapt, quantize)
+                yield path_of(*keys, *path), Linear(kernel, matrix, quantize, adapt)
         elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
             kernel, is_flaxs = vars(module)["kernel"], quantized_layers.has_flaxs_call(type(module))
-            quantize = functools.partial(_quantize, holder, own, is_flaxs)
-            yield path_of(*keys), Linear(kernel, own, functools.partial(_adapt, holder), quantize)
+            quantize = functools.partial(_quantize, holder, kernel, own, is_flaxs)
+            yield path_of(*keys), Linear(kernel, own, quantize, functools.partial(_adapt, holder))
 
 
 def _matrix(module: nnx.Module) -> lora.Matrix | None:
@@ -71,10 +88,14 @@ def _adapt(layer: nnx.Module, adapter: lora.Adapter, scale: float) -> None:
     _change_class(layer, lora.adapted_class)
 
 
-def _quantize(layer: nnx.Module, matrix: lora.Matrix, has_flaxs_call: bool, format: str) -> None:
-    quantized_layers.quantize(vars(layer)["kernel"], matrix, format)
+def _quantize(
+    layer: nnx.Module, kernel: nnx.Variable, matrix: lora.Matrix, has_flaxs_call: bool, format: str
+) -> None:
+    quantized_layers.quantize(kernel, matrix, format)
     if has_flaxs_call:
         _change_class(layer, quantized_layers.widening_class)
+    else:
+        _change_class(layer, quantized_layers.checkpointed_class)
 
 
 def _change_class(layer: nnx.Module, subclass_of: Callable[[type], type]) -> None:

@@ -1,7 +1,7 @@
-"""Linear layers whose kernel is quantised: it is widened for each matmul, and then dropped.
+"""Layers whose kernels are quantised: each is widened for its matmul, and then dropped.
 
-Whatever reads the kernel gets its values. Flax's own layers also widen it again in the backward
-pass, where they would otherwise keep every layer's widened kernel until then.
+Whatever reads a kernel gets its values. Its layer also widens it again in the backward pass, which
+would otherwise keep every layer's widened kernel until then.
 """
 
 import contextlib
@@ -15,11 +15,14 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
+from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.model.interception import rematerialised
 from meshfit.model.lora import Matrix
 from meshfit.model.patches import unpatched
 from meshfit.model.policy import Module, overridden
 from meshfit.model.quantization import Encoding, Quantized, quantize_kernel
+from meshfit.trees import PyTree
 
 _FLAX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nn.Dense, nn.DenseGeneral)
 
@@ -84,6 +87,24 @@ def widening_class(cls: Any) -> type:
     def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
         with widening(self, self.kernel.get_raw_value()):
             return cls.__call__(self, *args, **kwargs)
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": __name__})
+
+
+@functools.cache
+def checkpointed_class(cls: Any) -> type:
+    """A subclass, with its name, of an NNX layer that multiplies by its kernels in its own way.
+
+    Its calls keep their matmuls' results for the backward pass, and compute the rest again.
+    """
+    if vars(cls).get("__module__") == __name__:  # For another of the layer's kernels.
+        return cls
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> PyTree:
+        method = cls.__call__
+        if policies.active.get() and sites.current.value != sites.SKETCH:
+            method = rematerialised(method, jax.checkpoint_policies.dots_saveable)
+        return method(self, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": __name__})
 

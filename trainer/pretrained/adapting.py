@@ -10,7 +10,7 @@ from meshfit.configs.patterns import matches, select
 from meshfit.configs.roles import lora_scale
 from meshfit.errors import UsageError
 from meshfit.model import lora
-from meshfit.model.linear_layers import Linear
+from meshfit.model.linear_layers import Linear, Weight
 from meshfit.model.quantized_layers import can_quantize
 from meshfit.model.spec import fold_in_name
 from meshfit.trees import is_in, path_of, wide
@@ -37,22 +37,18 @@ def adapt(
 
 
 def quantize(
-    layers: Mapping[str, Linear], decoders: Collection[str], frozen: Collection[str], format: str
+    kernels: Mapping[str, Weight], decoders: Collection[str], frozen: Collection[str], format: str
 ) -> None:
     """Quantises the `frozen` kernels, but for a decoder's output head, as `transformers` does."""
-    heads = [path_of(decoder, "lm_head") for decoder in decoders]
-    chosen = [
-        layer
-        for path, layer in layers.items()
-        if path_of(path, "kernel") in frozen and path not in heads and can_quantize(layer.kernel)
-    ]
+    wanted = set(frozen) - {path_of(decoder, "lm_head/kernel") for decoder in decoders}
+    chosen = [x for path, x in kernels.items() if path in wanted and can_quantize(x.kernel)]
     if not chosen:
         raise UsageError(
-            f"quantize={format!r} finds no frozen linear kernel, of Linear, LinearGeneral, Dense "
-            "or DenseGeneral. Set lora.rank or freeze, or unset quantize."
+            f"quantize={format!r} finds no frozen linear kernel, of Linear, LinearGeneral, Dense, "
+            "DenseGeneral or Experts. Set lora.rank or freeze, or unset quantize."
         )
-    for layer in chosen:
-        layer.quantize(format)
+    for weight in chosen:
+        weight.quantize(format)
 
 
 def _add_adapters(

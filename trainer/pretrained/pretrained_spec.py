@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from meshfit.cluster import hosts
 from meshfit.configs.patterns import is_selected
 from meshfit.configs.roles import lora_scale
-from meshfit.model.linear_layers import linear_layers
+from meshfit.model.linear_layers import kernels_of, linear_layers
 from meshfit.model.lora import Matrix
 from meshfit.model.quantization import CODES
 from meshfit.model.spec import ModelSpec
@@ -59,6 +59,7 @@ class PretrainedSpec(ModelSpec):
         self.decoders: dict[str, tuple[Architecture, hub.Origin]] = {}
         self.matrices: dict[str, Matrix] = {}
         self.adapted: list[str] = []
+        self._kernels: dict[str, Matrix] = {}  # By their own paths, with those of `Experts`.
         self._frozen: set[str] = set()
         self._made: list[promises.Promise] = []
 
@@ -85,13 +86,14 @@ class PretrainedSpec(ModelSpec):
         }
         layers = linear_layers(model)
         self.matrices = {path: layer.matrix for path, layer in layers.items()}
+        kernels = kernels_of(model, layers)
+        self._kernels = {path: weight.matrix for path, weight in kernels.items()}
         if self.config.lora.rank:
             self.adapted, self._frozen = adapting.adapt(model, layers, self.decoders, self.config)
         if self.config.quantize:
-            kernels = (path_of(path, "kernel") for path in layers)
             named = {path for path in kernels if is_selected(self.config.freeze, path)}
             frozen = self._frozen if self.config.lora.rank else named
-            adapting.quantize(layers, self.decoders, frozen, self.config.quantize)
+            adapting.quantize(kernels, self.decoders, frozen, self.config.quantize)
         return model
 
     def token_tables(self) -> set[str]:
@@ -124,6 +126,10 @@ class PretrainedSpec(ModelSpec):
         renamed = names.renamed(given, table | self.own_names, self.shapes)
         return placing.by_path(renamed, self.shapes)
 
+    def as_stored(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """`weights`, by path, with each kernel quantised or widened to suit the model."""
+        return quantizing.as_stored(weights, self._arrays, self._kernels, self.quantized)
+
     def starting_weights(self, layout: State) -> StartingWeights:
         """What `make_weights` gives, and the published weights for the rest."""
         for _ in range(_READINGS - 1):
@@ -141,8 +147,7 @@ class PretrainedSpec(ModelSpec):
         if not given or paths & self.shapes.keys():  # Or else they are refused below.
             due = {path: promise for path, promise in self.promised.items() if path not in paths}
             given = published.keep_promises(due, self.shapes) | given
-        matrices = {path_of(path, "kernel"): matrix for path, matrix in self.matrices.items()}
         with hosts.raising_together(PrunedError):
-            given = quantizing.as_stored(given, self._arrays, matrices, self.quantized)
+            given = self.as_stored(given)
         shapes = {name: list(np.shape(array)) for name, array in (named or {}).items()}
         return StartingWeights(placing.place_weights(given, layouts, scale), shapes)

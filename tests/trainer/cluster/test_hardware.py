@@ -6,6 +6,9 @@ from meshfit.cluster.hardware import is_out_of_memory, peak_flops
 
 # Tensor cores' multiply-adds per clock in each multiprocessor, multiprocessors, and gigahertz.
 ARITHMETIC = {
+    "Tesla T4": (512, 40, 1.59),
+    "NVIDIA GeForce RTX 4090": (256, 128, 2.52),
+    "NVIDIA A100-SXM4-40GB": (1024, 108, 1.41),
     "NVIDIA A10": (512, 72, 1.695),
     "NVIDIA A100-SXM4-80GB": (1024, 108, 1.41),
     "NVIDIA L4": (512, 58, 2.04),
@@ -30,7 +33,15 @@ def test_a_cards_peak_follows_from_its_units_and_clock(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["NVIDIA A10G", "NVIDIA RTX A1000", "NVIDIA A100 MIG 1g.5gb", "cpu"]
+    "kind",
+    [
+        "NVIDIA A10G",
+        "NVIDIA T400",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA RTX A1000",
+        "NVIDIA A100 MIG 1g.5gb",
+        "cpu",
+    ],
 )
 def test_a_similar_name_is_not_taken_for_a_known_card(kind):
     assert peak_flops(kind) is None

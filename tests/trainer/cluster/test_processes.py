@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import small
 from flax import nnx
+from quantizing import rounded
 from support import (
     MLP,
     ROOT,
@@ -121,6 +122,7 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
         "model": "disagree on what make_model gives: up/bias.*no seed",
         "weights": "disagree on the starting weights: up/bias.*stale copy",
         "one entry": "disagree on the starting weights: up/kernel",
+        "quantised": "disagree on the starting weights: up/kernel/codes",
         "constant": r"disagree on .*constant.*\[8\]",
         "pmap constant": r"disagree on .*constant.*\[8\]",
         "order": "disagree on the split 'train': example 0, field 'x'.*without a seed",
@@ -133,6 +135,9 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
         assert {name: x for name, x in told.items() if not re.search(expected[name], str(x))} == {}
     assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
     assert stored_state(tmp_path / "frozen")["params"].keys() == {"down"}
+    for host in hosts:
+        kernel = np.sin(np.arange(512.0) ** 2).reshape(16, 32)
+        assert_close(np.array(host["frozen"]), rounded(kernel, "nf4"))
     whole = small.Small.load(tmp_path / "frozen").state.params
     assert_close(whole, trained(devices=1, steps=2, freeze=("up",)).state.params)
 

@@ -18,6 +18,7 @@ from meshfit import trees
 DATA = regression(16)
 # The layer and output axes of each kernel, where they are not (0, 1).
 AXES = {"stack/up": (1, 1), "stack/down": (1, 1), "steps/Dense_0": (1, 1), "wide": (0, 2)}
+EXPERTS = ("stack/gate", "stack/up", "stack/down")
 
 
 class Block(nnx.Module):
@@ -54,6 +55,23 @@ class Scanned(nn.Module):
         return nn.DenseGeneral(8, (-2, -1), name="head")(x)
 
 
+class Squashed(nnx.Linear):
+    def __call__(self, x):
+        return jnp.tanh(super().__call__(x))
+
+
+class Routed(nnx.Module):
+    """Has stacked experts, and a linear layer with a call of its own."""
+
+    def __init__(self, rngs):
+        self.first, self.head = Squashed(16, 16, rngs=rngs), nnx.Linear(16, 8, rngs=rngs)
+        experts = functools.partial(meshfit.layers.Experts, 16, 136, 4, 2)
+        self.stack = meshfit.layers.Stack(lambda rngs: experts(rngs=rngs), 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.stack(self.first(x)))
+
+
 def scanned(rngs):
     return meshfit.from_linen(Scanned(), DATA["x"][:1], rngs=rngs)
 
@@ -74,6 +92,7 @@ def weights_of(model):
 
 def all_rounded(weights, format):
     kernels = {n: AXES.get(n.removesuffix("/kernel"), ()) for n in weights if "kernel" in n}
+    kernels |= {n: (2, 1) for n in EXPERTS if n in weights}
     return weights | {n: rounded(weights[n], format, *axes) for n, axes in kernels.items()}
 
 
@@ -106,7 +125,8 @@ RULES = (("stack/up/kernel", (None, "tensor")), ("stack/down/kernel", ("tensor",
         (scanned, "int8", "pmap", {"microbatches": 2, "remat": "Step"}),
         slow(Mixed, "nf4", "fsdp", {"strategy__stages": 2, "microbatches": 2}),
         slow(Mixed, "nf4", "zero1", {"remat": "Linear", "remat_policy": "matmuls"}),
-        slow(scanned, "int8", "fsdp", {}),
+        slow(scanned, "int8", "jit", {"microbatches": 2}),
+        slow(Routed, "nf4", "fsdp", {"strategy__experts": 2, "strategy__tensor": 2}),
     ],
 )
 def test_adapters_learn_as_on_the_rounded_kernels(model, format, strategy, changes):
@@ -142,12 +162,13 @@ def test_a_loss_may_differentiate_the_model_on_the_exact_path():
     assert_close(got, trained(all_rounded(weights_of(MLP), "nf4")))
 
 
-@pytest.mark.parametrize("model", [Mixed, scanned])
-def test_the_backward_pass_is_given_no_widened_kernels(model):
+@pytest.mark.parametrize(
+    "model, shape", [(Mixed, "2x136x16"), (scanned, "2x16x16"), (Routed, "2x4x136x16")]
+)
+def test_the_backward_pass_is_given_no_widened_kernels(model, shape):
     changes = {"model": model, "data": DATA, "lora__rank": 2, "precision": "bfloat16"}
-    stacked = "2x136x16xbf16" if model is Mixed else "2x16x16xbf16"
     text = lowered(mlp(devices=1, batch_size=8, quantize="nf4", **changes)).as_text()
-    assert stacked not in text and stacked.replace("bf16", "f32") not in text
+    assert f"<{shape}xbf16" not in text and f"<{shape}xf32" not in text
 
 
 class Tied(nnx.Module):

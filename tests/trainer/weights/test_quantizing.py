@@ -142,15 +142,22 @@ def rounded_weights(format):
 
 @pytest.mark.slow
 def test_a_decoder_stores_its_codes_once_and_can_make_them_again(tmp_path, small_frozen):
-    def start(*layout, **changes):
+    def start(*layout, base=tmp_path / "base", **changes):
         options = {"lora__rank": 2, "quantize": "nf4", "workdir": str(tmp_path / "run")}
-        return tuner(tmp_path / "base", *layout, **options | changes)
+        return tuner(base, *layout, **options | changes)
 
     tiny_llama(tmp_path / "base")
     plain = tuner(tiny_llama(tmp_path / "rounded", rounded_weights("nf4")), lora__rank=2, steps=2)
     plain.fit()
     start("fsdp", 4, steps=1, strategy__tensor=2, strategy__sequence=2).fit()
     assert "kernel" not in stored_state(tmp_path / "run")["params"]["layers"]["mlp"]["up_proj"]
+    with pytest.raises(meshfit.UsageError, match="quantize: 'nf4' -> 'int8'"):
+        start(steps=2, quantize="int8").fit()
+    merged = tiny_weights() | {"model.layers.1.mlp.up_proj.weight": np.ones((24, 16), "float32")}
+    with pytest.raises(
+        meshfit.UsageError, match="other weights, such as layers/mlp/up_proj/kernel"
+    ):
+        start(steps=2, base=tiny_llama(tmp_path / "merged", merged)).fit()
     (frozen,) = (tmp_path / "run/checkpoints").glob("frozen-*")
     shutil.rmtree(frozen)
     with pytest.warns(UserWarning, match="Using the starting weights, which match"):

@@ -9,7 +9,6 @@ import re
 
 import compiled as steps
 import pytest
-import quantized
 from support import ROOT, command, run, sent
 
 import meshfit
@@ -137,13 +136,11 @@ def test_a_small_card_has_a_little_less_than_its_advertised_memory_and_a_peak(ca
     assert 0.9 < absent_memory(device) / (gigabytes * 2**30) < 1 and peak_flops(device.device_kind)
 
 
-def test_nf4_widens_a_layer_at_a_time_with_no_activation_checkpointing(tmp_path):
-    model = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
-    size = quantized.LLAMA_3_8B | model | {"vocab_size": 256}
-    trainer = quantized.llama(tmp_path, 16, size, quantize="nf4", remat=(), lora={"rank": 1})
-    kernels = 32 * (4 * 1024**2 + 3 * 1024 * 4096)
-    # Half a byte for each value and 4 for a block of 64, where bfloat16 would take 2.
-    assert 0.5625 < steps.peak(steps.lowered_step(trainer, "l4:1x1"), "l4:1x1") / kernels < 0.8
+def test_nf4_widens_a_layer_at_a_time_with_no_activation_checkpointing():
+    trainer = steps.wide("jit", depth=8, quantize="nf4", lora={"rank": 1})
+    # Half a byte for each value, and 4 for a block of 64. A widened kernel has 4 for each.
+    stored, widened = 8 * 4096**2 * (1 / 2 + 4 / 64), 4 * 4096**2
+    assert 0 < steps.peak(steps.lowered_step(trainer, "l4:1x1"), "l4:1x1") - stored < 2.5 * widened
 
 
 def test_nodes_are_hosts():

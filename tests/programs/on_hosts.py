@@ -196,13 +196,9 @@ def frozen():
     """Each host quantises, writes and reads its own shards of the frozen weights."""
     meshfit.checkpoints.frozen.LEAST_BYTES = 1
     options = {"strategy": LAYOUTS["fsdp"], "freeze": ("up",), "workdir": FOLDER / "frozen"}
-
-    class Given(Small):
-        def make_weights(self):
-            return {"up/kernel": np.sin(np.arange(512.0) ** 2).reshape(16, 32)}
-
+    options |= {"quantize": "nf4", "init_from": str(FOLDER / "start.npz")}
     for steps in (1, 2):
-        (run := trainer(Given, steps=steps, steps_per_call=1, quantize="nf4", **options)).fit()
+        (run := trainer(steps=steps, steps_per_call=1, **options)).fit()
     kernel = multihost_utils.process_allgather(run.model.up.kernel[...], tiled=True)
     return kernel.tolist()
 

@@ -283,10 +283,13 @@ class _Call:
         """Finds which results are carried, and which only repeat an input."""
         written = [(path, x) for path, x in self._written.items() for _ in jax.tree.leaves(x)]
         self._result_owners = [*[None] * (len(self._facts) - len(written)), *written]
-        inputs = {path: i for i, (path, _) in enumerate(self._owners)}
+        # A variable may hold several arrays, as a quantised kernel does. They keep their order.
+        inputs: dict[Any, list[int]] = {}
+        for i, (path, _) in enumerate(self._owners):
+            inputs.setdefault(path, []).append(i)
         self._carried, self._repeated = dict[int, int](), dict[int, int]()
         for i, (fact, owner) in enumerate(zip(self._facts, self._result_owners, strict=True)):
-            source = inputs.get(owner[0]) if owner else None
+            source = inputs[owner[0]].pop(0) if owner and inputs.get(owner[0]) else None
             is_fixed = owner and isinstance(owner[1], nnx.Param | nnx.RngKey)
             if is_fixed and source is not None and copies[i] == source:
                 self._repeated[i] = source  # Flax's transforms assign everything, changed or not.

@@ -102,7 +102,7 @@ def checkpointed_class(cls: Any) -> type:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> PyTree:
         method = cls.__call__
-        if policies.active.get() and sites.current.value != sites.SKETCH:
+        if policies.active.get():
             method = rematerialised(method, jax.checkpoint_policies.dots_saveable)
         return method(self, *args, **kwargs)
 

@@ -117,6 +117,8 @@ def test_a_loss_that_mixes_rows_and_metrics_that_collect_them_on_two_hosts(tmp_p
 
 
 def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weights_once(tmp_path):
+    kernel = np.sin(np.arange(512.0) ** 2).reshape(16, 32)
+    np.savez(tmp_path / "start.npz", **{"up/kernel": kernel})
     hosts, _ = on_hosts(tmp_path, 2, 1, "disagreements", "frozen")
     expected = {
         "model": "disagree on what make_model gives: up/bias.*no seed",
@@ -136,7 +138,6 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
     assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
     assert stored_state(tmp_path / "frozen")["params"].keys() == {"down"}
     for host in hosts:
-        kernel = np.sin(np.arange(512.0) ** 2).reshape(16, 32)
         assert_close(np.array(host["frozen"]), rounded(kernel, "nf4"))
     whole = small.Small.load(tmp_path / "frozen").state.params
     assert_close(whole, trained(devices=1, steps=2, freeze=("up",)).state.params)

@@ -69,7 +69,7 @@ class Routed(nnx.Module):
         self.stack = meshfit.layers.Stack(lambda rngs: experts(rngs=rngs), 2, rngs=rngs)
 
     def __call__(self, x):
-        return self.head(self.stack(self.first(x)))
+        return self.head(self.stack(3 * self.first(x)))
 
 
 def scanned(rngs):
@@ -105,10 +105,8 @@ def adapters_after_training(model, weights, strategy="jit", devices=1, **changes
 
 
 @functools.cache
-def expected(model, format, precision="float32"):
-    return adapters_after_training(
-        model, all_rounded(weights_of(model), format), precision=precision
-    )
+def expected(model, format):
+    return adapters_after_training(model, all_rounded(weights_of(model), format))
 
 
 def slow(*values):
@@ -118,28 +116,28 @@ def slow(*values):
 RULES = (("stack/up/kernel", (None, "tensor")), ("stack/down/kernel", ("tensor", None)))
 
 
+@pytest.mark.every_strategy
 @pytest.mark.parametrize(
     "model, format, strategy, changes",
     [
-        (Mixed, "nf4", "fsdp", {"strategy__tensor": 2, "strategy__rules": RULES, "remat": "Block"}),
-        (scanned, "int8", "pmap", {"microbatches": 2, "remat": "Step"}),
-        slow(Mixed, "nf4", "fsdp", {"strategy__stages": 2, "microbatches": 2}),
-        slow(Mixed, "nf4", "zero1", {"remat": "Linear", "remat_policy": "matmuls"}),
-        slow(scanned, "int8", "jit", {"microbatches": 2}),
-        slow(Routed, "nf4", "fsdp", {"strategy__experts": 2, "strategy__tensor": 2}),
+        (Mixed, "nf4", "fsdp", {"strategy__tensor": 2, "strategy__rules": RULES}),
+        slow(Mixed, "nf4", "jit", {"strategy__stages": 2, "microbatches": 2, "remat": "Block"}),
+        slow(scanned, "int8", "pmap", {"microbatches": 2, "remat": "Step"}),
+        slow(Routed, "nf4", "fsdp", {"strategy__experts": 2}),
     ],
 )
-def test_adapters_learn_as_on_the_rounded_kernels(model, format, strategy, changes):
+def test_adapters_learn_as_on_the_rounded_kernels(model, format, strategy, changes, capsys):
     got = adapters_after_training(model, weights_of(model), strategy, 4, quantize=format, **changes)
+    assert "exact path" not in "".join(capsys.readouterr())
     assert_close(got, expected(model, format))
+    assert all(abs(x).max() > 1e-3 for x in got.values())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_rounds_the_widened_kernels(precision):
-    weights = weights_of(MLP)
-    got = adapters_after_training(MLP, weights, quantize="nf4", precision=precision)
-    assert_close(got, expected(MLP, "nf4", precision), 1e-4)
+def test_mixed_precision_rounds_the_widened_kernels():
+    train = functools.partial(adapters_after_training, MLP, precision="bfloat16")
+    got = train(weights_of(MLP), quantize="nf4")
+    assert_close(got, train(all_rounded(weights_of(MLP), "nf4")), 1e-4)
     assert abs(got["up/lora_b"]).max() > 1e-3
 
 

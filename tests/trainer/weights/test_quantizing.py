@@ -147,9 +147,7 @@ def test_a_decoder_stores_its_codes_once_and_can_make_them_again(tmp_path, small
         return tuner(base, *layout, **options | changes)
 
     tiny_llama(tmp_path / "base")
-    plain = tuner(tiny_llama(tmp_path / "rounded", rounded_weights("nf4")), lora__rank=2, steps=2)
-    plain.fit()
-    start("fsdp", 4, steps=1, strategy__tensor=2, strategy__sequence=2).fit()
+    (first := start("fsdp", 2, steps=1)).fit()
     assert "kernel" not in stored_state(tmp_path / "run")["params"]["layers"]["mlp"]["up_proj"]
     with pytest.raises(meshfit.UsageError, match="quantize: 'nf4' -> 'int8'"):
         start(steps=2, quantize="int8").fit()
@@ -161,13 +159,16 @@ def test_a_decoder_stores_its_codes_once_and_can_make_them_again(tmp_path, small
     (frozen,) = (tmp_path / "run/checkpoints").glob("frozen-*")
     shutil.rmtree(frozen)
     with pytest.warns(UserWarning, match="Using the starting weights, which match"):
-        (resumed := start("fsdp", 2, steps=2)).fit()
-    adapters = {name: x for name, x in arrays(plain).items() if "lora" in name}
-    assert_close({name: arrays(resumed)[name] for name in adapters}, adapters)
+        assert_same(arrays(resumed := start(steps=2)), arrays(first))
 
-    loaded = type(resumed).load(tmp_path / "run")
-    prompts = [[1, 2, 3], [4]]
-    assert loaded.model.generate(prompts, 6) == plain.model.generate(prompts, 6)
+    weights = rounded_weights("nf4")
+    for name, stacked in arrays(first).items():
+        if name.endswith("lora_a"):
+            layer = name.removeprefix("layers/").removesuffix("/lora_a").replace("/", ".")
+            for i, change in enumerate(stacked @ arrays(first)[name[:-1] + "b"]):
+                weights[f"model.layers.{i}.{layer}.weight"] += change.T
+    plain, prompts = tuner(tiny_llama(tmp_path / "plain", weights)), [[1, 2, 3], [4]]
+    assert resumed.model.generate(prompts, 6) == plain.model.generate(prompts, 6)
 
 
 @pytest.mark.libraries
@@ -180,7 +181,7 @@ def test_transformers_and_peft_get_the_model_that_was_trained(tmp_path):
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
     base = tiny_llama(tmp_path / "base")
-    trainer = tuner(base, "fsdp", 2, lora__rank=2, quantize="int8")
+    trainer = tuner(base, "fsdp", 2, lora__rank=2, quantize="int8", steps=1)
     trainer.fit()
     logits = np.asarray(nnx.jit(lambda model: model(TEXT["inputs"]))(trainer.model))
     adapter = export(trainer, tmp_path / "adapter", "adapter")

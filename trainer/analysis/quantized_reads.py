@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn
 
 from meshfit.errors import UsageError
-from meshfit.model.quantization import widen_kernel
+from meshfit.model.quantization import WIDEN_CALL
 from meshfit.step import jaxprs
 from meshfit.step.jaxprs import AnyJaxpr
 
@@ -35,7 +35,7 @@ def refuse_reading_codes(
     for equation in jaxpr.eqns:
         operands = [held.get(id(v)) for v in equation.invars]
         path = next(filter(None, operands), None)
-        if path is None or equation.params.get("name") == widen_kernel.__name__:
+        if path is None or equation.params.get("name") == WIDEN_CALL:
             continue
         results: list[str | None] = [path] * len(equation.outvars)
         if inner := [x for x in jaxprs.bodies(equation) if len(x.outvars) == len(results)]:

@@ -173,7 +173,8 @@ class Quantized(struct.PyTreeNode, meta.AxisMetadata):
         return self
 
 
-# These two are jitted so that a trace shows each as one call, under its name.
+# These two functions are jitted so that a trace shows each as one call, under its name.
+QUANTIZE_CALL, WIDEN_CALL = "quantize_kernel", "widen_kernel"
 
 
 @functools.partial(jax.jit, static_argnums=1)

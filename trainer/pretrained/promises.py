@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from meshfit.errors import UsageError
 from meshfit.model.patches import set_to
 from meshfit.model.policy import given_name
-from meshfit.model.quantization import quantize_kernel
+from meshfit.model.quantization import QUANTIZE_CALL
 from meshfit.pretrained.architecture import Architecture
 from meshfit.trees import Shaped
 from meshfit.weights.hub import Origin
@@ -74,7 +74,7 @@ def by_path(made: Sequence[Promise], traced: jax.stages.Traced) -> dict[str, Pro
             held[id(equation.outvars[0])] = made[index]
         elif used and is_cast_or_copy(equation):
             held[id(equation.outvars[0])] = used[0]
-        elif used and equation.params.get("name") == quantize_kernel.__name__:
+        elif used and equation.params.get("name") == QUANTIZE_CALL:
             held |= dict.fromkeys(map(id, equation.outvars), used[0])
         elif used:
             raise UsageError(

@@ -167,4 +167,4 @@ def _whole_blocks(start: int, stop: int, count: int) -> tuple[int, int]:
 
 
 def _cut(array: np.ndarray, axis: int, start: int, size: int) -> np.ndarray:
-    return array[(..., slice(start, start + size), *[slice(None)] * (-axis - 1))]
+    return array[(slice(None),) * (array.ndim + axis) + (slice(start, start + size),)]

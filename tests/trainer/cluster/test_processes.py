@@ -137,10 +137,13 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
         assert {name: x for name, x in told.items() if not re.search(expected[name], str(x))} == {}
     assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
     assert stored_state(tmp_path / "frozen")["params"].keys() == {"down"}
+    values = rounded(kernel, "nf4")
     for host in hosts:
-        assert_close(np.array(host["frozen"]), rounded(kernel, "nf4"))
+        assert_close(np.array(host["frozen"]), values)
     whole = small.Small.load(tmp_path / "frozen").state.params
-    assert_close(whole, trained(devices=1, steps=2, freeze=("up",)).state.params)
+    methods = {"make_weights": lambda: {"up/kernel": values}}
+    plain = trained(devices=1, steps=2, freeze=("up",), methods=methods)
+    assert_close(whole["down"], plain.state.params["down"])
 
 
 ENDLESS = {"steps": 10**8, "model__dropout": 0.2, "strategy__name": "fsdp", "log_every": 10**8}

@@ -68,6 +68,14 @@ def test_each_device_reads_the_blocks_of_its_slice_a_layer_at_a_time(format):
     assert_same(arrays(trainer), arrays(starting_from(values, stack, format=format)))
 
 
+def test_creating_the_state_makes_no_whole_kernel_of_a_published_model(tmp_path):
+    trainer = tuner(tiny_llama(tmp_path), lora__rank=2, quantize="nf4")
+    program = trainer._engine.program
+    read = {name: x for name, x in program.layout.model_arrays().items() if "lora" not in name}
+    with_none, with_all = (program._creator().lower(given).as_text() for given in ({}, read))
+    assert "<2x16x24xf32" in with_none and "<2x16x24xf32" not in with_all
+
+
 def test_a_kernel_of_the_wrong_shape_is_refused():
     with pytest.raises(
         meshfit.UsageError, match=r"kernel is \(8, 16\) but the model has \(16, 8\)"

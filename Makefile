@@ -42,21 +42,23 @@ lint: $(VENV)/.has-lint
 	cp -r trainer build/typed/meshfit && cp -r configs strategies build/typed/meshfit
 	$(BIN)/mypy build/typed/meshfit
 
-# On an accelerator: make bench EXTRA=cuda, or EXTRA=tpu.
+# On an accelerator: make bench EXTRA=cuda, or EXTRA=tpu. PyTorch is raced on the CPU either way.
 EXTRA ?= examples
+WITH_TORCH = CUDA_VISIBLE_DEVICES= JAX_NUM_CPU_DEVICES=1 $(VENV)-torch/bin/python
 bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV)-torch/.ready
 	$(BIN)/python benchmarks/throughput.py
 	$(VENV)-keras/bin/python benchmarks/throughput.py --peer keras
 	$(VENV)-kauldron/bin/python benchmarks/throughput.py --peer kauldron
-	JAX_NUM_CPU_DEVICES=1 $(VENV)-torch/bin/python benchmarks/throughput.py --peer torch --strategies jit
+	$(WITH_TORCH) benchmarks/throughput.py --peer torch --strategies jit
+	$(WITH_TORCH) benchmarks/lora.py
+	$(WITH_TORCH) benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/schemes.py
 	$(BIN)/python benchmarks/overheads.py
-	$(VENV)-torch/bin/python benchmarks/checkpoints.py
 
 # On a TPU: make accelerator ACCELERATOR=tpu. With neither: ACCELERATOR=examples.
 ACCELERATOR ?= cuda
-accelerator: $(VENV)-on-$(ACCELERATOR)/.ready
-	$(VENV)-on-$(ACCELERATOR)/bin/python benchmarks/accelerator.py $(ARGS)
+accelerator: $(VENV)-on-$(ACCELERATOR)/.ready $(VENV)-torch/.ready
+	$(VENV)-on-$(ACCELERATOR)/bin/python benchmarks/accelerator.py --torch-python $(VENV)-torch/bin/python $(ARGS)
 
 soak: $(VENV)/.has-test
 	$(BIN)/python benchmarks/soak.py $(ARGS)
@@ -75,7 +77,13 @@ $(VENV)-compilers/.ready: pyproject.toml
 
 $(VENV)-on-%/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q torch -e ".[$*]"
+	$(@D)/bin/python -m pip install -q -e ".[$*]"
+	touch $@
+
+# PyTorch's CUDA libraries would overwrite JAX's, so the JAX beside it has none.
+$(VENV)-torch/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q torch peft -e ".[examples]"
 	touch $@
 
 $(VENV)-%/.ready: pyproject.toml

@@ -1,13 +1,19 @@
 """Checks meshfit on the accelerator at hand, races it, and writes the results as JSON.
 
-Each part is a process of its own. The exit status is 1 if any check fails; a lost race is only
-reported. On a CPU it runs at a small size, which shows that it works and measures nothing.
+Each part is a process of its own, and the results are written after each. The exit status is 1 if
+a part fails; a lost race, or a peer that is not installed, is only reported. It downloads nothing.
+On a CPU it runs at a small size, which shows that it works and measures nothing.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
+import functools
 import json
 import os
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +41,7 @@ def kernels(small):
     import optax
 
     from meshfit import layers
+    from meshfit.layers import fused
 
     rng, length = np.random.default_rng(0), 130 if small else 1000
     segments = np.sort(rng.integers(3, size=(2, length)), 1)
@@ -62,6 +69,11 @@ def kernels(small):
             ("causal", {}, {}),
             ("segments", {"segments": segments}, {"mask": same}),
             ("window", {"window": 100}, {"local_window_size": (99, 0)}),
+            (
+                "segments and window",
+                {"segments": segments, "window": 100},
+                {"mask": same, "local_window_size": (99, 0)},
+            ),
         ]:
             errors[f"attention, {name}, {dtype}"] = error(
                 lambda *x, ours=ours: layers.attention(*x, causal=True, **ours),
@@ -71,6 +83,22 @@ def kernels(small):
                 heads,
                 dtype,
             )
+    errors["attention, depth 256, bfloat16"] = error(
+        functools.partial(layers.attention, causal=True),
+        functools.partial(jax.nn.dot_product_attention, is_causal=True),
+        [(*shape[:3], 256) for shape in heads],
+        "bfloat16",
+    )
+    # Past the longest mask, segments take another form.
+    ids = np.sort(rng.integers(40, size=(1, length if small else fused.LONGEST_MASK + 128)), 1)
+    errors["attention, long segments, bfloat16"] = error(
+        lambda *x: layers.attention(*x, segments=ids),
+        lambda *x: jax.nn.dot_product_attention(
+            *x, mask=jnp.equal(ids[:, None, :, None], ids[:, None, None])
+        ),
+        [(*ids.shape, 1, 64)] * 3,
+        "bfloat16",
+    )
     errors["cross_entropy, float32"] = error(
         lambda w, x: layers.cross_entropy(lambda x: x @ w / 8, x, labels),
         lambda w, x: optax.softmax_cross_entropy_with_integer_labels(x @ w / 8, labels),
@@ -126,89 +154,162 @@ def resume(small):
     return {"ok": is_equal and stopped_at < steps, "bitwise": is_equal, "killed_after": stopped_at}
 
 
-def racer(name):
-    def part(small):
-        import gpt2_race
+def offload(small):
+    """A save of offloaded moments must hold its own step's, though the next step has begun."""
+    import numpy as np
 
-        result = getattr(gpt2_race, name)(small)
-        sizes = gpt2_race.workload_for(small).sizes
-        return result | {"flops": result["tokens_per_second"] * gpt2_race.flops_per_token(**sizes)}
+    import meshfit
 
-    return part
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = Path(folder, "first"), Path(folder, "second")
+        flags = ["offload=optimizer", "steps=4", "checkpoint.every=1", "checkpoint.keep=4"]
+        flags += ["optimizer.warmup_steps=0"]
+        for own in (
+            [f"workdir={first}"],
+            [f"workdir={second}", f"resume_from={first}/checkpoints/2"],
+        ):
+            subprocess.run(example("train", *flags, *own), check=True, stdout=sys.stderr)
+        a, b = meshfit.read_weights(first), meshfit.read_weights(second)
+        # Other moments would move a weight by about the learning rate, of 5e-3.
+        gap = max(float(np.abs(a[name][...] - b[name][...]).mean()) for name in a)
+    return {"ok": gap < 1e-5, "mean_difference": gap}
 
 
-CHECKS = {"kernels": kernels, "verify": verify, "resume": resume}
+def gpt2(contender, small):
+    import gpt2_race
+
+    return getattr(gpt2_race, contender)(small)
+
+
+def llama(is_lora, contender, small):
+    import llama_race
+
+    return getattr(llama_race, contender)(llama_race.Job(is_lora, small))
+
+
+CHECKS = {"kernels": kernels, "verify": verify, "resume": resume, "offload": offload}
+# Each is named RACE/CONTENDER.
 RACERS = {
-    "meshfit": racer("with_meshfit"),
-    "by hand": racer("by_hand"),
-    "torch.compile": racer("with_torch"),
+    "gpt2/meshfit": functools.partial(gpt2, "with_meshfit"),
+    "gpt2/jax": functools.partial(gpt2, "by_hand"),
+    "gpt2/torch.compile": functools.partial(gpt2, "with_torch"),
+    "packed/meshfit": functools.partial(llama, False, "with_meshfit"),
+    "packed/torch.compile": functools.partial(llama, False, "with_torch"),
+    "lora/meshfit": functools.partial(llama, True, "with_meshfit"),
+    "lora/peft": functools.partial(llama, True, "with_torch"),
 }
 PARTS = {"device": device, **CHECKS, **RACERS}
+PEERS = ("torch", "transformers", "peft")
 
 
-def run_part(name, small, **env):
-    words = [sys.executable, __file__, "--part", name, *(["--small"] if small else [])]
+def run_here(name, small, out):
+    try:
+        result = PARTS[name](small)
+    except ModuleNotFoundError as error:
+        if error.name not in PEERS:
+            raise
+        result = {"skipped": f"{error.name} is not installed"}
+    out.write_text(json.dumps({"ok": True} | result))
+
+
+def run_part(name, small, options, **env):
+    is_torch = name.endswith(("torch.compile", "peft"))
+    # Those parts import JAX for their data alone, and it must not take the GPU's memory.
+    env |= {"HF_HUB_OFFLINE": "1"} | ({"JAX_PLATFORMS": "cpu"} if is_torch else {})
     began = time.monotonic()
-    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | env)
-    if done.returncode:
-        result = {"ok": False, "error": done.stderr[-3000:]}
-    else:
-        result = {"ok": True} | json.loads(done.stdout.splitlines()[-1])
-    seconds = round(time.monotonic() - began)
-    print(f"{name}: {'ok' if result['ok'] else f'FAILED {result}'} in {seconds} s", flush=True)
-    return result | {"seconds": seconds}
+    with tempfile.TemporaryDirectory() as folder:
+        out, log = Path(folder, "result.json"), Path(folder, "log")
+        words = [options.torch_python if is_torch else sys.executable, __file__]
+        words += ["--here", name, "--out", out, *(["--small"] if small else [])]
+        with log.open("w") as file:
+            child = subprocess.Popen(
+                words, stdout=file, stderr=file, env=os.environ | env, process_group=0
+            )
+        try:
+            child.wait(options.timeout)
+        except subprocess.TimeoutExpired:
+            print(f"{name}: stopped after {options.timeout} s; raise --timeout.", flush=True)
+        finally:  # With any process that it has started.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        said = log.read_text(errors="replace")
+        result = (
+            json.loads(out.read_text()) if out.exists() else {"ok": False, "error": said[-3000:]}
+        )
+    result["seconds"] = round(time.monotonic() - began)
+    if kernel := re.search(r"^attention +(.*)", said, re.MULTILINE):
+        result["attention"] = kernel[1]
+    verdict = result.get("skipped", "ok") if result["ok"] else f"FAILED {result}"
+    print(f"{name}: {verdict}, in {result['seconds']} s", flush=True)
+    return result
 
 
-def show_race(results):
+def show_races(results):
     def gibibytes(count):
         return f"{count / 2**30:.2f} GiB" if count else "not counted"
 
-    peak_flops, ours = results["device"]["peak_flops"], results["meshfit"]
-    for name in RACERS:
-        if not (result := results[name])["ok"]:
-            continue
-        speed = result["tokens_per_second"]
-        line = f"{name:14} {speed:10,.0f} tokens/s, peak {gibibytes(result['peak'])}"
-        if result.get("platform", results["device"]["platform"]) != results["device"]["platform"]:
+    device = results["device"]
+    finished = {name: results[name] for name in RACERS if "flops" in results.get(name, {})}
+    for name, result in finished.items():
+        speed, ours = result["tokens_per_second"], finished.get(f"{name.split('/')[0]}/meshfit")
+        line = f"{name:21} {speed:10,.0f} tokens/s, peak {gibibytes(result['peak'])}"
+        if result.get("platform", device["platform"]) != device["platform"]:
             line += ", but on the CPU: this PyTorch cannot use the accelerator"
-        elif peak_flops:
-            result["utilisation"] = result["flops"] / peak_flops
+        elif device["peak_flops"]:
+            result["utilisation"] = result["flops"] / device["peak_flops"]
             line += f", utilisation {result['utilisation']:.1%}"
-        if ours["ok"] and result is not ours:
+        if result is ours:
+            line += f"; the plan's peak is {gibibytes(result['planned_peak'])}"
+        elif ours:
             line += f"; meshfit is at {ours['tokens_per_second'] / speed:.2f} of that"
         print(line)
-    if ours["ok"]:
-        planned, counted = gibibytes(ours["planned_peak"]), gibibytes(ours["peak"])
-        print(f"plan's peak {planned}, the device's {counted}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/accelerator.json"))
     parser.add_argument("--small", action="store_true", help="the default on a CPU")
-    parser.add_argument("--part", choices=PARTS, help=argparse.SUPPRESS)
+    parser.add_argument("--parts", nargs="+", choices=[*CHECKS, *RACERS], default=list(PARTS))
+    parser.add_argument("--torch-python", default=sys.executable, help="runs PyTorch's parts")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for each part")
+    parser.add_argument("--here", choices=PARTS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.part:
-        print(json.dumps(PARTS[options.part](options.small)))
+    if options.here:
+        run_here(options.here, options.small, options.out)
         return 0
+    if not shutil.which(options.torch_python):
+        parser.error(f"--torch-python: there is no program {options.torch_python}")
 
-    results = {"device": run_part("device", True)}
+    results = {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+
+    def keep(more):
+        results.update(more)
+        options.out.write_text(json.dumps(results, indent=2) + "\n")
+
+    keep({"device": run_part("device", True, options)})
     if not results["device"]["ok"]:
         return 1
     platform = results["device"]["platform"]
-    small = results["small"] = options.small or platform == "cpu"
+    small = results["device"]["small"] = options.small or platform == "cpu"
     print(f"On {results['device']['kind']}, at {'a small' if small else 'full'} size.")
+
+    def check(name):
+        return {name: run_part(name, small, options, XLA_PYTHON_CLIENT_PREALLOCATE="false")}
+
     # The checks are small and mostly compile, so they share the device. A TPU cannot be shared.
     with concurrent.futures.ThreadPoolExecutor(1 if platform == "tpu" else len(CHECKS)) as pool:
-        shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        checks = pool.map(lambda name: run_part(name, small, **shared), CHECKS)
-        results |= dict(zip(CHECKS, checks, strict=True))
-    results |= {name: run_part(name, small) for name in RACERS}
-    show_race(results)
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps(results, indent=2) + "\n")
+        checks = [pool.submit(check, name) for name in CHECKS if name in options.parts]
+        for done in concurrent.futures.as_completed(checks):
+            keep(done.result())
+    for name in RACERS:
+        if name in options.parts:
+            keep({name: run_part(name, small, options)})
+    show_races(results)
+    keep({})  # With the utilisations.
     print(f"Wrote {options.out}.")
-    return 0 if all(results[name]["ok"] for name in PARTS) else 1
+    return 0 if all(result["ok"] for result in results.values()) else 1
 
 
 if __name__ == "__main__":

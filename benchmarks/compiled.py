@@ -18,6 +18,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from workloads import LLAMA_1B
 
 import meshfit
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
@@ -29,16 +30,6 @@ from meshfit.trainer import engine_of
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LARGE_LLAMA = {"model": {"vocabulary": 128256, "hidden": 14336}, "data": {"length": 8192}}
 BATCH = 64
-LLAMA_1B = {
-    "model_type": "llama",
-    "vocab_size": 32000,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": False,
-}
 # Nodes of 8 H100s, rows, microbatches and strategy.
 SENDING = {
     "fsdp": (1, 16, 1, {"name": "fsdp"}),

@@ -4,9 +4,8 @@ since a device's peak memory is counted by process."""
 import collections
 import contextlib
 import sys
-import time
 
-from workloads import RATE, transformer
+from workloads import RATE, jax_peak, tokens_per_second, transformer
 
 # The vocabulary is rounded up to a multiple of 64, for every contender.
 FULL = {"width": 768, "heads": 12, "layers": 12, "length": 1024, "vocabulary": 50304}
@@ -18,21 +17,14 @@ def workload_for(small):
 
 
 def flops_per_token(width, layers, length, vocabulary, heads):
-    return 6 * (layers * (12 * width**2 + 2 * length * width) + vocabulary * width)
+    """With half of causal attention, as `mfu` counts it."""
+    return 6 * (layers * (12 * width**2 + length * width) + vocabulary * width)
 
 
-def tokens_per_second(train, workload, small):
-    steps = 4 if small else 100
-    train(4)
-    began = time.perf_counter()
-    train(steps)
-    return steps * workload.batch_size * workload.sizes["length"] / (time.perf_counter() - began)
-
-
-def jax_peak():
-    import jax
-
-    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+def measure(train, workload, small):
+    tokens = workload.batch_size * workload.sizes["length"]
+    speed = tokens_per_second(train, tokens, 4 if small else 100)
+    return {"tokens_per_second": speed, "flops": speed * flops_per_token(**workload.sizes)}
 
 
 def with_meshfit(small):
@@ -61,7 +53,7 @@ def with_meshfit(small):
         with contextlib.redirect_stdout(sys.stderr):
             trainer.fit()
 
-    result = {"tokens_per_second": tokens_per_second(train, workload, small), "peak": jax_peak()}
+    result = measure(train, workload, small) | {"peak": jax_peak()}
     return result | {"planned_peak": meshfit.plan(trainer).best.peak_bytes}
 
 
@@ -118,21 +110,15 @@ def by_hand(small):
                 in_flight.popleft().block_until_ready()
         value.block_until_ready()
 
-    return {"tokens_per_second": tokens_per_second(train, workload, small), "peak": jax_peak()}
+    return measure(train, workload, small) | {"peak": jax_peak()}
 
 
 def with_torch(small):
     import in_pytorch
-    import torch
     from contenders import batches
 
     workload = workload_for(small)
     model = in_pytorch.Transformer(**workload.sizes)
     source = batches(workload.data(), (workload.batch_size,))
     train = in_pytorch.loop(model, source, RATE, bfloat16=True, compiled=True)
-    speed, on_gpu = tokens_per_second(train, workload, small), torch.cuda.is_available()
-    return {
-        "tokens_per_second": speed,
-        "peak": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "platform": "gpu" if on_gpu else "cpu",
-    }
+    return measure(train, workload, small) | in_pytorch.where_it_ran()

@@ -44,13 +44,23 @@ class Transformer(nn.Module):
         return functional.linear(self.norm(self.blocks(x)), self.tokens)
 
 
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def where_it_ran():
+    if device() == "cpu":
+        return {"platform": "cpu", "peak": None}
+    return {"platform": "gpu", "peak": torch.cuda.max_memory_allocated()}
+
+
 def loop(model, batches, rate, bfloat16=False, compiled=False):
     """Gives `train(steps)`, as the other contenders do."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    optimizer = torch.optim.Adam(model.to(device).parameters(), rate, fused=True)
+    where = device()
+    optimizer = torch.optim.Adam(model.to(where).parameters(), rate, fused=True)
 
     def loss(x, y):
-        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(where, torch.bfloat16, enabled=bfloat16):
             return functional.cross_entropy(model(x).flatten(0, -2), y.flatten().long())
 
     loss = torch.compile(loss) if compiled else loss
@@ -58,7 +68,7 @@ def loop(model, batches, rate, bfloat16=False, compiled=False):
     def train(steps):
         for _ in range(steps):
             batch = next(batches)
-            value = loss(*(torch.from_numpy(batch[n]).to(device, non_blocking=True) for n in "xy"))
+            value = loss(*(torch.from_numpy(batch[n]).to(where, non_blocking=True) for n in "xy"))
             optimizer.zero_grad()
             value.backward()
             optimizer.step()

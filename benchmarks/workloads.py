@@ -1,12 +1,14 @@
-"""The models and data that the benchmarks share."""
+"""The models, data and measures that the benchmarks share."""
 
 import dataclasses
 import gzip
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -15,6 +17,28 @@ from flax import nnx
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 FASHION = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 RATE = 1e-3
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+
+
+def tokens_per_second(train, tokens, steps):
+    """For steps of so many `tokens`, once they are compiled."""
+    train(4)
+    began = time.perf_counter()
+    train(steps)
+    return float(steps * tokens / (time.perf_counter() - began))
+
+
+def jax_peak():
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 @dataclasses.dataclass

@@ -182,20 +182,25 @@ def test_an_installed_copy_trains_beside_the_users_own_modules(source, tmp_path)
     assert result.stdout.startswith(str(site)) and (project / "runs/digits/checkpoints/5").exists()
 
 
-@pytest.mark.parametrize(("part", "figure"), [("kernels", "ok"), ("meshfit", "planned_peak")])
-def test_a_part_of_the_accelerator_checks_runs_on_a_cpu(part, figure, quick_code):
-    words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--small", "--part", part]
-    result = run(words, timeout=300, env={"JAX_NUM_CPU_DEVICES": "2"})
-    assert json.loads(result.stdout.splitlines()[-1])[figure]
+def test_a_failing_part_of_the_accelerator_checks_loses_no_other(tmp_path, quick_code):
+    out, parts = tmp_path / "out.json", ["kernels", "gpt2/torch.compile", "packed/meshfit"]
+    words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--out", out, "--parts", *parts]
+    run(
+        [*words, "--torch-python", "false"], status=1, timeout=300, env={"JAX_NUM_CPU_DEVICES": "2"}
+    )
+    results = json.loads(out.read_text())
+    assert [results[name]["ok"] for name in parts] == [True, False, True]
+    assert results["packed/meshfit"]["planned_peak"] > 0
+    assert results["packed/meshfit"]["attention"].startswith("blockwise")
 
 
 @pytest.mark.skipif("not config.getoption('every_arrangement')", reason="takes minutes")
 def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
     words = [sys.executable, ROOT / "benchmarks/accelerator.py", "--out", tmp_path / "out.json"]
-    run(words, timeout=600, env={"JAX_NUM_CPU_DEVICES": "2"})
+    run(words, timeout=900, env={"JAX_NUM_CPU_DEVICES": "2"})
     results = json.loads((tmp_path / "out.json").read_text())
-    assert results["resume"]["bitwise"] and results["meshfit"]["planned_peak"] > 0
-    assert all(results[name]["tokens_per_second"] > 0 for name in ("by hand", "torch.compile"))
+    assert results["resume"]["bitwise"] and results["gpt2/meshfit"]["planned_peak"] > 0
+    assert all(result["flops"] > 0 for name, result in results.items() if "/" in name)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from meshfit.data.sources import Source
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.metrics.totals import Entry
 from meshfit.model.linen import fixed_keys
-from meshfit.model.policy import Findings
+from meshfit.model.policy import AttentionCall, Findings
 from meshfit.model.site import has_length
 from meshfit.model.spec import ModelSpec
 from meshfit.step import jaxprs
@@ -40,13 +40,18 @@ class Survey:
     is_random: bool
     measures_batches: bool  # Whether a BatchNorm is in training mode.
     entries: tuple[Entry, ...]
-    heads: frozenset[int]  # The query heads of each call of `layers.attention`.
+    attention: frozenset[AttentionCall]
     # By mesh width, how many numbers of a batch's forward pass the layers hand to it.
     handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[trees.Shaped]
     # Settings that do not do what their user will think.
     surprises: list[str]
+
+    @property
+    def heads(self) -> set[int]:
+        """The query heads of each call of `layers.attention`."""
+        return {call.heads for call in self.attention}
 
     def hazards(self) -> Iterator[str]:
         yield from self.surprises
@@ -81,7 +86,7 @@ def survey(
         is_random=any(e.primitive.name == "random_bits" for e in jaxprs.walk(trace)),
         measures_batches=any(found.measures_batches for found in findings),
         entries=entries,
-        heads=frozenset().union(*(found.heads for found in findings)),
+        attention=frozenset().union(*(found.attention for found in findings)),
         handed=dict(sum((found.handed for found in findings), collections.Counter[str]())),
         constants=[*trace.consts, *spec.constants],
         surprises=list(_surprises(config, findings, trace.jaxpr)),
@@ -113,7 +118,7 @@ def _surprises(config: ConfigDict, findings: Sequence[Findings], jaxpr: Jaxpr) -
     shapes = [shape for each in findings for shape in each.shapes]
     if (
         width > 1
-        and not any(p.heads for p in findings)
+        and not any(p.attention for p in findings)
         and not any(has_length(s, width) for s in shapes)
     ):
         yield (

@@ -1,5 +1,6 @@
 """`attention`: checks its arguments, and gives each device's rows and heads to a kernel."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -12,11 +13,12 @@ from jax.typing import ArrayLike
 
 from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
-from meshfit.layers import blockwise, kernels
+from meshfit.layers import blockwise, fused, kernels
 from meshfit.layers.blockwise import Pattern
-from meshfit.layers.kernels import Kernel
+from meshfit.layers.fused import Kernel
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.model.policy import AttentionCall
 from meshfit.model.site import Site
 from meshfit.strategies.arrangements import nearest_widths
 from meshfit.trees import promotable
@@ -46,9 +48,6 @@ def attention(
     segments = None if segments is None else jnp.asarray(segments)
     window = None if window is None else read_argument("attention: window", window, whole(1))
     _check(q, k, v, segments, window)
-    if policy := policies.active.get():
-        policy.findings.heads.add(q.shape[-2])
-        policy.note_traffic("sequence", (q, k, v, q))
     if scale is None:
         scale = q.shape[-1] ** -0.5
     elif not isinstance(scale, numbers.Real):  # Kernels take a constant, and this may be learned.
@@ -58,9 +57,18 @@ def attention(
     dtype = jnp.result_type(q, k, v)
     ids = None if segments is None else segments.astype(jnp.int32)
     arrays = q.astype(dtype), k.astype(dtype), v.astype(dtype), ids
-    if q.ndim == 3:
-        return _attention(*jax.tree.map(lambda x: x[None], arrays), pattern=pattern)[0]
-    return _attention(*arrays, pattern=pattern)
+    batched = jax.tree.map(lambda x: x[None], arrays) if q.ndim == 3 else arrays
+    if policy := policies.active.get():
+        policy.findings.attention.add(_call_of(*batched, pattern))
+        policy.note_traffic("sequence", (q, k, v, q))
+    out = _attention(*batched, pattern=pattern)
+    return out[0] if q.ndim == 3 else out
+
+
+def _call_of(q: Array, k: Array, _: Array, ids: Array | None, pattern: Pattern) -> AttentionCall:
+    rows, queries, heads, depth = q.shape
+    sizes = rows, queries, k.shape[1], heads, depth
+    return AttentionCall(*sizes, q.dtype, ids is not None, **dataclasses.asdict(pattern))
 
 
 def _check(q: Array, k: Array, v: Array, segments: Array | None, window: int | None) -> None:
@@ -86,6 +94,30 @@ def _check(q: Array, k: Array, v: Array, segments: Array | None, window: int | N
         )
 
 
+def choose(site: Site, call: AttentionCall) -> kernels.Choice:
+    """The kernel that a call takes in a trainer."""
+    assert site.device
+    choice, mesh = kernels.choose(site.device, call), jax.sharding.get_abstract_mesh()
+    if choice.kernel is blockwise.attend or _is_local(site) or _can_be_mapped(site, call.rows):
+        return choice
+    cause = "it is inside a shard_map" if mesh.manual_axes else "a call has fewer rows than devices"
+    return kernels.fallback(f"{cause}, and the compiler can split no other kernel")
+
+
+def _is_local(site: Site) -> bool:
+    """Whether arrays are one device's, as they are inside the user's own `shard_map`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return site.mesh is None or (not mesh.empty and mesh.are_all_axes_manual)
+
+
+def _can_be_mapped(site: Site, rows: int) -> bool:
+    return site.is_global and (rows >= site.shards or bool(site.axes.sequence))
+
+
+def _differentiable(kernel: Kernel) -> Kernel:
+    return kernel if kernel is blockwise.attend else functools.partial(fused.run, kernel)
+
+
 # Jitted so that a model's layers share one trace.
 @functools.partial(jax.jit, static_argnames="pattern")
 def _attention(q: Array, k: Array, v: Array, segments: Array | None, *, pattern: Pattern) -> Array:
@@ -93,18 +125,24 @@ def _attention(q: Array, k: Array, v: Array, segments: Array | None, *, pattern:
     if site is None:
         return _outside_a_trainer(q, k, v, segments, pattern)
     if site.device is None:
-        # Only analysed: these are the FLOPs that `mfu` counts, each query with every key in reach.
-        k, v, mask = k[:, : pattern.window], v[:, : pattern.window], None
-        if segments is not None:
-            mask = segments[:, None, :, None] == segments[:, None, None, : k.shape[1]]
-        return jax.nn.dot_product_attention(q, k, v, mask=mask)
-    kernel = kernels.choose(site.device, q, k, segments, pattern)
-    mesh = jax.sharding.get_abstract_mesh()  # Not empty inside the user's own `shard_map`.
-    if site.mesh is None or (not mesh.empty and mesh.are_all_axes_manual):
-        return kernel(q, k, v, segments, pattern)
-    if site.is_global and (len(q) >= site.shards or site.axes.sequence):
+        return _for_analysis(q, k, v, segments, pattern)
+    kernel = choose(site, _call_of(q, k, v, segments, pattern)).kernel
+    # The compiler drops what only a second derivative would read, which a sketch would count.
+    kernel = kernel if site.is_sketch else _differentiable(kernel)
+    if not _is_local(site) and _can_be_mapped(site, len(q)):
         return _on_each_device(kernel, site, (q, k, v), segments, pattern)
-    return blockwise.attend(q, k, v, segments, pattern)  # The compiler can split this one.
+    return kernel(q, k, v, segments, pattern)
+
+
+def _for_analysis(q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern) -> Array:
+    """Never run. It has the FLOPs that `mfu` counts: each query with as many keys as one sees."""
+    queries, keys, mask = q.shape[1], k.shape[1], None
+    if pattern.causal:
+        reach = min(pattern.window or keys, queries)
+        keys = math.ceil(reach - reach**2 / (2 * queries))
+    if segments is not None:
+        mask = segments[:, None, :, None] == segments[:, None, None, :keys]
+    return jax.nn.dot_product_attention(q, k[:, :keys], v[:, :keys], mask=mask)
 
 
 def _on_each_device(
@@ -154,9 +192,13 @@ def _outside_a_trainer(
     mesh, device = jax.typeof(q).sharding.mesh, jax.devices()[0]
     if (jax.device_count() if mesh.empty else mesh.size) > 1:
         return blockwise.attend(q, k, v, segments, pattern)
-    on_cuda = kernels.for_cuda(q, k, pattern)
+    call = _call_of(q, k, v, segments, pattern)
+    on_cuda = kernels.without_cudnn(call, "no GPU is here")
     if device.platform == "gpu":
-        on_cuda = kernels.choose(device, q, k, segments, pattern)
-    chosen = {"cuda": on_cuda, "tpu": kernels.for_tpu(q, k), "default": blockwise.attend}
-    branches = {name: lambda *x, f=f: f(*x, pattern) for name, f in chosen.items()}
+        on_cuda = kernels.choose(device, call)
+    chosen = {"cuda": on_cuda.kernel, "tpu": kernels.for_tpu(call).kernel}
+    branches = {
+        name: lambda *x, kernel=kernel: _differentiable(kernel)(*x, pattern)
+        for name, kernel in (chosen | {"default": blockwise.attend}).items()
+    }
     return jax.lax.platform_dependent(q, k, v, segments, **branches)

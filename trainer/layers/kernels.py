@@ -1,106 +1,81 @@
-"""JAX's fused attention kernels, behind one signature, and the inputs that each supports.
+"""Chooses the fastest attention kernel that takes a call's arrays on a device."""
 
-All take one device's arrays, with the axes (row, position, head, depth).
-"""
-
-import functools
 import importlib.util
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from meshfit.layers import blockwise
-from meshfit.layers.blockwise import Pattern
-from meshfit.trees import PyTree
+from meshfit.layers import blockwise, fused
+from meshfit.model.policy import AttentionCall
 
-Kernel = Callable[[Array, Array, Array, Array | None, Pattern], Array]
 TRITON_KERNEL = "jax.experimental.pallas.ops.gpu.attention"  # jax 0.12 has dropped it.
 _HALVES = (jnp.bfloat16, jnp.float16)
 # Padding to a kernel's smallest block would cost more than fusing saves.
 _SHORTEST = 128
 
 
-def choose(
-    device: jax.Device, q: Array, k: Array, segments: Array | None, pattern: Pattern
-) -> Kernel:
-    """The fastest kernel that can take these arrays on `device`."""
+class Choice(NamedTuple):
+    """A kernel, and if it is not the platform's best, the reason."""
+
+    kernel: fused.Kernel
+    name: str
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}, since {self.reason}" if self.reason else self.name
+
+
+def fallback(reason: str) -> Choice:
+    return Choice(blockwise.attend, "blockwise in plain XLA", reason)
+
+
+def choose(device: jax.Device, call: AttentionCall) -> Choice:
     if device.platform == "tpu":
-        return for_tpu(q, k)
+        return for_tpu(call)
+    if device.platform == "cpu":
+        return fallback("a CPU has no fused kernel")
     # Neither cuDNN's kernel nor Triton runs on a card older than Ampere.
     if not device.device_kind.startswith("NVIDIA") or float(device.compute_capability) < 8:
-        return blockwise.attend
-    length, depth = q.shape[1], q.shape[3]
-    suits_cudnn = q.dtype in _HALVES and depth <= 128 and depth % 8 == 0 and segments is None
-    # cuDNN is asked for its plan while compiling, so the card has to be there.
-    if suits_cudnn and length == k.shape[1] >= _SHORTEST and device in jax.devices():
-        return cudnn
-    return for_cuda(q, k, pattern)
+        return fallback("the fused kernels need an NVIDIA GPU from Ampere on")
+    if reason := _why_not_cudnn(call, is_hopper=int(float(device.compute_capability)) == 9):
+        return without_cudnn(call, reason)
+    if device not in jax.devices():  # cuDNN is asked for its plan while compiling.
+        return without_cudnn(call, "cuDNN needs the card to be there")
+    return Choice(fused.cudnn, "cuDNN")
 
 
-def for_cuda(q: Array, k: Array, pattern: Pattern) -> Kernel:
-    fits = q.dtype in (*_HALVES, jnp.float32) and 16 <= q.shape[3] <= 128 and not pattern.window
-    is_there = fits and importlib.util.find_spec(TRITON_KERNEL)
-    return triton if is_there and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
+def _why_not_cudnn(call: AttentionCall, is_hopper: bool) -> str:
+    deepest = 256 if is_hopper else 128
+    if call.dtype not in _HALVES:
+        return f"cuDNN takes no {call.dtype}; precision='bfloat16' would use it"
+    if min(call.queries, call.keys) < _SHORTEST:
+        return f"fewer than {_SHORTEST} positions gain nothing from fusing"
+    if call.causal and call.queries != call.keys:
+        return "the queries of causal attention are not as many as its keys"
+    if call.depth > deepest:
+        return f"cuDNN takes a depth of at most {deepest} on this card"
+    if call.has_segments and call.queries > fused.LONGEST_MASK:
+        room = deepest - fused.code_depth(call.queries)
+        if call.depth > room or call.scale < 2**-10:
+            return (
+                f"cuDNN takes segments for {fused.LONGEST_MASK:,} positions, and for more only at "
+                f"a depth of at most {room} and a usual scale"
+            )
+    return ""
 
 
-def for_tpu(q: Array, k: Array) -> Kernel:
-    fits = q.dtype in (jnp.bfloat16, jnp.float32) and q.shape[3] in (64, 128, 256)
-    return splash if fits and q.shape[1] == k.shape[1] >= _SHORTEST else blockwise.attend
+def without_cudnn(call: AttentionCall, reason: str) -> Choice:
+    """For an NVIDIA GPU."""
+    fits = call.dtype in (*_HALVES, jnp.float32) and 16 <= call.depth <= 128 and not call.window
+    if fits and call.queries == call.keys >= _SHORTEST and importlib.util.find_spec(TRITON_KERNEL):
+        return Choice(fused.triton, "Pallas through Triton", reason)
+    return fallback(reason)
 
 
-def cudnn(q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern) -> Array:
-    window = (pattern.window - 1, 0) if pattern.window else None
-    fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    return fused(q, k, v, scale=pattern.scale, is_causal=pattern.causal, local_window_size=window)
-
-
-def triton(
-    q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern, interpret: bool = False
-) -> Array:
-    from jax.experimental.pallas.ops.gpu import attention as pallas
-
-    length, heads, depth = q.shape[1:]
-    # Small enough for the 99 KiB of shared memory that an A10 or an L4 gives a block.
-    block = 64 if depth * q.dtype.itemsize <= 256 else 32
-    sizes = pallas.BlockSizes(2 * block, block, block // 2, block, block, block // 2)
-    k, v = (jnp.repeat(x, heads // x.shape[2], 2) for x in (k, v))
-    q, k, v, segments = _padded((q, k, v), segments, 2 * block, pattern)
-    out = pallas.mha(q, k, v, segments, pattern.scale, pattern.causal, sizes, interpret=interpret)
-    return out[:, :length]
-
-
-def splash(
-    q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern, interpret: bool = False
-) -> Array:
-    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
-
-    length, heads = q.shape[1:3]
-    q, k, v, segments = _padded((q, k, v), segments, 128, pattern)
-    shape = (q.shape[1], k.shape[1])
-    block = next(size for size in (512, 256, 128) if shape[0] % size == 0)
-    mask: Any = pallas.CausalMask(shape) if pattern.causal else pallas.FullMask(shape)
-    if pattern.window:
-        mask = pallas.LocalMask(shape, (pattern.window - 1, 0), 0)
-    kernel = pallas.make_splash_mha_single_device(
-        pallas.MultiHeadMask([mask] * heads),
-        block_sizes=pallas.BlockSizes(block, block, block, block, block, block, block, block),
-        interpret=interpret,
-    )
-    ids = None if segments is None else pallas.SegmentIds(segments, segments)
-    q = (q.astype(jnp.float32) * pattern.scale).astype(q.dtype)
-    out = jax.vmap(kernel)(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), ids)
-    return out.swapaxes(1, 2)[:, :length]
-
-
-def _padded(qkv: tuple[Array, ...], segments: Array | None, block: int, pattern: Pattern) -> PyTree:
-    """Pads q, k, v and `segments` to whole blocks, with positions that no real query sees."""
-    rows, length = qkv[0].shape[:2]
-    extra = ((0, 0), (0, -length % block))
-    if segments is None and length % block and not pattern.causal:
-        segments = jnp.zeros((rows, length), jnp.int32)
-    if segments is not None:
-        segments = jnp.pad(segments, extra, constant_values=jnp.iinfo(jnp.int32).min)
-    return *(jnp.pad(x, (*extra, (0, 0), (0, 0))) for x in qkv), segments
+def for_tpu(call: AttentionCall) -> Choice:
+    if call.dtype not in (jnp.bfloat16, jnp.float32) or call.depth not in (64, 128, 256):
+        return fallback("splash attention takes bfloat16 or float32, at a depth of 64, 128 or 256")
+    if not call.queries == call.keys >= _SHORTEST:
+        return fallback(f"splash attention takes as many queries as keys, and {_SHORTEST} or more")
+    return Choice(fused.splash, "splash attention")

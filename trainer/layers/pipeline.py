@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
-from meshfit.model.interception import has_statistics
+from meshfit.model.interception import has_statistics, is_closed_over
 from meshfit.model.routing import Routing
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
@@ -72,7 +72,8 @@ def run(stack: Stacked, layers: Callable, x: PyTree, per_row: PyTree, site: Site
     idle = jax.tree.map(lambda a: a[0], fed)
     start = jax.lax.stop_gradient(_by_stage(idle, site)), moving
     (_, moving), (results, sown) = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))
-    nnx.update(stack, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), moving))
+    if not is_closed_over(stack):
+        nnx.update(stack, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), moving))
     nnx.update(stack, _as_sown_by_a_scan(earlier, sown, count, padded, rows))
 
     def from_last_stage(ticks: Array) -> Array:

@@ -12,6 +12,7 @@ from meshfit.errors import UsageError
 from meshfit.layers import pipeline
 from meshfit.model import policy as policies
 from meshfit.model import site as sites
+from meshfit.model.interception import is_closed_over
 from meshfit.model.spec import claim_plain_arrays
 from meshfit.model.stacked import LAYERS, Stacked, as_block
 from meshfit.trees import PyTree, promotable
@@ -53,9 +54,10 @@ class Stack(Stacked):
 
     def _run(self, x: PyTree, per_row: PyTree, shared: PyTree) -> PyTree:
         site = sites.current.value
+        layers = functools.partial(_run_layers, shared, is_closed_over(self))
         if site and site.axes.stages and site.parts and nnx.state(self, nnx.Param):
-            return pipeline.run(self, functools.partial(_run_layers, shared), x, per_row, site)
-        x, written = _run_layers(shared, *nnx.split(self), x, per_row, self.block_count)
+            return pipeline.run(self, layers, x, per_row, site)
+        x, written = layers(*nnx.split(self), x, per_row, self.block_count)
         nnx.update(self, written)
         return x
 
@@ -93,10 +95,19 @@ def _check_rows(x: PyTree, per_row: PyTree) -> None:
 
 
 def _run_layers(
-    shared: PyTree, graph: nnx.GraphDef, state: nnx.State, x: PyTree, per_row: PyTree, count: int
+    shared: PyTree,
+    is_fixed: bool,
+    graph: nnx.GraphDef,
+    state: nnx.State,
+    x: PyTree,
+    per_row: PyTree,
+    count: int,
 ) -> tuple[PyTree, nnx.State]:
-    """The result of `count` layers, and the variables that they wrote."""
-    layer = functools.partial(_run_layer, graph, per_row, shared)
+    """The result of `count` layers, and the variables that they wrote.
+
+    `is_fixed` says that a JAX transform has captured the stack, so that nothing can be written.
+    """
+    layer = functools.partial(_run_layer, graph, per_row, shared, is_fixed)
     site, policy = sites.current.value, policies.active.get()
     if not (site and site.parts is None and policy and policy.offloads and policy.remat):
         with jax.named_scope(LAYERS):
@@ -111,12 +122,21 @@ def _run_layers(
 
 
 def _run_layer(
-    graph: nnx.GraphDef, per_row: PyTree, shared: PyTree, x: PyTree, state: nnx.State
+    graph: nnx.GraphDef,
+    per_row: PyTree,
+    shared: PyTree,
+    is_fixed: bool,
+    x: PyTree,
+    state: nnx.State,
 ) -> tuple[PyTree, nnx.State]:
     layer = nnx.merge(graph, state, copy=True)
+    run = functools.partial(as_block(layer), x, *per_row, **shared)
     try:
-        y = as_block(layer)(x, *per_row, **shared)
+        # Captured in its turn, the layer is not written back by remat either.
+        y = jax.jit(lambda: run())() if is_fixed else run()
     except errors.TraceContextError as error:
+        if is_fixed:
+            raise
         raise UsageError(
             "A block in a Stack changes a module or draws from rngs that it does not hold. Give "
             "the block its own in make_block, as in nnx.Dropout(rate, rngs=rngs)."

@@ -11,7 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,21 @@ class Cutter(Protocol):
         """Raises if a BatchNorm `layer` would measure the whole batch in `x`, not a microbatch."""
 
 
+class AttentionCall(NamedTuple):
+    """What one call of `layers.attention` asks of a kernel."""
+
+    rows: int
+    queries: int
+    keys: int
+    heads: int  # Of the queries.
+    depth: int
+    dtype: np.dtype
+    has_segments: bool
+    causal: bool
+    window: int | None
+    scale: float
+
+
 @dataclass
 class Findings:
     """What one trace of the user's code did."""
@@ -74,7 +89,7 @@ class Findings:
     fixed_keys: Iterator[int] = field(default_factory=itertools.count)
     # The shapes of the modules' results that have the batch's rows.
     shapes: set[tuple[int, ...]] = field(default_factory=set)
-    heads: set[int] = field(default_factory=set)  # The query heads of each `attention`.
+    attention: set[AttentionCall] = field(default_factory=set)
     # By width, such as "sequence": how many elements of activations would travel along it.
     handed: collections.Counter[str] = field(default_factory=collections.Counter)
     # Whether some call of `Experts` could not leave its routing on the model.

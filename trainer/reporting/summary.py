@@ -12,6 +12,7 @@ from meshfit.cluster.hardware import lacks_bfloat16
 from meshfit.cluster.roll_call import Answer
 from meshfit.data.shards import Shards
 from meshfit.errors import some_of
+from meshfit.layers import attending
 from meshfit.step import offloading
 from meshfit.step.program import Program
 from meshfit.step.routes import Route
@@ -78,6 +79,7 @@ def describe_start(
     rows += [*_statistics(program, survey), *_pipeline(program), *_offload(program)]
     rows += _precision(program)
     route = survey and program.training_route(survey.example)
+    rows += _attention(program, survey) if survey else ()
     return format_table([*rows, exact_path(route)] if route and route.note else rows)
 
 
@@ -106,6 +108,16 @@ def _precision(program: Program) -> Iterator[tuple[str, str]]:
             f"a {device.device_kind} computes bfloat16 in float32, with no tensor cores; "
             "precision='float16' would use them",
         )
+
+
+def _attention(program: Program, survey: Survey) -> Iterator[tuple[str, str]]:
+    size, count = program.config.batch_size, program.config.microbatches
+    calls = (
+        call._replace(rows=-(-call.rows // count)) if call.rows % size == 0 else call
+        for call in survey.attention
+    )
+    if choices := {str(attending.choose(program.site.in_a_stage, call)) for call in calls}:
+        yield "attention", "; ".join(sorted(choices))
 
 
 def _pipeline(program: Program) -> Iterator[tuple[str, str]]:

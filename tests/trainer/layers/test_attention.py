@@ -4,12 +4,17 @@ import importlib.util
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from support import assert_close
+from flax import nnx
+from support import assert_close, configure, make, plain_loop
 
 import meshfit
-from meshfit.layers import attention, blockwise, kernels
+from meshfit.layers import Stack, attention, blockwise, fused, kernels
 from meshfit.layers.blockwise import Pattern
+from meshfit.model import site as sites
+from meshfit.model.policy import AttentionCall
+from meshfit.step import jaxprs
 
 
 def plain(q, k, v, causal=False, segments=None, window=None, scale=None):
@@ -85,11 +90,52 @@ def test_the_fused_kernels_agree_when_interpreted(kernel, name):
     length, options = FUSED[name]
     inputs = arrays(length, heads=2, groups=1, depth=64, rows=1)
     pattern = Pattern(options.get("causal", False), options.get("window"), 0.125)
-    fused = functools.partial(
-        getattr(kernels, kernel), segments=options.get("segments"), pattern=pattern, interpret=True
+    interpreted = functools.partial(getattr(fused, kernel), interpret=True)
+    got = with_gradients(
+        lambda *x: fused.run(interpreted, *x, options.get("segments"), pattern), *inputs
     )
-    expected = with_gradients(functools.partial(plain, **options), *inputs)
-    assert_close(with_gradients(fused, *inputs), expected)
+    assert_close(got, with_gradients(functools.partial(plain, **options), *inputs))
+
+
+SCATTERED = np.random.default_rng(2).choice([-(2**31) + 1, -5, 0, 7, 2**31 - 1], (2, 131))
+
+
+@pytest.mark.parametrize("longest_mask", [1000, 100], ids=["as a mask", "as depth"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"segments": SCATTERED.astype(np.int32)},
+        {"segments": np.arange(262, dtype=np.int32).reshape(2, 131) // 2, "causal": True},
+        {"segments": documents(131), "causal": True, "window": 9},
+    ],
+    ids=["scattered", "many", "window"],
+)
+def test_what_cudnn_is_given_has_the_plain_forms_result(options, longest_mask, monkeypatch):
+    """JAX's own reference stands in for the kernel."""
+    reference = jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, mask, implementation, **given):
+        assert q.shape[3] % 8 == 0 and (mask is None) == (longest_mask == 100)
+        return reference(q, k, v, mask=mask, **given)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(fused, "LONGEST_MASK", longest_mask)
+    inputs = arrays(131, heads=4, depth=12)
+    pattern = Pattern(options.get("causal", False), options.get("window"), 12**-0.5)
+    got = with_gradients(lambda *x: fused.cudnn(*x, options["segments"], pattern), *inputs)
+    assert_close(got, with_gradients(functools.partial(plain, **options), *inputs))
+
+
+def test_a_tpus_16_bit_kernel_keeps_its_precision_when_the_highest_is_asked_for():
+    x = jax.ShapeDtypeStruct((1, 128, 1, 64), "bfloat16")
+
+    def total(x):
+        return fused.run(fused.splash, x, x, x, None, Pattern(True, None, 1.0)).sum()
+
+    with jax.default_matmul_precision("highest"):
+        trace = jax.make_jaxpr(jax.grad(total))(x)
+    matmuls = [e for e in jaxprs.walk(trace) if e.primitive.name == "dot_general"]
+    assert len(matmuls) > 4 and not any("HIGHEST" in str(e.params["precision"]) for e in matmuls)
 
 
 @pytest.mark.parametrize(
@@ -112,21 +158,98 @@ class Card:
         self.device_kind, self.compute_capability = kind, capability
 
 
+H100, A100 = Card("NVIDIA H100 80GB HBM3", "9.0"), Card("NVIDIA A100-SXM4-80GB", "8.0")
+PACKED = AttentionCall(2, 256, 256, 4, 128, jnp.dtype("bfloat16"), True, True, 64, 0.1)
+LONG = {"queries": 2**15, "keys": 2**15}
+
+
 @pytest.mark.parametrize(
-    "card, dtype, segments, window, wants_cudnn",
+    "card, changes, reason",
     [
-        (Card("NVIDIA H100 80GB HBM3", "9.0"), "bfloat16", None, 64, True),
-        (Card("NVIDIA H100 80GB HBM3", "9.0"), "bfloat16", documents(256), 64, False),
-        (Card("NVIDIA H100 80GB HBM3", "9.0"), "float64", None, None, False),
-        (Card("Tesla T4", "7.5"), "bfloat16", None, None, False),
-        (Card("AMD Instinct MI300X", "gfx942"), "bfloat16", None, None, False),
+        (A100, {}, ""),
+        (H100, {"depth": 256}, ""),
+        (H100, LONG, ""),
+        (A100, {"depth": 256}, "at most 128"),
+        (A100, LONG, "segments for 16,384 positions"),
+        (H100, {"dtype": jnp.dtype("float32")}, "precision='bfloat16' would"),
+        (H100, {"queries": 100, "keys": 100}, "fewer than 128"),
+        (Card("Tesla T4", "7.5"), {}, "from Ampere on"),
+        (Card("AMD Instinct MI300X", "gfx942"), {}, "an NVIDIA GPU"),
     ],
 )
-def test_what_no_kernel_takes_falls_back(card, dtype, segments, window, wants_cudnn, monkeypatch):
+def test_what_no_kernel_takes_falls_back_and_says_why(card, changes, reason, monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: [card])
-    x = jax.ShapeDtypeStruct((2, 256, 4, 64), dtype)
-    chosen = kernels.choose(card, x, x, segments, Pattern(True, window, 1.0))
-    assert chosen is (kernels.cudnn if wants_cudnn else blockwise.attend)
+    chosen = kernels.choose(card, PACKED._replace(**changes))
+    assert chosen.kernel is (blockwise.attend if reason else fused.cudnn) and reason in str(chosen)
+
+
+@pytest.mark.parametrize(
+    "length, depth, options",
+    [
+        (256, 64, {}),
+        (256, 256, {"window": 100}),
+        (255, 100, {"window": 100, "segments": documents(255, 1)}),
+        (2**15, 128, {"segments": documents(2**15, 1)}),
+    ],
+)
+def test_cudnns_kernels_lower_for_an_h100(length, depth, options, monkeypatch):
+    # Only these two ask the card, and they have no public names.
+    checks = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{checks}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{checks}.check_compute_capability", lambda least: True)
+    monkeypatch.setattr(jax, "devices", lambda: [H100])
+    q, kv = (jax.ShapeDtypeStruct((1, length, heads, depth), "bfloat16") for heads in (4, 2))
+    gradient = jax.grad(lambda *x: attention(*x, causal=True, **options).sum(), (0, 1, 2))
+    with sites.current(sites.Site(H100)):
+        text = jax.jit(gradient).trace(q, kv, kv).lower(lowering_platforms=("cuda",)).as_text()
+    assert "SoftmaxBackward" in text and "dot_general" not in text
+    assert f"{2**15}x{2**15}" not in text
+
+
+def opaque(q, k, v, segments, pattern):
+    """As a fused kernel is: with one derivative, and no other."""
+
+    def on_host(function, like, *arrays):
+        return jax.pure_callback(function, like, *arrays, vmap_method="sequential")
+
+    def hidden(x):
+        return on_host(np.asarray, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    @jax.custom_vjp
+    def kernel(*qkv):
+        return hidden(plain(*qkv, causal=True))
+
+    def backward(qkv, pull):
+        return tuple(map(hidden, jax.vjp(functools.partial(plain, causal=True), *qkv)[1](pull)))
+
+    kernel.defvjp(lambda *qkv: (hidden(plain(*qkv, causal=True)), qkv), backward)
+    return kernel(q, k, v)
+
+
+@pytest.mark.parametrize("remat", [(), ("Block",)])
+def test_a_gradient_penalty_through_stacked_fused_kernels_is_the_plain_one(remat, monkeypatch):
+    monkeypatch.setattr(kernels, "choose", lambda *_: kernels.Choice(opaque, "opaque"))
+    data = {"x": np.random.default_rng(0).normal(size=(4, 5 + len(remat), 2, 4)).astype("f")}
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.Linear(4, 4, rngs=rngs)
+
+        def __call__(self, x, attend):
+            return x + attend(self.layer(x), x, x, causal=True)
+
+    def model(rngs):
+        return Stack(Block, 2, rngs=rngs)
+
+    def penalty(model, batch, ctx=None, attend=attention):
+        return (jax.grad(lambda x: jnp.sin(model(x, attend=attend)).sum())(batch["x"]) ** 2).mean()
+
+    config = configure("jit", 1, steps=1, batch_size=4, remat=remat, optimizer__learning_rate=0.5)
+    trainer = make(config, model, data, penalty)
+    trainer.fit()
+    by_hand = functools.partial(penalty, attend=plain)
+    expected = plain_loop(model(nnx.Rngs(0)), data, by_hand, 4, 1, optax.sgd(0.5))
+    assert_close(trainer.state.params, expected)
 
 
 def test_bfloat16_no_batch_axis_and_a_learned_scale():

@@ -89,10 +89,13 @@ def test_a_sharded_head_is_gathered_once_and_no_row_leaves_its_device():
     assert not re.search(r" (all-to-all|collective-permute)\(.*(while/body|shard_map)", text)
 
 
-def test_utilisation_counts_the_work_inside_them(tmp_path, monkeypatch):
+def test_utilisation_counts_their_work_and_the_start_names_the_kernel(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.setitem(hardware._PEAK_FLOPS, "cpu", 1e3)
     decoder(devices=1, workdir=tmp_path).fit()
+    assert re.search("attention +blockwise in plain XLA, since a CPU", capsys.readouterr().out)
     (line,) = logged(tmp_path)
-    per_token = 2 * 16 * (16 + 16 + CLASSES) + 2 * 2 * LENGTH * 16
+    per_token = 2 * 16 * (16 + 16 + CLASSES) + 2 * 2 * LENGTH * 16 / 2  # Causal: half.
     flops = line["mfu"] * 1e3 / line["examples_per_second"]
     assert flops == pytest.approx(3 * LENGTH * per_token, rel=0.005)

@@ -2,9 +2,7 @@
 returns when the devices are done. All use Adam, shuffle, and split the batch over all devices."""
 
 import collections
-import contextlib
 import functools
-import io
 import os
 
 import jax
@@ -12,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from workloads import RATE, losses
+from workloads import RATE, fitting, losses
 
 
 def shardings(*axes):
@@ -120,15 +118,8 @@ def make_trainer(workload, data, **changes):
 
 
 def with_meshfit(workload, data, strategy, **changes):
-    """Default settings. Each round is a whole `fit()`, so its setting up is counted too."""
-    trainer = make_trainer(workload, data, strategy={"name": strategy}, **changes)
-
-    def train(steps):
-        trainer.config.steps += steps
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer.fit()
-
-    return train
+    """With the default settings."""
+    return fitting(make_trainer(workload, data, strategy={"name": strategy}, **changes))
 
 
 def torch(workload, data):

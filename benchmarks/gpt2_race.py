@@ -2,10 +2,8 @@
 since a device's peak memory is counted by process."""
 
 import collections
-import contextlib
-import sys
 
-from workloads import RATE, jax_peak, tokens_per_second, transformer
+from workloads import RATE, fitting, jax_peak, tokens_per_second, transformer
 
 # The vocabulary is rounded up to a multiple of 64, for every contender.
 FULL = {"width": 768, "heads": 12, "layers": 12, "length": 1024, "vocabulary": 50304}
@@ -47,13 +45,7 @@ def with_meshfit(small):
     config.update(steps=0, batch_size=workload.batch_size, precision="bfloat16")
     config.update(optimizer={"learning_rate": RATE}, strategy={"devices": (0,)})
     trainer = Gpt2(config)
-
-    def train(steps):
-        config.steps += steps
-        with contextlib.redirect_stdout(sys.stderr):
-            trainer.fit()
-
-    result = measure(train, workload, small) | {"peak": jax_peak()}
+    result = measure(fitting(trainer), workload, small) | {"peak": jax_peak()}
     return result | {"planned_peak": meshfit.plan(trainer).best.peak_bytes}
 
 

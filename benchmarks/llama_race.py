@@ -3,15 +3,13 @@
 The peer is `transformers`, with `torch.compile` or `peft`. Both start from random weights.
 """
 
-import contextlib
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from workloads import LLAMA_1B, RATE, jax_peak, tokens_per_second
+from workloads import LLAMA_1B, RATE, fitting, jax_peak, tokens_per_second
 
 SMALL = LLAMA_1B | {
     "vocab_size": 512,
@@ -74,11 +72,6 @@ def with_meshfit(job):
         def loss(self, model, batch, ctx):
             return model.losses(batch)
 
-    def train(steps):
-        config.steps += steps
-        with contextlib.redirect_stdout(sys.stderr):
-            trainer.fit()
-
     config = meshfit.default_config()
     config.update(steps=0, batch_size=job.shape[0], precision="bfloat16")
     config.update(optimizer={"learning_rate": RATE}, strategy={"devices": (0,)})
@@ -86,7 +79,7 @@ def with_meshfit(job):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(job.size))
         trainer = Llama(config)
-        result = job.measure(train) | {"peak": jax_peak()}
+        result = job.measure(fitting(trainer)) | {"peak": jax_peak()}
         return result | {"planned_peak": meshfit.plan(trainer).best.peak_bytes}
 
 

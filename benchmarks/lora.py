@@ -5,16 +5,14 @@ rounds alternate in one process, and the figure is the median of the pairs' rati
 """
 
 import argparse
-import contextlib
-import io
 import statistics
-import time
 
 import jax
 import numpy as np
 import peft
 import torch
 import transformers
+from workloads import fitting, seconds
 
 import meshfit
 
@@ -35,14 +33,7 @@ def with_meshfit(tokens):
     config = meshfit.default_config()
     config.update(steps=0, batch_size=len(tokens), strategy={"devices": (0,)})
     config.update(lora={"rank": RANK}, optimizer={"learning_rate": RATE})
-    trainer = Lora(config)
-
-    def train(steps):
-        config.steps += steps
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer.fit()
-
-    return train
+    return fitting(Lora(config))
 
 
 def with_peft(tokens):
@@ -77,9 +68,7 @@ def main():
         train(1)
     for _ in range(options.rounds):
         for name, train in contenders.items():
-            began = time.perf_counter()
-            train(options.steps)
-            speeds[name].append(options.steps * tokens[:, 1:].size / (time.perf_counter() - began))
+            speeds[name].append(options.steps * tokens[:, 1:].size / seconds(train, options.steps))
     for name, each in speeds.items():
         print(f"{name}: {statistics.median(each):.0f} tokens/s")
     ratios = np.divide(*speeds.values())

@@ -8,7 +8,6 @@ the fastest in a trial beforehand is the baseline. The control is that loop agai
 import argparse
 import os
 import random
-import time
 import warnings
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # No effect on an accelerator.
@@ -16,13 +15,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # No effect on an accelerator
 import contenders
 import jax
 import numpy as np
-from workloads import WORKLOADS
-
-
-def seconds(train, steps):
-    began = time.perf_counter()
-    train(steps)
-    return time.perf_counter() - began
+from workloads import WORKLOADS, seconds
 
 
 def best_by_hand(workload, data, round_seconds):

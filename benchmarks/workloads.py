@@ -1,7 +1,9 @@
 """The models, data and measures that the benchmarks share."""
 
+import contextlib
 import dataclasses
 import gzip
+import io
 import os
 import sys
 import time
@@ -29,12 +31,42 @@ LLAMA_1B = {
 }
 
 
+def seconds(train, steps):
+    """What `train` takes for so many steps, by its own count if it gives one."""
+    began = time.perf_counter()
+    counted = train(steps)
+    return counted if isinstance(counted, float) else time.perf_counter() - began
+
+
 def tokens_per_second(train, tokens, steps):
     """For steps of so many `tokens`, once they are compiled."""
     train(4)
-    began = time.perf_counter()
-    train(steps)
-    return float(steps * tokens / (time.perf_counter() - began))
+    return float(steps * tokens / seconds(train, steps))
+
+
+def fitting(trainer):
+    """`train(steps)` for a meshfit trainer. Each `fit` traces the step anew, as a run does only
+    once, so it takes one more step and counts the seconds from there."""
+    import meshfit
+
+    class Stopwatch(meshfit.Callback):
+        every = None
+
+        def next_step(self, run):
+            return self.first if run.step < self.first else None
+
+        def on_step(self, run):
+            self.began = time.perf_counter()
+
+    def train(steps):
+        watch.first = trainer.config.steps + 1
+        trainer.config.steps += 1 + steps
+        with contextlib.redirect_stdout(sys.stderr if watch.first == 1 else io.StringIO()):
+            trainer.fit(callbacks=[watch])
+        return time.perf_counter() - watch.began
+
+    watch = Stopwatch()
+    return train
 
 
 def jax_peak():

@@ -133,7 +133,8 @@ def test_auto_takes_the_fewest_microbatches_that_fit_and_learns_the_same(
 
 def test_remat_is_taken_only_when_it_is_needed():
     """By estimate, since the CPU's compiler holds as much with remat as without."""
-    subject = mlp(devices=2, model=deep, batch_size=2048, remat="auto")._engine.subject()
+    trainer = mlp(devices=2, model=deep, batch_size=2048, remat="auto")
+    subject = trainer._engine.subject()
     for mebibytes, remat in [(1024, None), (24, "Block")]:
         planner = Planner(subject, mebibytes * 2**20)
         plan = planner.plan(planner.candidates(only_allowed=True), compile=False)

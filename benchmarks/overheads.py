@@ -91,8 +91,7 @@ def memory_after(folder, count, steps):
 
 
 def growth(folder, rounds=7, steps=1000, counts=(60_000, 600_000)):
-    from throughput import seconds
-    from workloads import noise
+    from workloads import noise, seconds
 
     for name, column in noise((784,), np.uint8, count=counts[0]).items():
         for count in counts:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import os
+import time
 import warnings
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -16,19 +17,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from throughput import race, seconds, spread
-from workloads import WORKLOADS, Workload, noise
+from throughput import race, spread
+from workloads import WORKLOADS, Workload, fitting, noise, seconds
 
 
-def fitting(trainer):
+def without_files(trainer):
     trainer.config.update(steps=0, workdir=None, eval_every=0)
-
-    def train(steps):
-        trainer.config.steps += steps
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer.fit()
-
-    return train
+    return fitting(trainer)
 
 
 def compare(what, ours, theirs, rounds):
@@ -86,7 +81,7 @@ def gan(rounds):
     from gan import Gan, get_config
 
     trainer = type("Quiet", (Gan,), {"make_callbacks": lambda _: ()})(get_config())
-    compare("The GAN ÷ an alternating loop", fitting(trainer), alternating(trainer), rounds)
+    compare("The GAN ÷ an alternating loop", without_files(trainer), alternating(trainer), rounds)
 
 
 def own_loop(rounds):
@@ -96,10 +91,13 @@ def own_loop(rounds):
     source = contenders.batches(data, (workload.batch_size,))
 
     def train(steps):
-        trainer.config.steps += steps
+        trainer.config.steps += 1 + steps
         with contextlib.redirect_stdout(io.StringIO()), trainer.training() as run:
+            float(run.train_on(next(source))["loss"])  # The first step is traced.
+            began = time.perf_counter()
             while not run.finished:
                 run.train_on(next(source))
+        return time.perf_counter() - began
 
     compare("train_on ÷ one step a call", train, contenders.by_hand(workload, data), rounds)
 
@@ -125,8 +123,8 @@ def exact_path(rounds):
     print(f"The exact path, compiled temporaries in 8 microbatches ÷ in 1: {share:.2f}")
     compare(
         "The exact path, time in 8 microbatches ÷ in 1",
-        fitting(trainers[1]),
-        fitting(trainers[8]),
+        without_files(trainers[1]),
+        without_files(trainers[8]),
         rounds,
     )
 

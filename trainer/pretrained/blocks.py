@@ -83,6 +83,21 @@ def _rotated(x: Array, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+# A scan stores every intermediate result of every layer, where XLA would otherwise fuse most away.
+# These cost next to nothing to compute again, so only their inputs are kept.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+class Norm(nnx.RMSNorm):
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        return _recomputed(functools.partial(nnx.RMSNorm.__call__, self))(x, mask)
+
+
+@_recomputed
+def _gated(gate: Array, up: Array) -> Array:
+    return nnx.silu(gate) * up
+
+
 class Attention(nnx.Module):
     def __init__(self, size: Architecture, **options: Any) -> None:
         make: Any = functools.partial(linear, size, **options)
@@ -93,8 +108,8 @@ class Attention(nnx.Module):
         self.v_proj = make(size.width, keys, COLUMNS, "qkv" in size.biased)
         self.o_proj = make(queries, size.width, ROWS, "out" in size.biased)
         if size.has_head_norms:
-            self.q_norm = nnx.RMSNorm(size.head_dim, epsilon=size.epsilon, **options)
-            self.k_norm = nnx.RMSNorm(size.head_dim, epsilon=size.epsilon, **options)
+            self.q_norm = Norm(size.head_dim, epsilon=size.epsilon, **options)
+            self.k_norm = Norm(size.head_dim, epsilon=size.epsilon, **options)
 
     def __call__(
         self, carry: Carry, rope: Rotation, segments: Array | None
@@ -132,14 +147,14 @@ class GatedMlp(nnx.Module):
         self.down_proj = make(size.hidden, size.width, ROWS)
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class DecoderBlock(nnx.Module):
     def __init__(self, size: Architecture, **options: Any) -> None:
-        self.input_layernorm = nnx.RMSNorm(size.width, epsilon=size.epsilon, **options)
+        self.input_layernorm = Norm(size.width, epsilon=size.epsilon, **options)
         self.self_attn = Attention(size, **options)
-        self.post_attention_layernorm = nnx.RMSNorm(size.width, epsilon=size.epsilon, **options)
+        self.post_attention_layernorm = Norm(size.width, epsilon=size.epsilon, **options)
         self.mlp = GatedMlp(size, **options)
 
     def __call__(self, carry: Carry, rope: Rotation, segments: Array | None) -> Carry:

@@ -13,6 +13,7 @@ from support import ROOT, command, run, sent
 
 import meshfit
 from meshfit.cluster.hardware import peak_flops
+from meshfit.layers.kernels import TRITON_KERNEL
 from meshfit.planning.compiling import compile_alone
 from meshfit.planning.topologies import absent_devices, absent_memory
 
@@ -29,6 +30,7 @@ def collectives(text, kind):
     return [line for line in text.splitlines() if re.search(rf" {kind}(-start)?\(", line)]
 
 
+@pytest.mark.newer_jax
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 @pytest.mark.parametrize("name", ["jit", "pmap", "fsdp"])
 def test_the_peak_is_that_of_a_hand_written_step(name, topology):
@@ -36,6 +38,7 @@ def test_the_peak_is_that_of_a_hand_written_step(name, topology):
     assert ours <= 1.05 * steps.peak(steps.lowered_by_hand(name, topology), topology)
 
 
+@pytest.mark.newer_jax
 @pytest.mark.parametrize("name", ["jit", "pmap", "fsdp"])
 def test_nothing_makes_the_host_wait_for_a_gpu(name):
     text = text_of(steps.wide(name, 64, 2, steps_per_call=8, microbatches=2, skip_nonfinite=1))
@@ -44,6 +47,7 @@ def test_nothing_makes_the_host_wait_for_a_gpu(name):
     assert " conditional(" not in text
 
 
+@pytest.mark.newer_jax
 def test_gradients_are_scattered_one_by_one_unless_the_user_says_otherwise(monkeypatch):
     text = text_of(steps.wide("fsdp", batch_size=2**16))
     assert len(collectives(text, "reduce-scatter")) == 4
@@ -67,6 +71,7 @@ def test_a_lone_compile_turns_shared_autotuning_off(tmp_path):
     assert "xla_gpu_shard_autotuning: false" in settings.read_text()
 
 
+@pytest.mark.skipif(not importlib.util.find_spec(TRITON_KERNEL), reason="cuDNN needs the card")
 @pytest.mark.parametrize("name, tensor", [("pmap", 1), ("fsdp", 1), ("fsdp", 2)])
 def test_each_gpu_gives_its_own_rows_and_heads_to_a_fused_kernel(name, tensor):
     size = {"vocabulary": 4096, "width": 256, "hidden": 512, "heads": 4, "layers": 2}

@@ -32,16 +32,19 @@ def total(sent):
     return sum(x.sent_bytes for x in sent)
 
 
+@pytest.mark.newer_jax
 def test_microbatches_all_reduce_once_and_in_float32():
     sent, parameters, _ = costs("accumulating")
     assert total(sent) / parameters == pytest.approx(2 * 7 / 8 * 4, rel=0.01)
 
 
+@pytest.mark.newer_jax
 def test_only_each_gpus_shard_crosses_nodes_and_only_once():
     sent, parameters, _ = costs("between nodes")
     assert total(sent) / parameters == pytest.approx(2 * 1 / 2 * 4 / 8, rel=0.02)
 
 
+@pytest.mark.newer_jax
 def test_activations_travel_in_bfloat16_and_gradients_in_float32():
     in_layers = [x for x in costs("tensor")[0] if x.repeats == LAYERS]
     activations = [x for x in in_layers if math.prod(x.shape) == 8 * LENGTH * WIDTH]
@@ -51,6 +54,7 @@ def test_activations_travel_in_bfloat16_and_gradients_in_float32():
     assert sums == {"f32"}
 
 
+@pytest.mark.newer_jax
 def test_a_pipeline_sends_only_activations_at_each_tick_and_shares_out_the_head():
     sent, _, work = costs("pipeline")
     assert {x.kind for x in sent if x.repeats > 1} == {"collective-permute"}

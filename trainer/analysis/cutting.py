@@ -85,7 +85,8 @@ class _Cutter:
 
     @contextlib.contextmanager
     def passes(self) -> Iterator[passes.Passes]:
-        site = self._site.in_a_stage if sites.current.value.parts is None else self._site
+        current = sites.current.value
+        site = self._site.in_a_stage if current and current.parts is None else self._site
         yield (run := passes.Passes(self._rows, self._cutting.count, site))
         self._cutting.held_bytes += run.held_bytes
         self._cutting.loops += run.loops

@@ -34,7 +34,7 @@ def attention(
     window: int | None = None,
     scale: ArrayLike | None = None,
 ) -> Array:
-    """`softmax(scale * q @ k.T) @ v` for each head, in memory that is linear in the length.
+    """`softmax(scale * q @ k.T) @ v` for each head, without ever holding the scores whole.
 
     Args:
         q: Queries, with the axes (batch, length, heads, depth). The batch axis may be left out.

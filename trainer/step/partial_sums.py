@@ -164,6 +164,8 @@ class PartialSums:
         kept = self._convolution_parts(last.dtype, spread) if is_convolution else spread.kept
         even = [axes for axes in summed if last.shape[axes[-1]] % self.parts(kept) == 0]
         whole = functools.partial(_widely, equation)
+        if self.site.device and self.site.device.platform == "cpu":
+            whole = functools.partial(_with_wide_operands, equation)
         if not (kept and even):
             return _Step(
                 tuple(_SUMMED if x is None else None for x in summed[0]), (_SUMMED,), whole
@@ -339,3 +341,10 @@ def _widely(equation: JaxprEqn, *operands: Array) -> list[Array]:
     else:
         operands = tuple(x.astype(dtype) for x in operands)
     return [x.astype(dtype) for x in _bind(equation, params, *operands)]
+
+
+def _with_wide_operands(equation: JaxprEqn, *operands: Array) -> list[Array]:
+    """`_widely`, for a CPU, which has no float32 product of 16-bit operands in some shapes."""
+    if equation.primitive.name == "dot_general":
+        operands = tuple(x.astype(trees.wide(x.dtype)) for x in operands)
+    return _widely(equation, *operands)

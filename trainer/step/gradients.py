@@ -137,7 +137,9 @@ class Differentiator:
         traced, shapes = trace_rewritten(gradient, trained, rules)
         wanted = [self._spreads.get(name) for name in sorted(trained)]
         wanted += [None] * len(jax.tree.leaves(shapes[1:]))
-        results = self._sums.call(traced, tuple(wanted), *jax.tree.leaves(trained))
+        shardings = [self.shardings.get(name) for name in sorted(trained)]
+        arguments = jax.tree.leaves(trained)
+        results = self._sums.call(traced, tuple(wanted), *arguments, shardings=shardings)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _accumulate(self, arrays: Arrays, whole: Inputs) -> Gradients:

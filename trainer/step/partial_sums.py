@@ -48,6 +48,7 @@ class Spread(NamedTuple):
 _SUMMED = Spread(0, 0)
 # None stands for an array that is not on its way to a gradient, and is left as it is.
 Spreads = tuple[Spread | None, ...]
+Shardings = Sequence[NamedSharding | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +78,14 @@ class PartialSums:
         """That of the parts of an array with the sharding `whole`."""
         return whole.update(spec=PartitionSpec(self.axes[:kept], *whole.spec)) if kept else whole
 
-    def run(self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array) -> list[Array]:
-        """The results of a jaxpr, held as `wanted`. Its arguments are held as `_inputs` says."""
+    def run(
+        self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array, shardings: Shardings = ()
+    ) -> list[Array]:
+        """The results of a jaxpr, held as `wanted`. Its arguments are held as `_inputs` says.
+
+        The first results have `shardings`. Those that are sharded and ready are scattered before
+        each loop, where the compiler would keep them whole, as a head's is, until it ends.
+        """
         jaxpr, constants = jaxprs.opened(body)
         spreads = self._mark(jaxpr, wanted)
         values = dict(zip(map(id, jaxpr.invars), arguments, strict=True))
@@ -90,19 +97,37 @@ class PartialSums:
                 return self._convert(atom.val, None, to, atom)
             return self._convert(values[id(atom)], spreads.get(id(atom)), to, atom)
 
+        unsent = {i: x for i, x in enumerate(shardings) if x and self.free(x.spec) < len(self.axes)}
+        sent: dict[int, Array] = {}
         for equation in jaxpr.eqns:
             own = tuple(spreads.get(id(v)) for v in equation.outvars)
             step = self._step(equation, own)
-            results = step.run(*map(read, equation.invars, step.takes))
+            operands = list(map(read, equation.invars, step.takes))
+            if equation.primitive.name == "scan":
+                ready = {
+                    i: jax.lax.with_sharding_constraint(
+                        read(jaxpr.outvars[i], to), self.sharding(unsent.pop(i), to.kept)
+                    )
+                    for i, to in enumerate(wanted)
+                    if to and i in unsent and id(jaxpr.outvars[i]) in values
+                }
+                if ready:
+                    carry = jaxprs.scanned(equation)[0]
+                    ready, operands[carry] = jax.lax.optimization_barrier((ready, operands[carry]))
+                    sent |= ready
+            results = step.run(*operands)
             for out, x, old, new in zip(equation.outvars, results, step.gives, own, strict=True):
                 values[id(out)] = self._convert(x, old, new, out)
-        return list(map(read, jaxpr.outvars, wanted))
+        outputs = enumerate(zip(jaxpr.outvars, wanted, strict=True))
+        return [sent[i] if i in sent else read(*output) for i, output in outputs]
 
-    def call(self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array) -> list[Array]:
+    def call(
+        self, body: jaxprs.AnyJaxpr, wanted: Spreads, *arguments: Array, shardings: Shardings = ()
+    ) -> list[Array]:
         """`run`, for plain arguments."""
         variables, spreads = jaxprs.opened(body)[0].invars, self._inputs(body, wanted)
         held = map(self._convert, arguments, itertools.repeat(None), spreads, variables)
-        return self.run(body, wanted, *held)
+        return self.run(body, wanted, *held, shardings=shardings)
 
     # Which arrays are on their way to a gradient.
 

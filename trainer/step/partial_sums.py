@@ -74,6 +74,11 @@ class PartialSums:
         used = jax.tree.leaves(tuple(spec))
         return next((i for i, axis in enumerate(self.axes) if axis in used), len(self.axes))
 
+    def _is_scattered(self, spec: PartitionSpec) -> bool:
+        """Whether a gradient is sharded over devices that each compute a share of all of it."""
+        mesh, names = self.site.mesh, {*self.site.batch_axes, self.site.axes.sequence.name}
+        return any(mesh and x in names and mesh.shape[x] > 1 for x in jax.tree.leaves(tuple(spec)))
+
     def sharding(self, whole: NamedSharding, kept: int) -> NamedSharding:
         """That of the parts of an array with the sharding `whole`."""
         return whole.update(spec=PartitionSpec(self.axes[:kept], *whole.spec)) if kept else whole
@@ -97,7 +102,7 @@ class PartialSums:
                 return self._convert(atom.val, None, to, atom)
             return self._convert(values[id(atom)], spreads.get(id(atom)), to, atom)
 
-        unsent = {i: x for i, x in enumerate(shardings) if x and self.free(x.spec) < len(self.axes)}
+        unsent = {i: x for i, x in enumerate(shardings) if x and self._is_scattered(x.spec)}
         sent: dict[int, Array] = {}
         for equation in jaxpr.eqns:
             own = tuple(spreads.get(id(v)) for v in equation.outvars)

@@ -17,6 +17,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_CACHE=str(Path(__file__).parent.parent / "build/datasets"),
 )
 # Most of the suite's time is compiling, and many tests compile the same programs.
 os.environ.setdefault(

@@ -106,3 +106,11 @@ class Sample(Callback):
     def on_step(self, run: Run) -> None:
         samples = self._function(run.trainer.model)
         run.log(samples if isinstance(samples, Mapping) else {"sample": samples}, "samples")
+
+    def on_start(self, run: Run) -> None:
+        self._first_step = run.step
+
+    def on_end(self, run: Run) -> None:
+        has_run_dry = not run.finished and run.step > self._first_step  # A stream has ended.
+        if has_run_dry and "samples" not in run.metrics:
+            self.on_step(run)

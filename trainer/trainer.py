@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
@@ -10,6 +11,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.cluster.failures import failing_together
@@ -142,9 +144,16 @@ class Trainer:
         """The metrics of `loss` over a split, given by name or as a source, and "examples"."""
         return self._pass_over(split, inference.evaluate)
 
-    def predict(self, split: Any) -> Any:
-        """`outputs` for every example of a split, as NumPy arrays in the source's order."""
-        return self._pass_over(split, inference.predict)
+    def predict(self, split: Any, keep: str | Sequence[str] = ()) -> Any:
+        """`outputs` for every example of a split, as NumPy arrays in the source's order.
+
+        Args:
+            split: A name or a source.
+            keep: Fields of the examples, such as ids or text, to return untouched. The result is
+                then a dict of those and the outputs, which are under "output" unless they are one.
+        """
+        names = _field_names(keep)
+        return self._pass_over(split, functools.partial(inference.predict, keep=names))
 
     def _pass_over(self, split: Any, function: Any) -> Any:
         engine = engine_of(self)
@@ -227,6 +236,10 @@ class Trainer:
         return cast(Self, at_step(make, folder, step))
 
 
+def _field_names(keep: str | Sequence[str]) -> list[str]:
+    return [keep] if isinstance(keep, str) else list(dict.fromkeys(map(str, keep)))
+
+
 def engine_of(trainer: Trainer, *, retrace: bool = True, together: bool = True) -> Engine:
     """A trainer's engine, with nothing stale in it. The arguments are those of `Engine.refresh`."""
     trainer._engine.refresh(retrace=retrace, together=together)
@@ -252,7 +265,10 @@ def verify(trainer: Trainer) -> Verification:
     verification.require_comparable(engine.devices)
     with engine.working(), engine.data.reading():
         now, survey = engine.progress, engine.analysis.survey(engine.example())
-        return verification.verify(engine.program, now.state, engine.splits, now.position, survey)
+        data = engine.splits.state(now.hooks.get(DATA_KEY, {}), now.position)
+        return verification.verify(
+            engine.program, now.state, engine.splits, now.position, data, survey
+        )
 
 
 def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str) -> T:
@@ -270,13 +286,19 @@ def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str)
 
 
 def write_predictions(
-    trainer: Trainer, split: str, out: str, overwrite: bool = False, opened: Collection[str] = ()
+    trainer: Trainer,
+    split: str,
+    out: str,
+    overwrite: bool = False,
+    opened: Collection[str] = (),
+    keep: Sequence[str] = (),
 ) -> int:
     """Returns the number of rows written. `opened` has the files that the run has opened."""
 
     def write(engine: Engine, source: inference.Split) -> int:
         claim = engine.claim(overwrite, opened)
-        with failing_together(), contextlib.closing(inference.predictions(engine, source)) as parts:
+        parts = inference.predictions(engine, source, _field_names(keep))
+        with failing_together(), contextlib.closing(parts):
             return write_parquet(parts, out, claim) if hosts.is_lead() else sum(0 for _ in parts)
 
     return trainer._pass_over(split, write)

@@ -74,6 +74,51 @@ def streams():
     return {"step": run.step, "examples": run.evaluate("train")["examples"]}
 
 
+def own_rows(host, hosts):
+    return ({"x": np.full(16, i, "f"), "id": f"row {i}"} for i in range(host, 24, hosts))
+
+
+class Summing(Small):
+    """Logs the sum of each batch's examples, which are numbered."""
+
+    def loss(self, model, batch, ctx):
+        return {"loss": 0 * model(batch["x"]), "sum": meshfit.metrics.Sum(batch["x"][:, 0])}
+
+
+def streaming(name, source, **changes):
+    cls = type("Streaming", (Summing,), {"make_data": lambda self: {"train": source}})
+    return trainer(cls, workdir=FOLDER / name, log_every=1, **changes)
+
+
+def resumed_streams():
+    """Stops and resumes a stream for each host, and begins a mixture with a shared one."""
+    own = meshfit.data.from_stream(own_rows, shuffle=5)
+    streaming("per_host", own, batch_size=8, steps=1).fit()
+    (run := streaming("per_host", own, batch_size=4, epochs=2)).fit()
+    kept = run.predict("train", keep="id")
+    mixed_streams(steps=2)
+    try:
+        streaming("unlike", meshfit.data.from_stream(lambda: own_rows(HOST, 2))).fit()
+    except meshfit.UsageError as error:
+        return dict(zip(kept["id"], kept["output"][:, 0].tolist(), strict=True)), str(error)
+
+
+def mixed_streams(steps=4, name="mixed"):
+    shared = meshfit.data.from_stream(lambda: own_rows(0, 1), shuffle=5)
+    table = [{"x": np.full(16, 100 * i, "f"), "id": "other"} for i in range(5)]
+    source = meshfit.data.mix({"stream": (shared, 3), "table": (table, 1)})
+    streaming(name, source, batch_size=12, steps=steps).fit()
+
+
+def streams_on_other_hosts():
+    mixed_streams()
+    mixed_streams(name="unbroken")
+    try:
+        streaming("per_host", meshfit.data.from_stream(own_rows), batch_size=4, epochs=3).fit()
+    except meshfit.UsageError as error:
+        return str(error)
+
+
 def buckets():
     class Padded(Small):
         def make_data(self):

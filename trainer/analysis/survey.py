@@ -150,7 +150,7 @@ def choose_steps_per_call(
 
     `periods` are the steps between the calls of each callback.
     """
-    if source.is_stream or source.buckets:
+    if source.has_stream or source.buckets:
         return 1  # Whether there is a next batch, and its shape, are known only one at a time.
     if config.steps_per_call:
         return config.steps_per_call

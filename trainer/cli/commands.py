@@ -99,7 +99,9 @@ def predict(arguments: Namespace) -> int:
         trainer.data  # noqa: B018 (It opens its files.)
     from meshfit.trainer import write_predictions
 
-    count = write_predictions(trainer, arguments.split, arguments.out, arguments.overwrite, opened)
+    count = write_predictions(
+        trainer, arguments.split, arguments.out, arguments.overwrite, opened, arguments.keep
+    )
     say(f"Wrote {count:,} rows from step {trainer.step} to {arguments.out}.")
     return 0
 

@@ -79,6 +79,9 @@ def _add_flags(command: str, parser: argparse.ArgumentParser) -> None:
     elif command == "predict":
         add("--split", required=True, metavar="NAME")
         add("--out", required=True, metavar="FILE.parquet")
+        add(
+            "--keep", action="append", default=[], metavar="FIELD", help="a field to copy, as an id"
+        )
     elif command == "plan":
         add("--memory", metavar="SIZE", help="per device, as in 16GiB")
         add("--topology", help="plan for devices that are not there, as in h100:2x8 or v5e:4x4")

@@ -20,7 +20,7 @@ def require_the_same(source: Source, split: str) -> None:
     if hosts.count() == 1:
         return
     mixture = source.mixture
-    parts = mixture.lengths if mixture else {"": None if source.is_stream else len(source.raw)}
+    parts = mixture.lengths if mixture else {"": source.length}
     lengths = {f"the length of split {trees.path_of(split, n)!r}": x for n, x in parts.items()}
     agreement.require_equal(
         lengths, "Give every host the whole dataset; each reads only its own rows."
@@ -28,11 +28,11 @@ def require_the_same(source: Source, split: str) -> None:
     if mixture:
         shares = {f"the share of {name!r}": round(x, 12) for name, x in mixture.shares.items()}
         agreement.require_equal(shares, "Give meshfit.data.mix the same weights on every host.")
-    if source.is_stream:
-        return
+    if not (parts := {name: length for name, length in parts.items() if length}):
+        return  # Streams are compared as they are read.
     starts = mixture.starts if mixture else {"": 0}
     count = max(_SPREAD // len(parts), 2)
-    spread = (starts[name] + np.linspace(0, (n or 1) - 1, count) for name, n in parts.items())
+    spread = (starts[name] + np.linspace(0, n - 1, count) for name, n in parts.items())
     indices = sorted({int(index) for each in spread for index in each})
     first = _read(source, split, indices)
     if not (differing := agreement.differing(first)):
@@ -56,7 +56,7 @@ def require_the_same(source: Source, split: str) -> None:
 def _read(source: Source, split: str, indices: Sequence[int]) -> dict[str, agreement.Sketch]:
     """The numbers in some examples, after their transforms. Text, such as a path, may differ."""
     with doing(Doing.DATA):
-        examples = Workers(source, split, 0, 0, False).prepare([(i, i, None) for i in indices])
+        examples = Workers(source, split, 0).prepare([(i, i, None) for i in indices])
     sketches = {}
 
     def add(index: int, name: str, value: object) -> None:

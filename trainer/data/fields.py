@@ -1,5 +1,7 @@
 """Turns examples into the numeric arrays of a batch, and says exactly where that fails."""
 
+import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +18,9 @@ from meshfit.trees import Batch, Example, PyTree
 
 # The split name of a source that is given directly.
 UNNAMED = ""
+# XLA's CPU devices use a host array in place if it starts at a multiple of this.
+_ALIGNMENT = 64
+_LARGE_BYTES = 2**13
 
 
 def map_fields(function: Callable, first: PyTree, *rest: PyTree, name: str = "") -> PyTree:
@@ -25,9 +30,12 @@ def map_fields(function: Callable, first: PyTree, *rest: PyTree, name: str = "")
     arrays. Dict entries for which `function` returns None are left out. In a tuple, the None stays.
     """
 
-    def inner(key: object) -> PyTree:
-        values = (other[key] for other in rest)
-        return map_fields(function, first[key], *values, name=f"{name}/{key}".lstrip("/"))
+    def inner(key: Any) -> PyTree:
+        values = [other[key] for other in rest]
+        label = first._fields[key] if hasattr(first, "_fields") else key  # As JAX names it.
+        return map_fields(
+            function, first[key], *values, name=f"{name}/{label}" if name else str(label)
+        )
 
     if isinstance(first, Mapping):
         return {key: value for key in first if (value := inner(key)) is not None}
@@ -103,13 +111,28 @@ def narrow(array: np.ndarray, split: str, field: str, indices: ArrayLike) -> np.
 
 
 class Fields:
-    """Checks each batch of a split against the first, so that one compiled step fits them all."""
+    """Checks each batch of a split against the first, so that one compiled step fits them all.
+
+    A value that is missing or does not fit is a *flaw*. It is refused only if the user's code reads
+    its field, so that ids and unused columns may come along.
+
+    Attributes:
+        absent: For each field that is left out since it held only None, the error for reading it.
+    """
 
     def __init__(self, split: str, noticed: set[str]) -> None:
         self.split = split
+        self.absent: dict[str, str] = {}
         self._noticed = noticed
         self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        self._flaws: dict[str, str] = {}
         self._sample = Sample()
+
+    def for_a_pass(self) -> "Fields":
+        """These fields with no flaws noted yet, since the user may have mended the source."""
+        fields = copy.copy(self)
+        fields._flaws = {}
+        return fields
 
     def sample(self, batch: Batch, axes: int) -> None:
         """Adds a batch's float64 fields to the sample. Its first `axes` axes index examples."""
@@ -124,8 +147,12 @@ class Fields:
         map_fields(look, batch)
         self._sample.add(wide)
 
-    def sample_table(self, table: Any) -> None:
-        """Takes the whole float64 sample now, from rows spread evenly over a `Table`."""
+    def inspect_table(self, table: Any) -> None:
+        """Notes a `Table`'s overflows, and takes the whole float64 sample from all over it.
+
+        Its first rows may be sorted, and so far more alike than the rest.
+        """
+        self._flaws |= table.overflows
         if not self._sample.is_full:
             each = sum(x.nbytes for x in jax.tree.leaves(table.take(np.zeros(1, int))))
             count = min(len(table), MOST_ROWS, max(MOST_BYTES // max(each, 1), 8))
@@ -133,13 +160,16 @@ class Fields:
             self._sample.close()
 
     @property
-    def ruined(self) -> Mapping[str, str]:
-        """The float64 fields that float32 would ruin, as far as has been seen."""
-        return self._sample.ruined
+    def has_flaws(self) -> bool:
+        """Whether any value so far was missing, overflowed, or would be ruined by float32."""
+        return bool(self._flaws or self._sample.ruined)
 
-    def refuse_ruined(self, read: Collection[str]) -> None:
-        """Raises if a `ruined` field is among those that the user's code has `read`."""
-        for name, effect in self.ruined.items():
+    def refuse_flaws(self, read: Collection[str]) -> None:
+        """Raises if a field with a flaw is among those that the user's code has `read`."""
+        for name, message in list(self._flaws.items()):  # The loader's thread adds to them.
+            if name in read:
+                raise UsageError(message)
+        for name, effect in self._sample.ruined.items():
             if name in read:
                 raise UsageError(
                     f"{where(self.split, name)} is float64, and {effect}. Subtract a reference "
@@ -149,6 +179,13 @@ class Fields:
 
     def stack(self, examples: Sequence[Example], indices: np.ndarray) -> Batch:
         """Stacks examples into a batch. `indices` name them in errors."""
+
+        def stacked() -> Batch:
+            return map_fields(lambda name, *values: self.column(name, values, indices), *examples)
+
+        if _have_one_structure(examples):
+            with contextlib.suppress(KeyError):
+                return stacked()
         expected = set(field_names(examples[0]))
         for example, index in zip(examples, indices, strict=True):
             if example is None or (found := set(field_names(example))) != expected:
@@ -158,30 +195,53 @@ class Fields:
                     f"{where(self.split, None, index)}: the example {got}, but every example "
                     f"must have the same fields{which}."
                 )
-        return map_fields(lambda name, *values: self._column(name, values, indices), *examples)
+        return stacked()
 
-    def _column(self, name: str, values: Sequence[object], indices: np.ndarray) -> np.ndarray:
+    def column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
+        """Stacks one field's values. Missing ones become zeros, and are noted as a flaw."""
+        kinds, left_out = set(map(type, values)), np.empty(len(values), object)
+        if name not in self._first and kinds == {type(None)}:
+            self.absent.setdefault(name, self._missing(name, indices[0], None))
+        if name in self.absent or (name not in self._first and kinds <= {str, bytes, type(None)}):
+            return left_out
+        with contextlib.suppress(ValueError):
+            if is_numeric(array := _stacked(values, kinds)):
+                return array
         arrays = [self.as_array(value, name, i) for value, i in zip(values, indices, strict=True)]
-        numeric = [is_numeric(array) for array in arrays]
-        if not any(numeric) and name not in self._first:
-            return np.empty(len(arrays), object)
-        for array, ok, index in zip(arrays, numeric, indices, strict=True):
-            if not ok:
+        like = next(filter(is_numeric, arrays), None)
+        if like is None and name not in self._first:
+            if all(_is_missing(array) for array in arrays):
+                self.absent[name] = self._missing(name, indices[0], values[0])
+            return left_out
+        like = np.zeros(*self._first[name]) if like is None else like
+        for row, (array, index) in enumerate(zip(arrays, indices, strict=True)):
+            if _is_missing(array):
+                self._flaws.setdefault(name, self._missing(name, index, values[row]))
+                arrays[row] = np.zeros_like(like)
+            elif not is_numeric(array):
                 raise UsageError(
                     f"{where(self.split, name, index)}: {array.tolist()!r:.60} is not a number, "
                     "though other examples have numbers there. Fix or drop that example."
                 )
-            if array.shape != arrays[0].shape:
-                raise self._misshapen(name, index, array.shape, arrays[0].shape)
+            elif array.shape != like.shape:
+                raise self._misshapen(name, index, array.shape, like.shape)
         return np.stack(arrays)
 
+    def _missing(self, name: str, index: object, value: object) -> str:
+        return (
+            f"{where(self.split, name, index)}: {value!r:.60} is not a number: a value is missing. "
+            "Fill it in with meshfit.data.transform, or drop that example."
+        )
+
     def as_array(self, value: object, name: str, index: object) -> np.ndarray:
+        if isinstance(value, np.ndarray):
+            return np.asarray(value)
         refuse_dataclass(value, where(self.split, name, index))
         try:
             return np.asarray(value)
         except ValueError:
             if isinstance(value, list) and _is_text(value):
-                return np.empty((), object)
+                return np.array("")
             raise UsageError(
                 f"{where(self.split, name, index)}: its rows differ in length, so it is no array. "
                 "Pad it in a meshfit.data.transform."
@@ -200,10 +260,14 @@ class Fields:
         def finish(name: str, array: np.ndarray | None) -> np.ndarray | None:
             if array is None:
                 return None
-            if not is_numeric(array):
+            if name in self.absent or not is_numeric(array):
                 dropped.append(name)
                 return None
-            array = narrow(array, self.split, name, indices)
+            try:
+                array = narrow(array, self.split, name, indices)
+            except UsageError as error:
+                self._flaws.setdefault(name, str(error))
+                array = narrow(np.zeros_like(array), self.split, name, indices)
             shape = array.shape[indices.ndim :]
             first_shape, dtype = self._first.setdefault(name, (shape, array.dtype))
             if shape[varying:] != first_shape[varying:]:
@@ -218,6 +282,8 @@ class Fields:
         self.sample(batch, indices.ndim)
         batch = map_fields(finish, batch)
         if not jax.tree.leaves(batch):
+            if self.absent:
+                raise UsageError(next(iter(self.absent.values())))
             raise UsageError(
                 f"{where(self.split)} has no numeric field. Turn text into numbers with "
                 "meshfit.data.transform."
@@ -226,6 +292,44 @@ class Fields:
             self._noticed.update(new)
             notice(f"Left out of the batches, as it is not numeric: {some_of(map(repr, new))}.")
         return batch
+
+
+def _have_one_structure(values: Sequence[Any], name: str = "") -> bool:
+    """Whether the dicts and tuples in `values` match in type and size. Keys are not compared."""
+    first = values[0]
+    if not (isinstance(first, Mapping) or _is_tuple(first, name)):
+        return True
+    if len(set(map(type, values))) > 1 or len(set(map(len, values))) > 1:
+        return False
+    keys = first if isinstance(first, Mapping) else range(len(first))
+    inner = [key for key in keys if isinstance(first[key], Mapping | tuple)]
+    try:
+        return all(_have_one_structure([x[key] for x in values], str(key)) for key in inner)
+    except KeyError:
+        return False
+
+
+def _stacked(values: Sequence[Any], kinds: set[type]) -> np.ndarray:
+    """`np.stack`, but quicker. It raises a ValueError if the shapes differ."""
+    if not all(issubclass(kind, np.ndarray | np.generic | int | float | list) for kind in kinds):
+        values = [np.asarray(value) for value in values]
+    first = values[0]
+    if getattr(first, "nbytes", 0) < _LARGE_BYTES or not is_numeric(first):
+        return np.array(values)
+    if any(getattr(value, "dtype", None) is not first.dtype for value in values):
+        return np.array(values)
+    size = len(values) * first.nbytes
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    out = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(first.dtype)
+    return np.stack(values, out=out.reshape(len(values), *first.shape))
+
+
+def _is_missing(array: np.ndarray) -> bool:
+    """Whether `array` is None, or numbers with a None among them."""
+    if array.dtype != object:
+        return False
+    kinds = set(map(type, array.flat))
+    return type(None) in kinds and kinds <= {type(None), bool, int, float}
 
 
 def _is_text(value: object) -> bool:

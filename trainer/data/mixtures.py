@@ -9,11 +9,12 @@ import bisect
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from meshfit.data.batched import read_many
 from meshfit.data.order import Order
 from meshfit.trees import Example, Json
 
@@ -29,14 +30,19 @@ class Drawn:
 
 
 class Mixture:
-    """Several sources with their shares. Its indices run through them in order of name."""
+    """Several sources with their shares. Its indices run through them in order of name.
+
+    A stream has no length, and one index, which stands for its next example.
+    """
 
     def __init__(self, sources: Mapping[str, Any], shares: Mapping[str, float]) -> None:
         self.sources = dict(sorted(sources.items()))
-        self.shares = {name: shares[name] / sum(sorted(shares.values())) for name in self.sources}
-        self.lengths = {name: len(source.raw) for name, source in self.sources.items()}
+        total = sum(sorted(shares.values()))
+        self.shares = {name: shares[name] / total for name in self.sources}
+        self.lengths = {name: source.length for name, source in self.sources.items()}
+        self.has_stream = None in self.lengths.values()
         self._names = list(self.sources)
-        self._starts = [0, *itertools.accumulate(self.lengths.values())]
+        self._starts = [0, *itertools.accumulate(n or 1 for n in self.lengths.values())]
         self.starts = dict(zip(self._names, self._starts, strict=False))
 
     def locate(self, index: int) -> tuple[str, int]:
@@ -46,6 +52,14 @@ class Mixture:
     def __getitem__(self, index: int) -> Drawn:
         name, own = self.locate(index)
         return Drawn(self.sources[name], self.sources[name].raw[own])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Drawn]:
+        places = [self.locate(index) for index in indices]
+        wanted: dict[str, list[int]] = {}
+        for name, own in places:
+            wanted.setdefault(name, []).append(own)
+        read = {name: iter(read_many(self.sources[name].raw, x)) for name, x in wanted.items()}
+        return [Drawn(self.sources[name], next(read[name])) for name, _ in places]
 
 
 def origin_of(mixture: Mixture, last: Mapping[str, Any] | None, position: int) -> Json:
@@ -110,18 +124,22 @@ class MixedOrder:
     def __init__(
         self, mixture: Mixture, seed: int, shuffle: bool, origin: Mapping[str, Any] | None = None
     ) -> None:
-        self._mixture, self._origin = mixture, origin or origin_of(mixture, None, 0)
-        seeded = self._origin.get("seeded_as", {})
-        self._orders = {
-            name: Order(length, seed + (zlib.crc32(seeded.get(name, name).encode()) << 32), shuffle)
-            for name, length in mixture.lengths.items()
-        }
+        self._mixture, self.origin = mixture, origin or origin_of(mixture, None, 0)
+        seeded = self.origin.get("seeded_as", {})
+        self._orders = {}
+        for name, length in mixture.lengths.items():
+            own = seed + (zlib.crc32(seeded.get(name, name).encode()) << 32)
+            self._orders[name] = Order(
+                length or 1, own, shuffle and bool(length), mixture.shares[name]
+            )
+        self._names = list(self._orders)
+        self._halves: dict[tuple[str, int], tuple[list[str], list[str], int]] = {}
 
     def __getitem__(self, positions: np.ndarray) -> np.ndarray:
-        since = positions.ravel().astype(np.int64) - self._origin["position"]
+        since = positions.ravel().astype(np.int64) - self.origin["position"]
         indices = np.empty_like(since)
-        for name, slots, counts in self._deal(list(self._orders), np.arange(since.size), since):
-            own = self._orders[name][counts + self._origin["counts"].get(name, 0)]
+        for name, slots, counts in self._deal(self._names, np.arange(since.size), since):
+            own = self._orders[name][counts + self.origin["counts"].get(name, 0)]
             indices[slots] = self._mixture.starts[name] + own
         return indices.reshape(positions.shape)
 
@@ -129,7 +147,9 @@ class MixedOrder:
         if slots.size and len(names) == 1:
             yield names[0], slots, counts
         elif slots.size:
-            left, right, ratio = _halve(names, self._mixture.shares)
+            if (key := (names[0], len(names))) not in self._halves:
+                self._halves[key] = _halve(names, self._mixture.shares)
+            left, right, ratio = self._halves[key]
             before = _share_of(counts, ratio)
             goes_left = _share_of(counts + 1, ratio) > before
             yield from self._deal(left, slots[goes_left], before[goes_left])

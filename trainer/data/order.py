@@ -45,7 +45,9 @@ def _feistel(values: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
 class Order:
     """Maps positions to a source's indices. It shuffles in blocks, which is faster in NumPy."""
 
-    def __init__(self, length: int, seed: int, shuffle: bool) -> None:
+    def __init__(self, length: int, seed: int, shuffle: bool, share: float = 1) -> None:
+        """A part of a mixture gives its `share`, so that many parts hold no more than one."""
+        self._block = max(int(_BLOCK * share), 64)
         self.length, self.seed, self.shuffle = length, seed, shuffle
         self._start, self._indices = 0, np.empty(0, np.int64)
 
@@ -54,6 +56,6 @@ class Order:
             return positions % self.length
         first, last = int(positions.min()), int(positions.max())
         if first < self._start or last >= self._start + len(self._indices):
-            block = np.arange(first, max(last + 1, first + _BLOCK))
+            block = np.arange(first, max(last + 1, first + self._block))
             self._start, self._indices = first, shuffled(block, self.length, self.seed)
         return self._indices[positions - self._start]

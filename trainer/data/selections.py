@@ -10,25 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meshfit.configs import values
+from meshfit.data.batched import Dataset, Subset
 from meshfit.data.fields import UNNAMED
-from meshfit.data.mixtures import MixedOrder, Mixture
-from meshfit.data.sources import Dataset, Source, Stream, open_source
+from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
+from meshfit.data.sources import Source, open_source
+from meshfit.data.streams import Reader, Stream
 from meshfit.data.table import Table
+from meshfit.data.texts import Texts
 from meshfit.errors import UsageError
 from meshfit.trees import Example
-
-
-class Subset:
-    """The examples of the dataset `raw` at `indices`."""
-
-    def __init__(self, raw: Dataset, indices: np.ndarray | range) -> None:
-        self.raw, self.indices = raw, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.raw[int(self.indices[index])]
 
 
 def take(source: Dataset, which: Any) -> Source:
@@ -41,12 +31,14 @@ def take(source: Dataset, which: Any) -> Source:
         raise UsageError("take: a stream or a mixture has no indices. Give a number of examples.")
     if isinstance(raw, Stream):
         return dataclasses.replace(source, raw=_first_of(raw, which))
+    if isinstance(raw, Mixture) and raw.has_stream:
+        return dataclasses.replace(source, raw=_first_of_mixed(raw, which))
     if isinstance(raw, Mixture):
         indices: Any = MixedOrder(raw, 0, shuffle=False)[np.arange(which)]
     else:
         indices = range(min(which, len(raw))) if is_count else _indices(which, len(raw))
     return dataclasses.replace(
-        source, raw=raw.select(indices) if isinstance(raw, Table) else Subset(raw, indices)
+        source, raw=raw.select(indices) if isinstance(raw, Table | Texts) else Subset(raw, indices)
     )
 
 
@@ -57,9 +49,20 @@ def _first_of(stream: Stream, count: int) -> Stream:
             "hosts. Use one shared stream."
         )
 
+    return Stream(lambda: itertools.islice(stream.open(), count), stream.shuffle)
+
+
+def _first_of_mixed(mixture: Mixture, count: int) -> Stream:
     def make() -> Iterator[Example]:
-        examples = stream.make(**({"start": 0} if stream.accepts("start") else {}))
-        return itertools.islice(examples, count)
+        streams = {name: part for name, part in mixture.sources.items() if part.is_stream}
+        readers = {name: Reader(x.raw, name, None, repeats=True) for name, x in streams.items()}
+        for index in MixedOrder(mixture, 0, shuffle=False)[np.arange(count)].tolist():
+            name, _ = mixture.locate(index)
+            if reader := readers.get(name):
+                reader.any_example()  # Raises if it is empty.
+                yield Drawn(streams[name], reader.take(1)[0])
+            else:
+                yield mixture[index]
 
     return Stream(make)
 
@@ -93,10 +96,12 @@ def mix(parts: Mapping[str, tuple[Dataset, float]]) -> Source:
         what = f"mix: the share of {name!r}"
         shares[name] = values.read_argument(what, part[1], values.number(zero=True))
         source = sources[name] = open_source(part[0], name)
-        if isinstance(source.raw, Stream | Mixture):
+        if source.mixture:
+            raise UsageError(f"mix: {name!r} is a mixture. Give its parts, all in one mix.")
+        if source.is_stream and source.raw.accepts("host"):
             raise UsageError(
-                f"mix: {name!r} is a stream or a mixture, and cannot be read by position. Give "
-                "sources that have a length, all in one mix."
+                f"mix: {name!r} is a stream for each host, but a host's rows may not hold its "
+                "share of a part. Use one shared stream, whose function takes no `host`."
             )
         if source.buckets:
             raise UsageError("Padding comes last: call pad_to_buckets on the result of mix.")

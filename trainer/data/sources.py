@@ -3,31 +3,20 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from meshfit.configs import values
+from meshfit.data.batched import Dataset, is_instance
 from meshfit.data.fields import UNNAMED, Fields, is_numeric, refuse_dataclass, where
 from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
+from meshfit.data.streams import Stream
 from meshfit.data.table import Table, is_table
 from meshfit.errors import UsageError
 from meshfit.trees import Example
 
-# A `Source`, arrays, anything with `__len__` and `__getitem__`, or an iterable that can restart.
-Dataset: TypeAlias = Any
 Transform = Callable[[Example, np.random.Generator], Example]
-
-
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    """Examples that can only be read in order. `make` starts them, as `from_stream` says."""
-
-    make: Callable[..., Iterable[Example]]
-
-    def accepts(self, argument: str) -> bool:
-        return argument in inspect.signature(self.make).parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +89,16 @@ class Source:
     def mixture(self) -> Mixture | None:
         return self.raw if isinstance(self.raw, Mixture) else None
 
+    @property
+    def has_stream(self) -> bool:
+        """Whether it is a stream, or a mixture with one."""
+        return self.mixture.has_stream if self.mixture else self.is_stream
+
+    @property
+    def length(self) -> int | None:
+        """The number of examples of an opened source. None for a stream or a mixture."""
+        return None if self.is_stream or self.mixture else len(self.raw)
+
     def __bool__(self) -> bool:
         return True  # Python would otherwise ask a stream for its length.
 
@@ -117,7 +116,8 @@ class Source:
         if self.mixture is None:
             return index
         name, own = self.mixture.locate(index)
-        return f"{own} of {name!r}"
+        is_streamed = self.mixture.lengths[name] is None
+        return f"unknown of the stream {name!r}" if is_streamed else f"{own} of {name!r}"
 
     def transformed(self, example: Example, seed: int, position: int) -> Example:
         """Applies the transforms to a raw example; in a mixture, its part's come first."""
@@ -145,8 +145,14 @@ def open_source(source: Dataset, split: str) -> Source:
         return source
     if not (isinstance(raw, Stream | Iterable) or hasattr(raw, "__getitem__")):
         refuse_dataclass(raw, where(split))
+    if any(is_instance(raw, "datasets", name) for name in ("DatasetDict", "IterableDatasetDict")):
+        raise UsageError(
+            f"{where(split)} has the splits {list(raw)}. Give it one, as in dataset['train']."
+        )
     if is_table(raw):
         raw = Table(raw, split)
+    elif is_instance(raw, "torch.utils.data", "IterableDataset") and not isinstance(raw, Iterator):
+        raw = Stream.of(raw)  # It inherits a `__getitem__` that only raises.
     elif isinstance(raw, Iterator | str | bytes) or _is_batched(raw):
         raise UsageError(
             f"{where(split)} is a {type(raw).__name__}, which cannot be read again from a given "
@@ -154,7 +160,7 @@ def open_source(source: Dataset, split: str) -> Source:
         )
     elif not (hasattr(raw, "__len__") and hasattr(raw, "__getitem__")):
         if isinstance(raw, Iterable):
-            raw = Stream(lambda iterable=raw: iterable)
+            raw = Stream.of(raw)
         elif not isinstance(raw, Stream):
             raise UsageError(
                 f"{where(split)} is a {type(raw).__name__}. A source is a dict or tuple of arrays, "
@@ -169,10 +175,6 @@ def open_source(source: Dataset, split: str) -> Source:
 
 def open_indexable(source: Dataset, caller: str) -> Source:
     """Like `open_source`, for a `caller` that needs every example by its index."""
-    if isinstance(source, dict) and any(hasattr(x, "column_names") for x in source.values()):
-        raise UsageError(
-            f"{caller} got the splits {list(source)}. Give it one, as in dataset['train']."
-        )
     opened = open_source(source, UNNAMED)
     if opened.is_stream:
         raise UsageError(
@@ -229,16 +231,28 @@ def pad_to_buckets(
     return dataclasses.replace(_wrap(source), buckets=Buckets(sizes, names, value, truncate))
 
 
-def from_stream(make: Callable[..., Iterable[Example]]) -> Source:
-    """Examples of unknown number, in the order that `make()` yields them. It is not shuffled.
+def from_stream(
+    make: Callable[..., Iterable[Example]] | Iterable[Example], shuffle: int = 0
+) -> Source:
+    """Examples of unknown number, in the order that `make()` yields them.
 
-    If `make` has parameters named `host` and `hosts`, each host reads a stream of its own.
-    Otherwise all read the same one and keep their own rows. If it has one named `start`, it is
-    trusted to begin at that example; otherwise a resume reads up to there and discards it.
+    Args:
+        make: Starts the stream, or is an iterable that can be started again. It is given those of
+            these arguments that it names. `epoch` counts from 0. With `host` and `hosts`, each host
+            reads a stream of its own; otherwise all read the same one and keep their own rows.
+            With `start`, it is trusted to begin at that example of the epoch.
+        shuffle: In training, examples are shuffled in a buffer of this size, by the run's seed.
     """
-    if not callable(make):
+    shuffle = values.read_argument("from_stream: shuffle", shuffle, values.whole(0))
+    if callable(make):
+        return Source(Stream(make, shuffle))
+    if (
+        isinstance(make, Iterator | str | bytes | Mapping)
+        or _is_batched(make)
+        or not isinstance(make, Iterable)
+    ):
         raise UsageError(
             "from_stream needs a function that starts the stream, so that a resume can start it "
             "again: write from_stream(generate), not from_stream(generate())."
         )
-    return Source(Stream(make))
+    return Source(Stream.of(make, shuffle))

@@ -9,13 +9,18 @@ from ml_collections import ConfigDict
 from meshfit.configs.defaults import default_config
 from meshfit.configs.validation import with_changes
 from meshfit.data import comparing
+from meshfit.data.batched import Subset
+from meshfit.data.conversations import Conversations
+from meshfit.data.cursor import name_when_alone
 from meshfit.data.fields import UNNAMED, Fields
 from meshfit.data.loader import Loader
 from meshfit.data.mixtures import Mixture, origin_of, origin_of_split
-from meshfit.data.selections import Subset
+from meshfit.data.packing import Rows
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
+from meshfit.data.streams import Stream
 from meshfit.data.table import is_table, to_host
+from meshfit.data.texts import Texts
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.strategies import Strategy
 from meshfit.trees import Json
@@ -35,8 +40,22 @@ def _raws(source: Any) -> Iterator[Any]:
         yield from _raws(source.raw)
     elif isinstance(source, Mixture):
         yield from (raw for part in source.sources.values() for raw in _raws(part))
+    elif isinstance(source, Stream) and source.iterable is not None:
+        yield from (source, source.iterable)
     else:
         yield source
+
+
+def differs_from_format_1(source: Source) -> bool:
+    """Whether `chat` and `pack` gave a run of format 1 other rows. It may read every example."""
+    for raw in _raws(source):
+        if isinstance(raw, Rows) and raw.counts.dropped:
+            return True
+        texts = raw.texts if isinstance(raw, Rows) else raw
+        if isinstance(texts, Texts) and isinstance(encoder := texts.encoder, Conversations):
+            items = (item for batch in texts.batches(2**16) for item in batch)
+            return not all(map(encoder.is_as_in_format_1, items))
+    return False
 
 
 def _no_training_split(got: str) -> UsageError:
@@ -46,14 +65,14 @@ def _no_training_split(got: str) -> UsageError:
     )
 
 
-def _part_with(length: int, parts: Mapping[str, int], fix: str) -> str | None:
+def _part_with(length: int | None, parts: Mapping[str, int | None], fix: str) -> str | None:
     """Which part of a mixture is the 'train' split of another start, going by its length."""
     alike = [name for name, own in parts.items() if own == length]
     if len(alike) > 1 and "train" not in alike:
+        what = "are all streams" if length is None else f"all have {length:,} examples"
         raise UsageError(
             f"The 'train' split has joined or left a mixture, and should go on from its place. But "
-            f"it could be any of the parts {some_of(alike)}, which all have {length:,} examples. "
-            f"{fix}"
+            f"it could be any of the parts {some_of(alike)}, which {what}. {fix}"
         )
     return "train" if "train" in alike else next(iter(alike), None)
 
@@ -112,41 +131,59 @@ class Splits:
     @property
     def lengths(self) -> dict[str, int | None]:
         """The length of each split, or None for a stream. A mixture's parts are "split/part"."""
-        lengths: dict[str, int | None] = {}
+        return {name: source.length for name, source in self.parts.items()}
+
+    @property
+    def parts(self) -> dict[str, Source]:
+        """The splits by name, with each mixture's parts in its place, as "split/part"."""
+        parts = {}
         for name, source in self.sources.items():
             if source.mixture:
-                lengths |= {f"{name}/{part}": n for part, n in source.mixture.lengths.items()}
+                parts |= {f"{name}/{part}": x for part, x in source.mixture.sources.items()}
             else:
-                lengths[name] = None if source.is_stream else len(source.raw)
-        return lengths
+                parts[name] = source
+        return parts
 
-    def state(self, last: Mapping[str, Any], position: int) -> dict[str, Any]:
+    def state(self, last: Mapping[str, Any], position: int) -> Json:
         """What a checkpoint keeps of the data. `last` is the same, from the run so far."""
-        return {"lengths": self.lengths, "mix": self._origin(last, position)}
+        origin, joined = self._origin(last, position)
+        streams = dict(last.get("streams", {})) if position else {}
+        if joined and (place := streams.pop(name_when_alone(last.get("mix")), None)):
+            streams[joined] = place
+        packed = {
+            n: raw for n, x in self.parts.items() for raw in _raws(x) if isinstance(raw, Rows)
+        }
+        rows = {name: raw.counts.checksum for name, raw in packed.items()}
+        return {"lengths": self.lengths, "mix": origin, "streams": streams, "packed": rows}
 
-    def _origin(self, last: Mapping[str, Any], position: int) -> Json | None:
-        """Where the parts of "train" stand, also as a split joins a mixture or is left of one."""
+    def _origin(self, last: Mapping[str, Any], position: int) -> tuple[Json | None, str | None]:
+        """Where the parts of "train" stand, also as a split joins a mixture or is left of one.
+
+        If it has just joined one, the name of its part comes second.
+        """
         source, origin = self.sources.get("train"), last.get("mix")
-        if source is None or source.is_stream:
-            return None
-        before = last.get("lengths", {}) if position else {}
+        if source is None:
+            return None, None
+        before, part = last.get("lengths", {}) if position else {}, None
         if mixture := source.mixture:
-            if length := before.get("train"):
-                part = _part_with(length, mixture.lengths, "Call that part 'train'.")
+            if "train" in before:
+                part = _part_with(before["train"], mixture.lengths, "Call that part 'train'.")
                 origin = part and origin_of_split(part, origin, position)
-            return origin_of(mixture, origin, position)
+            return origin_of(mixture, origin, position), part
         if not (origin and position) or "train" in before:
-            return origin if position else None
+            return origin if position else None, None
         parts = {name: before[f"train/{name}"] for name in origin["shares"]}
-        part = _part_with(len(source.raw), parts, "Make it a mixture of that part alone.")
-        return origin_of(Mixture({part: source}, {part: 1}), origin, position) if part else None
+        if part := _part_with(source.length, parts, "Make it a mixture of that part alone."):
+            return origin_of(Mixture({part: source}, {part: 1}), origin, position), None
+        return None, None
 
     @contextlib.contextmanager
     def training_loader(
-        self, shards: Shards, config: ConfigDict, position: int, origin: Any = None
+        self, shards: Shards, config: ConfigDict, position: int, stored: Json | None = None
     ) -> Iterator[Loader]:
+        """A loader of "train" at `position`. `stored` is the run's `state` there."""
         loader = Loader(
-            *self["train"], shards, config, position=position, training=True, origin=origin
+            *self["train"], shards, config, position=position, training=True, stored=stored
         )
         with contextlib.closing(loader):
             yield loader

@@ -42,12 +42,17 @@ def to_host(source: PyTree, split: str) -> PyTree:
 
 
 class Table:
-    """Columns of equal length, from an array, a dict or tuple of arrays, or a data frame."""
+    """Columns of equal length, from an array, a dict or tuple of arrays, or a data frame.
+
+    Attributes:
+        overflows: For each column with an integer that JAX's dtype cannot hold, the error.
+    """
 
     def __init__(self, source: PyTree, split: str) -> None:
         if hasattr(source, "iloc") and hasattr(source, "columns"):
             source = {name: source[name] for name in source.columns}
         lengths: dict[str, int] = {}
+        self.overflows: dict[str, str] = {}
 
         def read(name: str, value: object) -> np.ndarray | None:
             if value is None and isinstance(source, tuple):  # As a graph's absent features are.
@@ -63,7 +68,10 @@ class Table:
             if column.dtype.kind in "iu" and column.size and not isinstance(value, np.memmap):
                 for spot in (column.argmin(), column.argmax()):
                     row = spot // (column.size // len(column))
-                    narrow(column[row : row + 1], split, name, [row])
+                    try:
+                        narrow(column[row : row + 1], split, name, [row])
+                    except UsageError as error:
+                        self.overflows[name] = str(error)
             return column
 
         self.columns = map_fields(read, to_host(source, split))
@@ -97,7 +105,7 @@ class Table:
         """A table of the rows at `indices`, which shares this one's columns."""
         table = copy.copy(self)
         table._rows = np.asarray(indices) if self._rows is None else self._rows[indices]
-        table._length = len(indices)
+        table._length, table.overflows = len(indices), {}  # Its own are found as it is read.
         return table
 
     def _each(self, pick: Callable[[np.ndarray], np.ndarray]) -> PyTree:

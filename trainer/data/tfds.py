@@ -10,7 +10,7 @@ from etils import epath
 
 from meshfit.cluster import hosts
 from meshfit.console import notice, quiet_libraries
-from meshfit.data.sources import Dataset
+from meshfit.data.batched import Dataset
 from meshfit.data.tfrecord import Records
 from meshfit.errors import UsageError
 

@@ -25,25 +25,41 @@ _NOT_TOKENS = {
 
 
 def from_tokens(
-    files: PathLike | Sequence[PathLike], length: int, *, dtype: DTypeLike | None = None
+    files: PathLike | Sequence[PathLike],
+    length: int,
+    *,
+    dtype: DTypeLike | None = None,
+    separator: int | None = None,
 ) -> "Windows":
     """Examples `{"inputs": ..., "targets": ...}` of `length` tokens, the targets one token later.
 
     Each of `files` is a 1-D `.npy`, has llm.c's header, or is raw tokens of `dtype`. Windows do
     not overlap or cross files, and a file's last few tokens are left out if they do not fill one.
+    `separator` is the token that ends a document. With it, a window gains `segments`, which numbers
+    its documents from 1, and `positions` within each.
     """
     length = read_argument("from_tokens: length", length, whole(1))
+    if separator is not None:
+        separator = read_argument("from_tokens: separator", separator, whole(0))
     names = [files] if isinstance(files, str | os.PathLike) else files
-    return Windows([Path(name).expanduser() for name in names], length, dtype)
+    return Windows([Path(name).expanduser() for name in names], length, dtype, separator)
 
 
 class Windows:
     """The dataset behind `from_tokens`."""
 
-    def __init__(self, files: list[Path], length: int, dtype: DTypeLike | None) -> None:
-        self._arguments = (files, length, dtype)
-        self._length = length
+    def __init__(
+        self, files: list[Path], length: int, dtype: DTypeLike | None, separator: int | None
+    ) -> None:
+        self._arguments = (files, length, dtype, separator)
+        self._length, self._separator = length, separator
         self._tokens = [_map(file, dtype) for file in files]
+        for file, tokens in zip(files, self._tokens, strict=True):
+            if separator is not None and separator > np.iinfo(tokens.dtype).max:
+                raise UsageError(
+                    f"from_tokens: separator={separator} cannot be among the {tokens.dtype} tokens "
+                    f"of {file}. Give the end token of the tokenizer that wrote it."
+                )
         counts = [(len(tokens) - 1) // length for tokens in self._tokens]
         self._starts = np.cumsum([0, *counts])
         if not len(self):
@@ -63,7 +79,15 @@ class Windows:
         file = int(self._starts.searchsorted(index, "right")) - 1
         start = (index - int(self._starts[file])) * self._length
         window = self._tokens[file][start : start + self._length + 1].astype(np.int64)
-        return {"inputs": window[:-1], "targets": window[1:].copy()}
+        example = {"inputs": window[:-1], "targets": window[1:].copy()}
+        if self._separator is not None:
+            begins, places = (
+                np.append(True, window[:-2] == self._separator),
+                np.arange(self._length),
+            )
+            example["segments"] = begins.cumsum()
+            example["positions"] = places - np.maximum.accumulate(places * begins)
+        return example
 
 
 def _map(file: Path, dtype: DTypeLike | None) -> np.ndarray:

@@ -113,10 +113,13 @@ _REFERENCE = _Way(Arrangement("jit"), one_device=True)
 
 
 def verify(
-    program: Program, state: State, splits: Splits, position: int, survey: Survey
+    program: Program, state: State, splits: Splits, position: int, data: trees.Json, survey: Survey
 ) -> Verification:
-    """Compares ways to take the step that `program` would take next, at `position` in the data."""
-    trials = _Trials(program, dataclasses.replace(state, **_UNUSED), splits, position, survey)
+    """Compares ways to take the step that `program` would take next, at `position` in the data.
+
+    `data` is the `Splits.state` there.
+    """
+    trials = _Trials(program, dataclasses.replace(state, **_UNUSED), splits, position, data, survey)
     trials.lower_loss_scale()
     return Verification([trials.compare(way) for way in trials.ways()])
 
@@ -126,10 +129,17 @@ class _Trials:
     runs in float32, and holds every random draw at a constant."""
 
     def __init__(
-        self, program: Program, state: State, splits: Splits, position: int, survey: Survey
+        self,
+        program: Program,
+        state: State,
+        splits: Splits,
+        position: int,
+        data: trees.Json,
+        survey: Survey,
     ) -> None:
         self.program, self.config, self.devices = program, program.config, program.strategy.devices
         self.state, self.splits, self.position, self.survey = state, splits, position, survey
+        self.data = data
         self.own = Arrangement.of(self.config.strategy)
         self.run, self.compiled = functools.cache(self._run), functools.cache(self._compile)
 
@@ -194,7 +204,9 @@ class _Trials:
             state = dataclasses.replace(state, params=_nudge(state.params))
         state = jax.device_put(state, dataclasses.replace(program.shardings, **_UNUSED))
         shards = Shards(program.strategy, program.config.batch_size, way.microbatches)
-        with self.splits.training_loader(shards, program.config, self.position) as loader:
+        with self.splits.training_loader(
+            shards, program.config, self.position, self.data
+        ) as loader:
             block, _ = next(loader.training_blocks(1, 1), (None, 0))
         if block is None:
             raise UsageError("verify needs a whole batch, but the 'train' stream has ended.")

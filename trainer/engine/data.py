@@ -22,6 +22,7 @@ class Data:
         self.watch = Watch(trainer)
         self._splits: Splits | None = None
         self._noticed: set[str] = set()  # The fields that have been reported as left out.
+        self._unnamed: list[Fields] = []  # Of the last source that was given directly.
 
     @property
     def splits(self) -> Splits:
@@ -47,6 +48,7 @@ class Data:
                 self.splits.compare_hosts(split)
                 return self.splits[split]
             source, fields = Splits.unnamed(split, self._noticed)
+            self._unnamed = [fields]
             comparing.require_the_same(source, fields.split)
             return source, fields
 
@@ -65,8 +67,18 @@ class Data:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Wraps reading, so that what a source changes meanwhile does not make the data stale."""
+        """Wraps reading, so that what a source changes meanwhile does not make the data stale.
+
+        It also explains the KeyError for a field that was left out because its values are missing.
+        """
         try:
             yield
+        except KeyError as error:
+            splits = self._splits.fields.values() if self._splits else ()
+            for fields in (*self._unnamed, *splits):
+                for name, message in fields.absent.items():
+                    if error.args == (name.rpartition("/")[2],):
+                        raise UsageError(message) from error
+            raise
         finally:
             self.watch.absorb()

@@ -50,6 +50,8 @@ from meshfit.strategies import Strategy, registry
 from meshfit.trees import Batch, Example, Json
 from meshfit.weights.origins import Origins
 
+# The total of a run that ends with its stream's last epoch, which cannot be known beforehand.
+UNKNOWN_STEPS = 2**31 - 1
 # The engine that was last made from each config, or trained on it, by the config's id.
 _owners: weakref.WeakValueDictionary[int, "Engine"] = weakref.WeakValueDictionary()
 # The cached properties that come from tracing the user's code.
@@ -219,9 +221,15 @@ class Engine:
         if self.config.epochs is None:
             return self.config.steps
         source = self.splits["train"][0]
-        if source.is_stream or source.mixture:
-            kind = "a stream" if source.is_stream else "a mixture"
-            raise UsageError(f"epochs needs a length, but the 'train' split is {kind}. Set steps.")
+        if source.mixture:
+            raise UsageError("epochs needs an end, but the 'train' split is a mixture. Set steps.")
+        if source.is_stream:
+            if self.config.epochs % 1:
+                raise UsageError(
+                    f"epochs={self.config.epochs} needs a length, but the 'train' split is a "
+                    "stream. Give a whole number, or set steps."
+                )
+            return UNKNOWN_STEPS if self.config.epochs else 0
         # From where the run stands, in case an earlier part had another batch size.
         held = self._progress
         step, position = (held.step, held.position) if held else (0, 0)
@@ -291,10 +299,19 @@ class Engine:
     @functools.cached_property
     def schedule(self) -> optax.Schedule:
         engine = weakref.proxy(self)
-        # The optimizer is first traced for its shapes, which is no reason to read the data.
-        return optimizers.make_schedule(
-            self.config.optimizer, lambda: engine.total_steps() if "unplaced" in vars(engine) else 1
-        )
+
+        def total_steps() -> int:
+            # The optimizer is first traced for its shapes, which is no reason to read the data.
+            total = engine.total_steps() if "unplaced" in vars(engine) else 1
+            if total == UNKNOWN_STEPS:
+                raise UsageError(
+                    f"optimizer.schedule={engine.config.optimizer.schedule!r} decays to the last "
+                    "step, which is not known for epochs of a stream. Set steps instead, with a "
+                    "stream whose function takes `epoch`, or use a constant rate."
+                )
+            return total
+
+        return optimizers.make_schedule(self.config.optimizer, total_steps)
 
     @functools.cached_property
     def default_optimizer(self) -> optax.GradientTransformation:

@@ -22,6 +22,7 @@ from meshfit.metrics.mean import add_means
 from meshfit.step.reports import Report, Status
 from meshfit.step.routes import Call, example_in
 from meshfit.step.step import describe_faults
+from meshfit.trees import Example
 
 # Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
 MOST_IN_FLIGHT = 4
@@ -57,7 +58,7 @@ class Stepper:
         self.clock = Clock()
         self.window: Window | None = None  # Made when the first report says what is in it.
         self.stored_window: Any = None  # Its state in the checkpoint, until then.
-        self._fields = fields
+        self._fields, self._read_by_shapes = fields, dict[object, set[str]]()
         # The last step whose report has been read, and the mean loss of its call.
         self.reported_step, self.reported_loss = engine.progress.step, np.nan
         self._engine = engine
@@ -83,11 +84,8 @@ class Stepper:
                 return False
             if self._is_warm:
                 self.clock.waiting += time.perf_counter() - began
-            if self._fields.ruined:
-                call = Call.of(
-                    "loss", True, example_in(self._block), self.program.config.batch_size
-                )
-                self._fields.refuse_ruined(self._engine.analysis.fields_read(call))
+            if self._fields.has_flaws:
+                self._fields.refuse_flaws(self._fields_read(example_in(self._block)))
         step = self._engine.step
         count = min(self._length - self._used, until - step)
         span = slice(self._used, self._used + count)
@@ -115,6 +113,13 @@ class Stepper:
             self.clock.seconds += time.perf_counter() - began
         self._is_warm = True
         return True
+
+    def _fields_read(self, example: Example) -> set[str]:
+        shapes = tuple(x.shape for x in jax.tree.leaves(example))
+        if shapes not in self._read_by_shapes:
+            call = Call.of("loss", True, example, self.program.config.batch_size)
+            self._read_by_shapes[shapes] = self._engine.analysis.fields_read(call)
+        return self._read_by_shapes[shapes]
 
     def close(self) -> None:
         """Lets go of the batch on the devices, which hooks would otherwise keep alive."""

@@ -15,9 +15,12 @@ _MOST_SHOWN = 32
 def describe_bad_batch(engine: Engine) -> str:
     """Describes the batch that the guard refused. The run stands just before it."""
     config, progress = with_changes(engine.config, {"loader.workers": 0}), engine.progress
+    if engine.splits["train"][0].has_stream:  # Its examples have no indices.
+        last = progress.position + config.batch_size - 1
+        return f"The batch had the examples at position {progress.position} to {last} of 'train'."
     shards = Shards(engine.program.strategy, config.batch_size)
-    origin = progress.hooks[DATA_KEY]["mix"]
-    with engine.splits.training_loader(shards, config, progress.position, origin) as loader:
+    stored = progress.hooks[DATA_KEY]
+    with engine.splits.training_loader(shards, config, progress.position, stored) as loader:
         try:
             names, suspects = loader.name_next_batch()
         except UsageError as error:

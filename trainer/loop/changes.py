@@ -10,6 +10,7 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.configs import roles, stored
 from meshfit.console import say
+from meshfit.data.splits import differs_from_format_1
 from meshfit.engine.engine import Engine
 from meshfit.errors import UsageError, some_of
 from meshfit.trees import Json
@@ -27,7 +28,8 @@ def report_changes(engine: Engine, opening: str) -> list[str]:
         if config[key] and any(line.startswith(f"{key}:") for line in changes):
             say(f"A resume ignores {key}. To start from there, use a new workdir.")
     last = progress.hooks.get(DATA_KEY, {})
-    return changes + _data_changes(last, engine.data.any_splits.state(last, progress.position))
+    now = engine.data.any_splits.state(last, progress.position)
+    return changes + _data_changes(last, now) + _other_rows(engine, last, now)
 
 
 def refuse_another_seed(engine: Engine) -> None:
@@ -101,6 +103,25 @@ def _data_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         changes.append(f"the mixture: {before} -> {now}")
         say(f"Changed in {changes[-1]}")
     return changes
+
+
+def _other_rows(engine: Engine, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Warns of each split whose conversations or packed rows are not those trained on so far."""
+    parts, names, why = engine.data.any_splits.parts, [], ""
+    if "packed" in old:
+        lengths = old["lengths"]
+        names = [n for n, x in new["packed"].items() if old["packed"].get(n, x) != x]
+        names = [n for n in names if lengths[n] == new["lengths"][n]]  # The rest have been named.
+        why = "its text, tokenizer, template or packing has changed"
+    elif engine.step and hosts.is_lead():
+        names = [name for name, source in parts.items() if differs_from_format_1(source)]
+        why = "an earlier meshfit rendered or truncated some of its examples otherwise"
+    for name in names if hosts.is_lead() else ():
+        warnings.warn(
+            f"The rows of the split {name!r} are not those that the run has had so far: {why}.",
+            stacklevel=1,
+        )
+    return [f"the split {name!r}: other rows" for name in names]
 
 
 def _shares(origin: Mapping[str, Any] | None) -> str:

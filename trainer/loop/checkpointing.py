@@ -7,12 +7,13 @@ from typing import Any
 
 from meshfit.checkpoints import steps
 from meshfit.checkpoints.checksums import digests
-from meshfit.checkpoints.record import BEST_KEY, KEPT_KEY, Record
+from meshfit.checkpoints.record import BEST_KEY, DATA_KEY, KEPT_KEY, Record
 from meshfit.checkpoints.saving import Saver
 from meshfit.cluster import hosts
 from meshfit.cluster.activity import Doing, doing
 from meshfit.configs import roles, stored
 from meshfit.console import notice
+from meshfit.data.cursor import with_every_hosts_marks
 from meshfit.engine import beginning
 from meshfit.engine.engine import Engine
 from meshfit.errors import some_of
@@ -96,6 +97,8 @@ class Saving:
         engine = self._engine
         if engine.has_unsaved_state:
             progress, best = engine.progress, hook_states.get(BEST_KEY)
+            if streams := (data := hook_states.get(DATA_KEY, {})).get("streams"):
+                hook_states[DATA_KEY] = data | {"streams": with_every_hosts_marks(streams)}
             place = progress.step, progress.position, engine.snapshot.saved, hook_states
             record = Record(*place, frozen=self._frozen, origins=progress.origins)
             spare = {*self._kept, best and best["step"]} if prune else None

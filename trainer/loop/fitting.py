@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meshfit.checkpoints.record import BEST_KEY
+from meshfit.checkpoints.record import BEST_KEY, DATA_KEY
 from meshfit.checkpoints.steps import describe_best
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
@@ -15,7 +15,7 @@ from meshfit.cluster.roll_call import Answer
 from meshfit.configs import stored
 from meshfit.console import say
 from meshfit.data.shards import Shards
-from meshfit.engine.engine import Engine
+from meshfit.engine.engine import UNKNOWN_STEPS, Engine
 from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.errors import NonFiniteError, RunError, UsageError
 from meshfit.loop import changes, checkpointing, starting
@@ -25,6 +25,7 @@ from meshfit.loop.checkpointing import Saving
 from meshfit.loop.decision import Decision
 from meshfit.loop.feeding import Feeding
 from meshfit.loop.hooks.cautions import Balance, Staleness
+from meshfit.loop.hooks.data_place import DataPlace
 from meshfit.loop.hooks.display import Display
 from meshfit.loop.hooks.evaluation import Evaluation
 from meshfit.loop.hooks.logging import Logging
@@ -53,6 +54,8 @@ def fitting(
         answers, heartbeat = starting.enter(engine, stack, is_fed)
         engine.open(for_training=True)
         first_step = engine.step
+        if is_fed and engine.total_steps() == UNKNOWN_STEPS:
+            raise UsageError("epochs needs a length in a loop of your own. Set steps.")
         changes.refuse_another_seed(engine)
         if first_step >= engine.total_steps():
             changes.refuse_another_experiment(engine)
@@ -102,9 +105,10 @@ def _make_loop(
     config = engine.config
     shards = Shards(engine.program.strategy, config.batch_size, engine.program.config.microbatches)
     feeding = Feeding(engine, shards) if is_fed else None
-    stepper = (
-        feeding.stepper if feeding else starting.start_reading(engine, stack, shards, callbacks)
-    )
+    if feeding:
+        stepper, loader = feeding.stepper, None
+    else:
+        stepper, loader = starting.start_reading(engine, stack, shards, callbacks)
     stack.callback(stepper.close)
     starting.announce(engine, shards, answers, stepper)
     decision = Decision(interrupts, config.checkpoint.every_seconds, RateScale(engine))
@@ -118,6 +122,8 @@ def _make_loop(
         _EVALUATION_KEY: Evaluation(engine, run.held_out, decision),
         **_other_hooks(engine, stack, stepper, callbacks, display),
     }
+    if loader and loader.source.has_stream:
+        hooks[DATA_KEY] = DataPlace(engine, loader)
     loop = Loop(run, stepper, decision, hooks, _start_saving(engine, stack, run))
     loop.set_states(engine.progress.hooks)
     if feeding:
@@ -228,10 +234,10 @@ def _conclude(loop: Loop, workdir: Workdir | None, signal: int) -> None:
         resumes = " The same command resumes." if workdir else ""
         say(f"Interrupted at step {run.step}. {saved}{resumes}")
         raise exception_for(signal, is_saved=workdir is not None)
-    if not run.finished and run.is_lead:
+    if not run.finished and run.steps != UNKNOWN_STEPS and run.is_lead:
         warnings.warn(
             f"The 'train' stream ended at step {run.step} of {run.steps}, with too few examples "
-            "for another batch. To train for longer, make it repeat.",
+            "for another batch. To train for longer, set epochs, or let its function take `epoch`.",
             stacklevel=1,
         )
     say(f"Finished at step {run.step}. {saved}")

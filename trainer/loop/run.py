@@ -19,7 +19,7 @@ class Run:
 
     Attributes:
         trainer: For its `model`, `state`, `evaluate` and `predict`.
-        steps: The step at which the run will end.
+        steps: The step at which the run will end. For `epochs` of a stream, 2**31 - 1.
         metrics: What has been logged at the current step, by split.
         held_out: The names of the splits other than "train".
         is_lead: True on the one host that prints and writes.

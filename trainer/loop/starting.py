@@ -14,6 +14,7 @@ from meshfit.cluster import agreement, failures, hosts, roll_call
 from meshfit.cluster.heartbeat import Heartbeat
 from meshfit.configs.validation import with_changes
 from meshfit.console import quiet_libraries, say
+from meshfit.data.loader import Loader
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.engine import beginning, inference
@@ -56,18 +57,22 @@ def _data_state(engine: Engine) -> Json:
 
 def start_reading(
     engine: Engine, stack: contextlib.ExitStack, shards: Shards, callbacks: Sequence[Callback]
-) -> Stepper:
-    """A stepper on the training split."""
-    step, position, origin = engine.step, engine.progress.position, _data_state(engine)["mix"]
+) -> tuple[Stepper, Loader]:
+    """A stepper on the training split, and the loader that feeds it."""
+    step, position, stored = engine.step, engine.progress.position, _data_state(engine)
+    # For a stream on each host, in a run that has stored no place of its own.
+    is_streamed = position and engine.splits["train"][0].is_stream
+    if is_streamed and (count := summary.hosts_in(engine.last_start().get("devices", ""))):
+        stored["hosts"] = count
     loader = stack.enter_context(
-        engine.splits.training_loader(shards, engine.config, position, origin)
+        engine.splits.training_loader(shards, engine.config, position, stored)
     )
     example = loader.example()
     survey = check_step(engine, example)
     per_call = _steps_per_call(engine, survey, example, callbacks)
     blocks = loader.training_blocks(engine.total_steps() - step, per_call, step)
     ahead = stack.enter_context(prefetched(blocks, loader.cancelled))
-    return Stepper(engine, survey, loader.fields, ahead, per_call)
+    return Stepper(engine, survey, loader.fields, ahead, per_call), loader
 
 
 def check_step(engine: Engine, example: Example) -> Survey:

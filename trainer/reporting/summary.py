@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -23,6 +24,12 @@ def device_signature(devices: Sequence[jax.Device]) -> str:
     """The kind and the number of the devices and their hosts, in words."""
     hosts = len({device.process_index for device in devices})
     return f"{len(devices)} × {devices[0].device_kind} on {plural(hosts, 'host')}"
+
+
+def hosts_in(signature: str) -> int | None:
+    """The number of hosts in a `device_signature`."""
+    found = re.search(r" on (\d+) hosts?$", signature)
+    return int(found[1]) if found else None
 
 
 def state_bytes(program: Program) -> dict[str, int]:

@@ -102,6 +102,23 @@ def test_data_callbacks_schemes_and_the_roll_call_on_two_hosts(tmp_path):
     )
 
 
+def test_streams_resume_exactly_on_several_hosts_or_are_refused(tmp_path):
+    def sums(name):
+        return [line["sum"] for line in logged(tmp_path / name)]
+
+    for host in on_hosts(tmp_path, 2, 1, "resumed_streams")[0]:
+        kept, refusal = host["resumed_streams"]
+        assert kept == {f"row {i}": i for i in range(24)}
+        assert "hosts 0 and 1 read different examples" in refusal
+    per_host = sums("per_host")
+    assert len(per_host) == 11 and sum(per_host[:5]) == sum(per_host[5:]) == sum(range(24))
+    (host,), _ = on_hosts(tmp_path, 1, 3, "streams_on_other_hosts")
+    assert (
+        "read in 2 parts, one a host, and would now be read whole" in host["streams_on_other_hosts"]
+    )
+    assert len(sums("mixed")) == 4 and sums("mixed") == sums("unbroken")
+
+
 def test_a_loss_that_mixes_rows_and_metrics_that_collect_them_on_two_hosts(tmp_path):
     from sklearn.metrics import roc_auc_score
 

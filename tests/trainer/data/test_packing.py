@@ -37,6 +37,38 @@ def test_an_example_that_is_too_long_is_named_unless_it_may_be_cut():
     assert [row["x"].tolist() for row in rows] == [[0, 1, 2, 3], [5, 6, 0, 0]]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_are_filled_with_the_longest_example_that_fits(seed):
+    lengths = np.random.default_rng(seed).integers(1, 4 + 6 * seed, 200)
+    waiting, expected = sorted(range(200), key=lambda i: -lengths[i]), []
+    while waiting:
+        row = []
+        for index in waiting.copy():
+            if len(row) + lengths[index] <= 24:
+                row += [index + 1] * lengths[index]
+                waiting.remove(index)
+        expected.append(row + [0] * (24 - len(row)))
+    assert [row["x"].tolist() for row in pack(examples(*lengths), 24)] == expected
+
+
+def test_split_loses_no_token_and_keeps_positions_within_a_row():
+    rows = list(pack([{"x": np.arange(1, 11)}, {"x": np.array([21, 22])}], 4, split=True))
+    assert [row["x"].tolist() for row in rows] == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 21, 22]]
+    assert [row["positions"].tolist() for row in rows[1:]] == [[0, 1, 2, 3], [0, 1, 0, 1]]
+    with pytest.raises(meshfit.UsageError, match="Set one"):
+        pack(examples(2), 4, split=True, truncate=True)
+
+
+@pytest.mark.parametrize("field, unlearned", [("weights", 0), ("targets", -100)])
+def test_what_truncation_leaves_with_nothing_to_learn_is_dropped(field, unlearned, capsys):
+    late, early = ({field: [unlearned] * n + [7] * (6 - n)} for n in (4, 3))
+    (row,) = pack([late, early, late], 4, truncate=True)
+    assert row[field].tolist() == [unlearned] * 3 + [7]
+    assert "dropped 2 of those" in capsys.readouterr().err
+    with pytest.raises(meshfit.UsageError, match="none of the 2 examples has anything left"):
+        pack([late, late], 4, truncate=True)
+
+
 def test_it_composes_with_take_and_mix():
     parts = {"a": (pack(take(examples(2, 2, 9), 2), 4), 1), "b": (pack(examples(3), 4), 1)}
     rows = sorted(row["x"].tolist() for row in take(mix(parts), 2))

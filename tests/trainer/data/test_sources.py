@@ -181,8 +181,12 @@ BAD = {
 @pytest.mark.parametrize("kind", BAD)
 def test_bad_data_is_named_by_split_field_and_index(strategy, kind):
     source, message = BAD[kind]
+
+    def loss(model, batch, ctx):
+        return product(model, batch, ctx) * batch.get("id", 1)
+
     with pytest.raises(meshfit.UsageError, match=f"Split 'train'.*{message}"):
-        fit(configure(strategy, steps=5, batch_size=8), zero_weight, source, product)
+        fit(configure(strategy, steps=5, batch_size=8), zero_weight, source, loss)
 
 
 def test_an_unknown_split_suggests_one():

@@ -57,6 +57,21 @@ def test_a_file_that_would_be_misread_is_refused(content, message, tmp_path):
         read(tmp_path, content, "uint16")
 
 
+def test_a_separator_ends_a_segment_and_restarts_the_positions(tmp_path):
+    np.save(file := tmp_path / "a.npy", np.array([5, 0, 6, 7, 0, 0, 8, 9, 3, 4, 0], "uint8"))
+    first, second = data.from_tokens(file, 5, separator=0)
+    assert [first["segments"].tolist(), first["positions"].tolist()] == [
+        [1, 1, 2, 2, 2],
+        [0, 1, 0, 1, 2],
+    ]
+    assert [second["segments"].tolist(), second["positions"].tolist()] == [
+        [1, 2, 2, 2, 2],
+        [0, 0, 1, 2, 3],
+    ]
+    with pytest.raises(meshfit.UsageError, match="separator=256 cannot be among the uint8"):
+        data.from_tokens(file, 5, separator=256)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("clean", "span"), [(llm_c(), 16), (saved(np.save), 80)], ids=["c", "npy"])
 def test_a_damaged_header_is_refused_or_leaves_the_tokens_whole(clean, span, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfit.console import Bar, in_notebook, say
+from meshfit.engine.engine import UNKNOWN_STEPS
 from meshfit.engine.stepper import Stepper
 from meshfit.loop.run import Callback, Run
 from meshfit.units import format_speed
@@ -15,7 +16,8 @@ class Display(Callback):
     """Both a hook, to move the bar, and a writer, to print what is logged."""
 
     def __init__(self, stepper: Stepper, steps: int, batch_size: int) -> None:
-        self._stepper, self._steps, self._batch_size = stepper, steps, batch_size
+        self._stepper, self._batch_size = stepper, batch_size
+        self._steps = None if steps == UNKNOWN_STEPS else steps
         self._bar: Bar | None = None
         self._wants_bar = sys.stdout.isatty() or in_notebook()
 
@@ -30,7 +32,9 @@ class Display(Callback):
                 initial=stepper.reported_step,
                 file=sys.stdout,
                 dynamic_ncols=True,
-                bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left",
+                bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
+                if self._steps
+                else "step {n}{postfix}",
             )
         if stepper.reported_step > self._bar.n:
             speed = (self._bar.format_dict["rate"] or 0) * self._batch_size
@@ -53,7 +57,8 @@ class Display(Callback):
         if tail:
             del shown["examples_per_second"], shown["data_wait"]
         if parts := [f"{name} {_brief(value)}" for name, value in shown.items()] + tail:
-            say("  ".join([f"step {step}/{self._steps}", split, *parts]))
+            total = "" if self._steps is None else f"/{self._steps}"
+            say("  ".join([f"step {step}{total}", split, *parts]))
 
     def _pace(self, step: int, values: Mapping[str, Any]) -> list[str]:
         """The speed and the time left, as text. Empty for a line that a callback has logged."""
@@ -63,6 +68,8 @@ class Display(Callback):
         if not (speed and all(isinstance(x, float) and math.isfinite(x) for x in numbers)):
             return []
         shares = " ".join(f"{x:.0%}" for x in (waits if len(waits) <= 8 else [max(waits)]))
+        if self._steps is None:
+            return [format_speed(speed), f"data wait {shares}"]
         left = Bar.format_interval((self._steps - step) * self._batch_size / speed)
         return [format_speed(speed), f"data wait {shares}", f"{left} left"]
 

@@ -42,7 +42,8 @@ class Logging(Callback):
             return {}
         progress = self._engine.progress
         counts = counts_at(progress.hooks[DATA_KEY]["mix"], progress.position)
-        return {f"epochs/{name}": counts[name] / n for name, n in self._mixture.lengths.items()}
+        lengths = self._mixture.lengths
+        return {f"epochs/{name}": counts[name] / n for name, n in lengths.items() if n}
 
     def on_end(self, run: Run) -> None:
         # After a signal the window goes into the checkpoint, and the log reads as if unbroken.

@@ -1,0 +1,129 @@
+"""`datasets` tables, sources that read in batches, missing values, and the fields that are kept."""
+
+import collections
+
+import numpy as np
+import pytest
+from support import assert_same, configure, fit, make, product, w, zero_weight
+
+import meshfit
+from meshfit import data
+
+datasets = pytest.importorskip("datasets")
+Pair = collections.namedtuple("Pair", ["x", "other"])
+
+
+def predicted(source, outputs=lambda model, batch, ctx: batch, keep=(), **changes):
+    config = configure(devices=2, batch_size=4, **changes)
+    return make(config, zero_weight, source, None, outputs=outputs).predict("train", keep)
+
+
+def test_a_table_gives_the_same_arrays_by_columns_as_by_rows():
+    rng = np.random.default_rng(0)
+    columns = {
+        "tokens": rng.integers(0, 255, (9, 5), np.uint8),
+        "grid": rng.random((9, 2, 3), np.float32),
+        "label": np.arange(9) % 2,
+        "flag": np.arange(9) > 3,
+    }
+    table = datasets.Dataset.from_dict(columns | {"name": list("abcdefghi")})
+    table = table.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    source = data.take(table.select(range(8, -1, -1)), [0, 3, 4, 5, 8])
+    by_columns, by_rows = predicted(source), predicted(data.transform(source, lambda x, rng: x))
+    assert_same(by_columns, {name: x[[8, 5, 4, 3, 0]] for name, x in columns.items()})
+    assert repr(by_columns) == repr(by_rows)
+
+
+def test_images_come_out_as_arrays():
+    from PIL import Image
+
+    pixels = np.random.default_rng(0).integers(0, 255, (5, 64, 48, 3), np.uint8)
+    table = datasets.Dataset.from_dict({"image": list(map(Image.fromarray, pixels))})
+    assert_same(predicted(table), {"image": pixels})
+
+
+class Batched:
+    def __init__(self):
+        self.calls = []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": 1 / (index - 9)}
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return [Batched.__getitem__(self, index) for index in indices]
+
+
+def test_getitems_is_used_unless_a_subclass_reads_otherwise():
+    class Doubled(Batched):
+        def __getitem__(self, index):
+            return {"x": 2.0 * index}
+
+    predicted(data.take(data.mix({"a": (data.take(source := Batched(), [7, 6, 5, 4]), 1)}), 4))
+    assert source.calls == [[7, 6, 5, 4]]
+    assert predicted(Doubled())["x"].tolist() == list(range(0, 16, 2))
+
+
+def with_a_gap(form, rows, name):
+    columns = {"x": [1.0] * 80, "other": [2.0] * 80}
+    columns[name] = [None if row in rows else x for row, x in enumerate(columns[name])]
+    if form == "namedtuples":
+        return list(map(Pair, *columns.values()))
+    if form == "lists":
+        columns[name] = [[x, 1.0] for x in columns[name]]
+    table = datasets.Dataset.from_dict(columns)
+    return data.transform(table, lambda x, rng: x) if form == "rows" else table
+
+
+@pytest.mark.parametrize(
+    "form, rows",
+    [("table", [70]), ("table", range(80)), ("rows", [0]), ("lists", [70]), ("namedtuples", [70])],
+)
+def test_a_missing_value_is_refused_only_in_a_field_that_is_read(form, rows):
+    def loss(model, batch, ctx):
+        return model.w * (batch.x if form == "namedtuples" else batch["x"])
+
+    config = configure(devices=1, batch_size=40, steps=2, steps_per_call=1)
+    assert w(fit(config, zero_weight, with_a_gap(form, rows, "other"), loss)) == pytest.approx(-2)
+    with pytest.raises(meshfit.UsageError, match=f"field 'x', index {rows[0]}: .* is missing"):
+        fit(config, zero_weight, with_a_gap(form, rows, "x"), loss)
+
+
+def test_rows_of_other_lengths_in_a_table_are_named():
+    with pytest.raises(meshfit.UsageError, match=r"field 'x', index 2: shape \(3,\)"):
+        predicted(datasets.Dataset.from_dict({"x": [[1, 2], [3, 4], [5, 6, 7], [8]]}))
+
+
+IDS = {"id": [2**62 + i for i in range(6)], "name": [f"é {i}" for i in range(6)], "x": range(6)}
+ROWS = [dict(zip(IDS, row, strict=True)) for row in zip(*IDS.values(), strict=True)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {name: np.array(column) for name, column in IDS.items()},
+        datasets.Dataset.from_dict(IDS),
+        data.from_stream(lambda: ROWS, shuffle=6),
+        data.transform(ROWS, lambda row, rng: {"x": row["x"], "name": 0}),
+    ],
+    ids=["arrays", "table", "stream", "transformed"],
+)
+def test_kept_fields_are_untouched_and_beside_their_outputs(source):
+    result = predicted(source, lambda m, b, c: 2 * b["x"], ("id", "name"), loader__workers=2)
+    expected = {"output": [0, 2, 4, 6, 8, 10], "id": IDS["id"], "name": IDS["name"]}
+    assert {name: x.tolist() for name, x in result.items()} == expected
+
+
+def test_ids_that_no_device_could_hold_do_not_hinder_training():
+    assert w(fit(configure(devices=1, batch_size=6), zero_weight, ROWS, product)) == -2.5
+
+
+@pytest.mark.parametrize(
+    "keep, message", [("ids", "no field 'ids' to keep. Did you mean 'id'"), ("x", "both a field")]
+)
+def test_what_cannot_be_kept_is_refused(keep, message):
+    with pytest.raises(meshfit.UsageError, match=message):
+        predicted(ROWS, lambda m, b, c: {"x": b["x"]}, keep)

@@ -1,0 +1,187 @@
+"""Renders a tokenizer's chat template, and finds out its habits by trying it."""
+
+import copy
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping
+
+from meshfit.data.messages import Messages, from_json, functions_of, has_parts, text_of
+from meshfit.data.texts import Tokenizer
+from meshfit.errors import UsageError
+from meshfit.trees import Json
+
+# What a template's clock says. Llama 3's templates use this date when they have no clock.
+_NOW = datetime.datetime(2024, 7, 26, tzinfo=datetime.UTC)
+# `transformers` lets no function through to a template, but a macro hides its own.
+_CLOCK = (
+    "{%% macro strftime_now(format) %%}{%% for piece in format.split('%%%%') %%}"
+    "{%% set now = namespace(text=piece) %%}{%% for code, value in %s %%}"
+    "{%% set now.text = now.text.replace(code, value) %%}{%% endfor %%}"
+    "{{ now.text }}{{ '' if loop.last else '%%' }}{%% endfor %%}{%% endmacro %%}\n"
+)
+# The arguments of `apply_chat_template` that are no variables, or that are set here.
+_RESERVED = {
+    *("messages", "conversation", "chat_template", "tokenize", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+}
+_MARK, _OTHER_MARK = "Qz7meshfit7zQ", "Qz8meshfit8zQ"
+_QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": _MARK}
+_FIX = "Set tokenizer.chat_template to one that appends each turn, as ChatML does."
+
+
+def read_variables(value: object, what: str) -> Json:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise UsageError(
+            f"{what} is {value!r:.80}. Give a dict, as in {{'enable_thinking': False}}."
+        )
+    if taken := sorted(_RESERVED & value.keys()):
+        raise UsageError(f"{what} has {taken[0]!r}, which is no variable of a template. Drop it.")
+    return dict(value)
+
+
+@functools.lru_cache(16)
+def _with_a_still_clock(template: str) -> str:
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%[-_0^]?[A-Za-z]", template)))
+    return _CLOCK % json.dumps([[code, _NOW.strftime(code)] for code in codes]) + template
+
+
+class Template:
+    """A chat template with its variables.
+
+    Attributes:
+        sample: A short conversation, rendered.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, variables: Json) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+        self._habits: dict[str, bool] = {}
+        self.sample = self.render([_QUESTION, _ANSWER])
+        before, found, after = self.sample.partition(_MARK)
+        if not (found and after):
+            what = "marks no end of a turn" if found else "leaves out what the assistant says"
+            raise UsageError(f"the chat template {what}, so turns cannot be told apart. {_FIX}")
+        prompt = self.render([_QUESTION], prompt=True)
+        between = before[len(prompt) :] if before.startswith(prompt) else ""
+        # Without a prompt of its own, the template's heading would pass for the assistant's words.
+        self._heading = between.rstrip(" ") if prompt == self.render([_QUESTION]) else ""
+        self._opening = between.removeprefix(self._heading)  # What the model says before its words.
+        special = [t for t in tokenizer.get_added_vocab() if t.strip() and t in after]
+        self._end = min(special, key=lambda token: (after.index(token), -len(token)), default="")
+
+    def given(self, variables: Json) -> "Template":
+        """This template with more variables: those of one conversation."""
+        template = copy.copy(self)
+        template._variables = self._variables | variables
+        return template
+
+    @property
+    def reads_the_clock(self) -> bool:
+        return "strftime_now" in str(self._tokenizer.chat_template)
+
+    def render(self, messages: Messages, prompt: bool = False) -> str:
+        import jinja2
+
+        tokenizer, variables = self._tokenizer, self._variables
+        try:
+            text = _with_a_still_clock(tokenizer.get_chat_template(None, variables.get("tools")))
+            return tokenizer.apply_chat_template(
+                messages,
+                chat_template=text,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **variables,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UsageError(f"the chat template refuses the conversation: {error}") from error
+
+    def adapted(self, messages: Messages) -> Messages:
+        """`messages`, with parts joined and arguments parsed only if this template needs that."""
+        messages = copy.deepcopy(messages)
+        for message in messages:
+            if has_parts(message) and not self._can_show_parts(message["role"]):
+                message["content"] = text_of(message)
+            for function in functions_of(message):
+                if isinstance(text := function.get("arguments"), str) and not self._takes_json():
+                    function["arguments"] = from_json(
+                        text or "{}", "the text of a call's arguments"
+                    )
+        return messages
+
+    def _can_show_parts(self, role: str) -> bool:
+        if role not in self._habits:
+            parts = [{"type": "text", "text": mark} for mark in (_MARK, _OTHER_MARK)]
+            message = {"role": role, "content": parts}
+            around = {"system": [message, _QUESTION], "user": [message]}
+            text = self._tried(around.get(role, [_QUESTION, message]))
+            # Some print the list itself, or only its first part.
+            self._habits[role] = bool(re.search(rf"{_MARK}\s*{_OTHER_MARK}", text))
+        return self._habits[role]
+
+    def _takes_json(self) -> bool:
+        """Whether arguments that are JSON text appear as they are, and not quoted once more."""
+        if "arguments" not in self._habits:
+            arguments = json.dumps({_MARK: _OTHER_MARK})
+            call = {
+                "id": "a" * 9,
+                "type": "function",
+                "function": {"name": "f", "arguments": arguments},
+            }
+            text = self._tried(
+                [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            )
+            self._habits["arguments"] = arguments in text
+        return self._habits["arguments"]
+
+    def _tried(self, messages: Messages) -> str:
+        try:
+            return self.render(messages)
+        except UsageError:
+            return ""
+
+    def turn(self, messages: Messages, index: int) -> tuple[str, str]:
+        """The prompt that is served for the last of `messages`, and the answer to its end token.
+
+        `index` is that message's number in the conversation, for errors.
+        """
+        earlier = messages[:-1]
+        prompt, closed = self.render(earlier, prompt=True) + self._heading, self.render(messages)
+        context = prompt
+        if not closed.startswith(prompt):  # Adding the answer has changed what comes before it.
+            before, found, _ = self.render([*earlier, _ANSWER]).partition(_MARK)
+            context = before.removesuffix(self._opening)
+            context = context if prompt[-1:] == " " else context.rstrip(" ")
+            if not (found and closed.startswith(context)):
+                raise UsageError(
+                    f"the chat template renders message {index} in a way that cannot follow its "
+                    "prompt, as when it has thoughts and `options` turn thinking off. Make the two "
+                    "agree, or give the message weight 0."
+                )
+        said, end, _ = closed[len(context) :].rpartition(self._end) if self._end else ("",) * 3
+        said = said if end else closed[len(context) :]
+        self._require_shown(messages, index, said)
+        return prompt, said + end
+
+    def _require_shown(self, messages: Messages, index: int, said: str) -> None:
+        """Raises unless the last message's words and calls are in `said`, its rendered text."""
+        *earlier, message = messages
+        content, shown = text_of(message), "".join(said.split())
+        lost = [f["name"] for f in functions_of(message) if str(f.get("name", "")) not in said]
+        # Templates move the spaces around tags such as <think>, or put the tag in the prompt.
+        for piece in re.split(r"<[^<>\s]*>", content):
+            if "".join(piece.split()) not in shown:
+                changed = message | {"content": content.replace(piece, _MARK)}
+                # It may only be escaped. Then other words give another text.
+                if self.render([*earlier, changed]) == self.render(
+                    [*earlier, message | {"content": content}]
+                ):
+                    lost.append(piece.strip())
+        if lost:
+            raise UsageError(
+                f"the chat template leaves {lost[0]!r:.60} out of message {index}, so that answer "
+                "cannot be learned. Use a template that renders it, or give the message weight 0."
+            )

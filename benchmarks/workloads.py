@@ -1,12 +1,16 @@
-"""The models and data that the benchmarks share."""
+"""The models, data and measures that the benchmarks share."""
 
+import contextlib
 import dataclasses
 import gzip
+import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -15,6 +19,58 @@ from flax import nnx
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 FASHION = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 RATE = 1e-3
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
+
+
+def seconds(train, steps):
+    """What `train` takes for so many steps, by its own count if it gives one."""
+    began = time.perf_counter()
+    counted = train(steps)
+    return counted if isinstance(counted, float) else time.perf_counter() - began
+
+
+def tokens_per_second(train, tokens, steps):
+    """For steps of so many `tokens`, once they are compiled."""
+    train(4)
+    return float(steps * tokens / seconds(train, steps))
+
+
+def fitting(trainer):
+    """`train(steps)` for a meshfit trainer. Each `fit` traces the step anew, as a run does only
+    once, so it takes one more step and counts the seconds from there."""
+    import meshfit
+
+    class Stopwatch(meshfit.Callback):
+        every = None
+
+        def next_step(self, run):
+            return self.first if run.step < self.first else None
+
+        def on_step(self, run):
+            self.began = time.perf_counter()
+
+    def train(steps):
+        watch.first = trainer.config.steps + 1
+        trainer.config.steps += 1 + steps
+        with contextlib.redirect_stdout(sys.stderr if watch.first == 1 else io.StringIO()):
+            trainer.fit(callbacks=[watch])
+        return time.perf_counter() - watch.began
+
+    watch = Stopwatch()
+    return train
+
+
+def jax_peak():
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 @dataclasses.dataclass

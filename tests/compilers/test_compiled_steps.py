@@ -12,8 +12,9 @@ import pytest
 from support import ROOT, command, run, sent
 
 import meshfit
+from meshfit.cluster.hardware import peak_flops
 from meshfit.planning.compiling import compile_alone
-from meshfit.planning.topologies import absent_devices
+from meshfit.planning.topologies import absent_devices, absent_memory
 
 pytestmark = pytest.mark.compilers
 H100 = "h100:1x8"
@@ -125,6 +126,21 @@ def test_each_card_compiles_attention(card, gigabytes):
     plan = meshfit.plan(trainer, topology=f"{card}:1x2")
     assert plan.best.source == "compiled" and card.upper() in plan.devices
     assert plan.memory == pytest.approx(gigabytes * 2**30, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "card, gigabytes", [("t4", 16), ("l4", 24), ("a10", 24), ("rtx4090", 24), ("a100-40", 40)]
+)
+def test_a_small_card_has_a_little_less_than_its_advertised_memory_and_a_peak(card, gigabytes):
+    (device,) = absent_devices(f"{card}:1x1")
+    assert 0.9 < absent_memory(device) / (gigabytes * 2**30) < 1 and peak_flops(device.device_kind)
+
+
+def test_nf4_widens_a_layer_at_a_time_with_no_activation_checkpointing():
+    trainer = steps.wide("jit", depth=8, quantize="nf4", lora={"rank": 1})
+    # Half a byte for each value, and 4 for a block of 64. A widened kernel has 4 for each.
+    stored, widened = 8 * 4096**2 * (1 / 2 + 4 / 64), 4 * 4096**2
+    assert 0 < steps.peak(steps.lowered_step(trainer, "l4:1x1"), "l4:1x1") - stored < 2.5 * widened
 
 
 def test_nodes_are_hosts():

@@ -1,24 +1,32 @@
-"""Finds the linear layers of a model, NNX or Linen, stacked or not."""
+"""Finds the linear layers and the kernels of a model, NNX or Linen, stacked or not."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from flax import nnx
 
-from meshfit.model import lora
+from meshfit.model import lora, quantized_layers
 from meshfit.model.linen.bridge import Linen, add_adapter, dense_layers
+from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.stacked import Stacked, as_block
 from meshfit.trees import path_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear:
-    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+class Weight:
+    """A kernel and its axes. `quantize(format)` quantises it, once its layer has any adapter."""
 
     kernel: nnx.Variable
     matrix: lora.Matrix
+    quantize: Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear(Weight):
+    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+
     adapt: Callable[[lora.Adapter, float], None]
 
 
@@ -30,6 +38,17 @@ def linear_layers(model: nnx.Module) -> dict[str, Linear]:
     found = dict(_walk(model))
     uses = collections.Counter(id(layer.kernel) for layer in found.values())
     return {path: layer for path, layer in found.items() if uses[id(layer.kernel)] == 1}
+
+
+def kernels_of(model: nnx.Module, layers: Mapping[str, Linear]) -> dict[str, Weight]:
+    """The kernels of the model's linear `layers` and of its `Experts`, by their own paths."""
+    found: dict[str, Weight] = {path_of(path, "kernel"): layer for path, layer in layers.items()}
+    holders, matrix = dict(nnx.iter_modules(model)), lora.Matrix(1, 1)
+    for keys, x in nnx.iter_graph(model):
+        if isinstance(x, nnx.Param) and x.has_metadata(EXPERT_AXES) and keys[:-1] in holders:
+            quantize = functools.partial(_quantize, holders[keys[:-1]], x, matrix, False)
+            found[path_of(*keys)] = Weight(x, matrix, quantize)
+    return found
 
 
 def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
@@ -45,10 +64,12 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
         if isinstance(module, Linen):
             for path, (kernel, matrix) in dense_layers(module).items():
                 adapt = functools.partial(add_adapter, module, path)
-                yield path_of(*keys, *path), Linear(kernel, matrix, adapt)
+                quantize = functools.partial(quantized_layers.quantize, kernel, matrix)
+                yield path_of(*keys, *path), Linear(kernel, matrix, quantize, adapt)
         elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
-            kernel = vars(module)["kernel"]
-            yield path_of(*keys), Linear(kernel, own, functools.partial(_adapt, holder))
+            kernel, is_flaxs = vars(module)["kernel"], quantized_layers.has_flaxs_call(type(module))
+            quantize = functools.partial(_quantize, holder, kernel, own, is_flaxs)
+            yield path_of(*keys), Linear(kernel, own, quantize, functools.partial(_adapt, holder))
 
 
 def _matrix(module: nnx.Module) -> lora.Matrix | None:
@@ -64,7 +85,21 @@ def _matrix(module: nnx.Module) -> lora.Matrix | None:
 def _adapt(layer: nnx.Module, adapter: lora.Adapter, scale: float) -> None:
     for name, value in {**adapter, "lora_scale": scale}.items():
         setattr(layer, name, value)
-    if isinstance(layer, Stacked):
-        layer.block_class = lora.adapted_class(layer.block_class)
+    _change_class(layer, lora.adapted_class)
+
+
+def _quantize(
+    layer: nnx.Module, kernel: nnx.Variable, matrix: lora.Matrix, has_flaxs_call: bool, format: str
+) -> None:
+    quantized_layers.quantize(kernel, matrix, format)
+    if has_flaxs_call:
+        _change_class(layer, quantized_layers.widening_class)
     else:
-        object.__setattr__(layer, "__class__", lora.adapted_class(layer.__class__))
+        _change_class(layer, quantized_layers.checkpointed_class)
+
+
+def _change_class(layer: nnx.Module, subclass_of: Callable[[type], type]) -> None:
+    if isinstance(layer, Stacked):
+        layer.block_class = subclass_of(layer.block_class)
+    else:
+        object.__setattr__(layer, "__class__", subclass_of(layer.__class__))

@@ -13,6 +13,7 @@ from meshfit.cluster.hardware import lacks_bfloat16
 from meshfit.cluster.roll_call import Answer
 from meshfit.data.shards import Shards
 from meshfit.errors import some_of
+from meshfit.layers import attending
 from meshfit.step import offloading
 from meshfit.step.program import Program
 from meshfit.step.routes import Route
@@ -71,13 +72,16 @@ def describe_start(
     if steps_per_call > 1:
         batch += f"; {steps_per_call} steps per call"
 
-    total, trained = (
-        sum(math.prod(spec.slots[name].shape) for name in names)
-        for names in (spec.parameters, program.trained)
+    arrays = spec.whole_arrays(spec.abstract_arrays())
+    total, trained, quantized = (
+        sum(math.prod(arrays[name].shape) for name in names)
+        for names in (set(map(spec.whole_path, spec.parameters)), program.trained, spec.quantized)
     )
     model = plural(total, "parameter")
     if trained < total:
         model += f", {trained:,} of them trained"
+    if quantized:
+        model += f", {quantized:,} in {config.quantize}"
     parts = state_bytes(program)
     detail = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     state = f"{format_bytes(sum(parts.values()))} per device ({detail})"
@@ -85,6 +89,7 @@ def describe_start(
     rows += [*_statistics(program, survey), *_pipeline(program), *_offload(program)]
     rows += _precision(program)
     route = survey and program.training_route(survey.example)
+    rows += _attention(program, survey) if survey else ()
     return format_table([*rows, exact_path(route)] if route and route.note else rows)
 
 
@@ -113,6 +118,16 @@ def _precision(program: Program) -> Iterator[tuple[str, str]]:
             f"a {device.device_kind} computes bfloat16 in float32, with no tensor cores; "
             "precision='float16' would use them",
         )
+
+
+def _attention(program: Program, survey: Survey) -> Iterator[tuple[str, str]]:
+    size, count = program.config.batch_size, program.config.microbatches
+    calls = (
+        call._replace(rows=-(-call.rows // count)) if call.rows % size == 0 else call
+        for call in survey.attention
+    )
+    if choices := {str(attending.choose(program.site.in_a_stage, call)) for call in calls}:
+        yield "attention", "; ".join(sorted(choices))
 
 
 def _pipeline(program: Program) -> Iterator[tuple[str, str]]:

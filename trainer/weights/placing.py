@@ -14,8 +14,9 @@ from meshfit.cluster import agreement, hosts
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.model.lora import DOWN, UP
+from meshfit.model.quantization import CODES
 from meshfit.weights.from_runs import PrunedError
-from meshfit.weights.lazy import Lazy
+from meshfit.weights.lazy import Lazy, sliceable
 
 
 def flattened(weights: object) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def _digests_of_shards(array: Any, placed: jax.Array) -> dict[str, str]:
     indices: Mapping[Any, Any] = placed.sharding.devices_indices_map(placed.shape)
     for device, index in indices.items():
         if device.process_index == after and repr(index) not in found:
-            part = _read(_sliceable(array), index, placed)
+            part = _read(sliceable(array), index, placed)
             found[repr(index)] = digests({"": jax.device_put(part, shards[0].device)})[""]
     return found
 
@@ -118,19 +119,15 @@ def _read(array: Any, index: tuple[slice, ...], like: trees.Shaped) -> np.ndarra
     return np.array(array[index], like.dtype)
 
 
-def _sliceable(array: Any) -> Any:
-    is_other = isinstance(array, jax.Array | list) or not hasattr(array, "__getitem__")
-    return np.asarray(array) if is_other else array
-
-
 def _is_adapter(name: str, paths: Collection[str]) -> bool:
     layer, _, leaf = name.rpartition("/")
-    return leaf in (DOWN, UP) and trees.path_of(layer, "kernel") in paths
+    kernel = trees.path_of(layer, "kernel")
+    return leaf in (DOWN, UP) and (kernel in paths or f"{kernel}/{CODES}" in paths)
 
 
 def place(array: Any, like: jax.ShapeDtypeStruct | jax.Array) -> jax.Array:
     """Reads one array into the dtype and the sharding of `like`. Every host calls it."""
-    array = _sliceable(array)
+    array = sliceable(array)
     slices: dict[str, np.ndarray] = {}
 
     def read(index: tuple[slice, ...]) -> np.ndarray:

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import small
 from flax import nnx
+from quantizing import rounded
 from support import (
     MLP,
     ROOT,
@@ -133,11 +134,14 @@ def test_a_loss_that_mixes_rows_and_metrics_that_collect_them_on_two_hosts(tmp_p
 
 
 def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weights_once(tmp_path):
+    kernel = np.sin(np.arange(512.0) ** 2).reshape(16, 32)
+    np.savez(tmp_path / "start.npz", **{"up/kernel": kernel})
     hosts, _ = on_hosts(tmp_path, 2, 1, "disagreements", "frozen")
     expected = {
         "model": "disagree on what make_model gives: up/bias.*no seed",
         "weights": "disagree on the starting weights: up/bias.*stale copy",
         "one entry": "disagree on the starting weights: up/kernel",
+        "quantised": "disagree on the starting weights: up/kernel/codes",
         "constant": r"disagree on .*constant.*\[8\]",
         "pmap constant": r"disagree on .*constant.*\[8\]",
         "order": "disagree on the split 'train': example 0, field 'x'.*without a seed",
@@ -150,8 +154,13 @@ def test_hosts_that_hold_different_things_are_told_which_and_store_frozen_weight
         assert {name: x for name, x in told.items() if not re.search(expected[name], str(x))} == {}
     assert len(list(tmp_path.glob("frozen/checkpoints/frozen-*"))) == 1
     assert stored_state(tmp_path / "frozen")["params"].keys() == {"down"}
+    values = rounded(kernel, "nf4")
+    for host in hosts:
+        assert_close(np.array(host["frozen"]), values)
     whole = small.Small.load(tmp_path / "frozen").state.params
-    assert_close(whole, trained(devices=1, steps=2, freeze=("up",)).state.params)
+    methods = {"make_weights": lambda: {"up/kernel": values}}
+    plain = trained(devices=1, steps=2, freeze=("up",), methods=methods)
+    assert_close(whole["down"], plain.state.params["down"])
 
 
 ENDLESS = {"steps": 10**8, "model__dropout": 0.2, "strategy__name": "fsdp", "log_every": 10**8}

@@ -25,7 +25,7 @@ from PIL import Image
 
 import meshfit
 
-TOKENIZER, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RNG = np.random.default_rng(0)
 
 
@@ -57,7 +57,7 @@ class Jpegs:
         return {"x": pixels[:, ::-1].copy() if flip else pixels, "label": index % 10}
 
 
-def with_meshfit(source, steps, workers, processes):
+def with_meshfit(source, size, steps, workers, processes):
     class Empty(meshfit.Trainer):
         def make_model(self, rngs):
             return nnx.Dict(w=nnx.Param(jnp.zeros(())))
@@ -66,7 +66,7 @@ def with_meshfit(source, steps, workers, processes):
             return {"train": source}
 
         def loss(self, model, batch, ctx):
-            return model.w * batch["x"].reshape(BATCH, -1)[:, 0] + batch["label"]
+            return model.w * batch["x"].reshape(size, -1)[:, 0] + batch["label"]
 
     class Clock(meshfit.Callback):
         every = steps // 2
@@ -75,7 +75,7 @@ def with_meshfit(source, steps, workers, processes):
             times.append(time.perf_counter())
 
     config = meshfit.default_config()
-    config.update(steps=0, batch_size=BATCH, log_every=steps * 2, strategy={"devices": (0,)})
+    config.update(steps=0, batch_size=size, log_every=steps * 2, strategy={"devices": (0,)})
     config.loader.update(workers=workers, processes=processes)
     trainer, times = Empty(config), []
 
@@ -88,8 +88,8 @@ def with_meshfit(source, steps, workers, processes):
     return seconds
 
 
-def with_pytorch(source, steps, workers):
-    loader = torch.utils.data.DataLoader(source, BATCH, True, num_workers=workers, drop_last=True)
+def with_pytorch(source, size, steps, workers):
+    loader = torch.utils.data.DataLoader(source, size, True, num_workers=workers, drop_last=True)
 
     def seconds():
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
@@ -102,13 +102,17 @@ def with_pytorch(source, steps, workers):
     return seconds
 
 
-def loading(source, steps, workers=0, processes=False, theirs=None):
-    ours = with_meshfit(source, steps, workers, processes)
-    return ours, with_pytorch(theirs or source, steps, workers), steps * BATCH
+def loading(source, steps, workers=0, processes=False, theirs=None, size=64):
+    ours = with_meshfit(source, size, steps, workers, processes)
+    return ours, with_pytorch(theirs or source, size, steps, workers), steps * size
 
 
 def images(folder):
     return loading(Rows(RNG.integers(0, 256, (2048, 224, 224, 3), np.uint8)), 128)
+
+
+def images_by_256(folder):
+    return loading(Rows(RNG.integers(0, 256, (2048, 224, 224, 3), np.uint8)), 32, size=256)
 
 
 def small(folder):
@@ -157,7 +161,8 @@ def token_cache(folder):
     return lambda: timed(ours), lambda: timed(theirs), len(texts)
 
 
-CASES = {f.__name__: f for f in (images, small, table, jpeg_threads, jpeg_processes, token_cache)}
+_ALL = images, images_by_256, small, table, jpeg_threads, jpeg_processes, token_cache
+CASES = {case.__name__: case for case in _ALL}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

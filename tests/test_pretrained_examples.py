@@ -1,11 +1,12 @@
 """The examples that start from a published model, here from a tiny one."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
 from decoders import tiny_llama, tiny_weights, tokenizer
-from support import ROOT, assert_same, logged
+from support import ROOT, assert_same, command, logged, run, saved_steps, wait_until
 
 import meshfit
 from meshfit.cli.main import main
@@ -52,6 +53,30 @@ def test_dpo_prefers_the_chosen_answers_and_exports_the_policy(config, tmp_path)
     assert (
         np.abs(exported(config.workdir, tmp_path / "out")[name] - tiny_weights()[name]).max() > 0.01
     )
+
+
+def test_pretraining_goes_from_raw_files_to_text_through_a_kill_and_other_devices(tmp_path):
+    tokenizer().save_pretrained(tiny_llama(tmp_path / "base", vocab_size=112))
+    for shard in range(3):
+        (tmp_path / f"{shard}.txt").write_text("def abc " * 200, "utf-8-sig")
+    keys = {"model.name": tmp_path / "base", "workdir": (workdir := tmp_path / "run")}
+    keys |= {"data.files": tmp_path / "*.txt", "data.cache": tmp_path / "tokens", "data.length": 48}
+    keys |= {
+        "optimizer.learning_rate": 0.01,
+        "checkpoint.every": 50,
+        "optimizer.schedule": "constant",
+    }
+    words = ["train", "--config", ROOT / "examples/pretrain.py"]
+    words += [f"--config.{key}={value}" for key, value in keys.items()]
+    with subprocess.Popen(command(*words, "--config.steps=99999", "--cpu-devices", 2)) as first:
+        try:
+            wait_until(lambda: saved_steps(workdir) or first.poll() is not None)
+        finally:
+            first.kill()
+    step = saved_steps(workdir)[-1]
+    result = run(command(*words, f"--config.steps={step + 200}", "--cpu-devices", 1))
+    assert f"Resuming from step {step}" in result.stdout and "Tokenising" not in result.stderr
+    assert "abcdefabc" in logged(workdir, "samples")[-1]["sample"].replace(" ", "")
 
 
 def test_the_conversations_say_who_wrote_them_and_pack_tightly(smollm2):

@@ -1,6 +1,7 @@
 """Conversations as tokens, with weights that pick out what the assistant says."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -137,7 +138,7 @@ class Conversations(Encoder):
         except (TypeError, UnicodeError) as error:
             raise UsageError("the text is not Unicode. Fix or drop it.") from error
         ids, (starts, ends) = encoding.ids, np.array(encoding.offsets).T.copy()
-        weights = np.zeros(len(ids), bool)
+        array, weights = np.array(ids, np.int32), np.zeros(len(ids), bool)
         # Text is cut at added tokens first, so only that after the last one can be read otherwise.
         added = np.flatnonzero([id_ in self._added for id_ in ids])
         cuts = starts[added]
@@ -149,21 +150,25 @@ class Conversations(Encoder):
             if ids[anchor:first] == served and not text[end : ends[stop - 1]].strip():
                 weights[first:stop] = True
             else:
-                yield self._apart(text[:start], text[start:end])
+                answer = self._after(served, text[since:start], text[start:end])
+                own = np.concatenate(
+                    [array[:anchor], served, answer], dtype=np.int32, casting="unsafe"
+                )
+                yield Tokens(own, np.arange(len(own)) >= first)
         if weights.any():
-            yield Tokens(np.array(ids, np.int32), weights)
+            yield Tokens(array, weights)
 
     def _spelling(self, ids: list[int]) -> str:
         return "".join(map(self.backend().id_to_token, ids))
 
-    def _apart(self, prompt: str, answer: str) -> Tokens:
-        """A prompt's own tokens, and then tokens that spell `answer`."""
-        served, wanted = self._ids(prompt), self._spelling(self._ids(prompt + answer))
+    def _after(self, served: list[int], prompt: str, answer: str) -> list[int]:
+        """Tokens that spell `answer` when they follow `served`, the tokens of `prompt` alone."""
+        wanted = self._spelling(self._ids(prompt + answer))
         # Some tokenizers put a space before a text, but not after a new line or a special token.
-        for before in ("", "\n", *list(self._added.values())[:1]):
-            ids = served + self._ids(before + answer)[len(self._ids(before)) :]
-            if self._spelling(ids) == wanted:
-                return Tokens(np.array(ids, np.int32), np.arange(len(ids)) >= len(served))
+        for before in ("", "\n", *itertools.islice(self._added.values(), 1)):
+            ids = self._ids(before + answer)[len(self._ids(before)) :]
+            if self._spelling(served + ids) == wanted:
+                return ids
         raise UsageError(
             "a token spans two turns, so they cannot be told apart. Set tokenizer.chat_template to "
             "one that puts a special token or a new line between them."

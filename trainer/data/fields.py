@@ -13,14 +13,12 @@ from numpy.typing import ArrayLike
 
 from meshfit.console import notice
 from meshfit.data.precision import MOST_BYTES, MOST_ROWS, Sample
+from meshfit.data.stacking import stacked
 from meshfit.errors import UsageError, some_of
 from meshfit.trees import Batch, Example, PyTree
 
 # The split name of a source that is given directly.
 UNNAMED = ""
-# XLA's CPU devices use a host array in place if it starts at a multiple of this.
-_ALIGNMENT = 64
-_LARGE_BYTES = 2**13
 
 
 def map_fields(function: Callable, first: PyTree, *rest: PyTree, name: str = "") -> PyTree:
@@ -180,12 +178,12 @@ class Fields:
     def stack(self, examples: Sequence[Example], indices: np.ndarray) -> Batch:
         """Stacks examples into a batch. `indices` name them in errors."""
 
-        def stacked() -> Batch:
+        def columns() -> Batch:
             return map_fields(lambda name, *values: self.column(name, values, indices), *examples)
 
         if _have_one_structure(examples):
             with contextlib.suppress(KeyError):
-                return stacked()
+                return columns()
         expected = set(field_names(examples[0]))
         for example, index in zip(examples, indices, strict=True):
             if example is None or (found := set(field_names(example))) != expected:
@@ -195,7 +193,7 @@ class Fields:
                     f"{where(self.split, None, index)}: the example {got}, but every example "
                     f"must have the same fields{which}."
                 )
-        return stacked()
+        return columns()
 
     def column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
         """Stacks one field's values. Missing ones become zeros, and are noted as a flaw."""
@@ -205,7 +203,7 @@ class Fields:
         if name in self.absent or (name not in self._first and kinds <= {str, bytes, type(None)}):
             return left_out
         with contextlib.suppress(ValueError):
-            if is_numeric(array := _stacked(values, kinds)):
+            if is_numeric(array := stacked(values, kinds)):
                 return array
         arrays = [self.as_array(value, name, i) for value, i in zip(values, indices, strict=True)]
         like = next(filter(is_numeric, arrays), None)
@@ -307,21 +305,6 @@ def _have_one_structure(values: Sequence[Any], name: str = "") -> bool:
         return all(_have_one_structure([x[key] for x in values], str(key)) for key in inner)
     except KeyError:
         return False
-
-
-def _stacked(values: Sequence[Any], kinds: set[type]) -> np.ndarray:
-    """`np.stack`, but quicker. It raises a ValueError if the shapes differ."""
-    if not all(issubclass(kind, np.ndarray | np.generic | int | float | list) for kind in kinds):
-        values = [np.asarray(value) for value in values]
-    first = values[0]
-    if getattr(first, "nbytes", 0) < _LARGE_BYTES or not is_numeric(first):
-        return np.array(values)
-    if any(getattr(value, "dtype", None) is not first.dtype for value in values):
-        return np.array(values)
-    size = len(values) * first.nbytes
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    out = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(first.dtype)
-    return np.stack(values, out=out.reshape(len(values), *first.shape))
 
 
 def _is_missing(array: np.ndarray) -> bool:

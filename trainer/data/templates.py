@@ -123,18 +123,19 @@ class Template:
         return self._habits[role]
 
     def _takes_json(self) -> bool:
-        """Whether arguments that are JSON text appear as they are, and not quoted once more."""
+        """Whether arguments may stay JSON text: they render as a dict does, or a dict does not."""
+
+        def rendered(arguments: object) -> str:
+            function = {"name": "f", "arguments": arguments}
+            calls = [{"id": "a" * 9, "type": "function", "function": function}]
+            forms = ({"role": "assistant", "content": x, "tool_calls": calls} for x in ("", None))
+            return next(filter(None, (self._tried([_QUESTION, form]) for form in forms)), "")
+
         if "arguments" not in self._habits:
-            arguments = json.dumps({_MARK: _OTHER_MARK})
-            call = {
-                "id": "a" * 9,
-                "type": "function",
-                "function": {"name": "f", "arguments": arguments},
-            }
-            text = self._tried(
-                [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            )
-            self._habits["arguments"] = arguments in text
+            value = {_MARK: _OTHER_MARK}
+            as_text, as_dict = rendered(json.dumps(value)), rendered(value)
+            needs_text = _MARK not in as_dict or repr(value) in as_dict
+            self._habits["arguments"] = _MARK in as_text and (as_text == as_dict or needs_text)
         return self._habits["arguments"]
 
     def _tried(self, messages: Messages) -> str:

@@ -116,11 +116,11 @@ class Fingerprinter:
             yield from self._named_by(thing, where)
         elif isinstance(thing, type):
             members = unpatched(thing).items()
-            yield {name: x for name, x in members if name[0] != "_" or callable(x)}, where
+            yield {name: x for name, x in members if name[:1] != "_" or callable(x)}, where
             yield thing.__bases__, where
         else:
             own = _attributes(thing).items()
-            yield {name: x for name, x in own if name[0] != "_" or not where}, where
+            yield {name: x for name, x in own if name[:1] != "_" or not where}, where
             yield type(thing), abroad
 
     def _named_by(
@@ -132,7 +132,7 @@ class Fingerprinter:
         def named(space: Mapping[str, Any], is_home: bool) -> list[Any]:
             # One that has been deleted, to free its memory, is no change.
             return [
-                x if is_home or name[0] != "_" or callable(x) else ANY
+                x if is_home or name[:1] != "_" or callable(x) else ANY
                 for name, x in ((name, space.get(name, ANY)) for name in names)
             ]
 

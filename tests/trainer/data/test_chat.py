@@ -94,8 +94,9 @@ HABITS = {
     "closes the thoughts in its prompt": (changed("assistant\n()", "assistant\n"), "{}<end>"),
     "folds the system prompt in and wants turns to alternate": (
         changed(
-            "in messages if m.role != 'system' %}{{ raise_exception('Alternate') if (m.role == 'user') != "
-            "(loop.index is odd) }}{{ messages[0].content if loop.first }}",
+            "in messages if m.role != 'system' %}{{ raise_exception('Alternate') "
+            "if (m.role == 'user') != (loop.index is odd) }}"
+            "{{ messages[0].content if loop.first }}",
             "in messages %}",
         ),
         "{}<end>",
@@ -189,6 +190,20 @@ def test_tools_and_arguments_reach_the_template_with_their_nulls(form):
     source = chat([{"messages": messages, "tools": form(TOOLS)}], own)
     expected = served(own, messages, 1, tools=TOOLS), 'add{"b": null, "a": 1}<end>'
     assert answers(own, source) == [expected] and messages == before
+
+
+@pytest.mark.parametrize(
+    "shown, said",
+    [
+        ("'=' + c.function.arguments", '={"a":1}'),
+        ("c.function.arguments", '{"a":1}'),
+        ("c.function.arguments.a", "1"),
+    ],
+)
+def test_arguments_stay_text_for_a_template_that_needs_text(shown, said):
+    own = tokenizer(CALLS.replace("c.function.arguments | tojson", shown))
+    source = chat([{"messages": calling('{"a":1}')}], own)
+    assert [x for _, x in answers(own, source)] == [f"add{said}<end>"]
 
 
 def test_the_nulls_that_a_table_adds_do_not_reach_the_template():

@@ -8,7 +8,7 @@ from support import configure, logged, make, zero_weight
 
 import meshfit
 from meshfit import data
-from meshfit.data.mixtures import MixedOrder
+from meshfit.data.mixtures import MixedOrder, Mixture
 
 
 def seen(source):
@@ -42,6 +42,19 @@ def test_every_stretch_has_each_parts_share(shares, start):
     for part, share in enumerate(shares):
         surplus = np.cumsum((parts == part) - share / sum(shares))
         assert np.ptp(surplus) <= np.ceil(np.log2(len(shares))) + 1e-5
+
+
+def test_a_mixture_adds_up_its_shares_once():
+    class Counted(float):
+        sums = 0
+
+        def __radd__(self, other):
+            Counted.sums += 1
+            return other + float(self)
+
+    part = data.take(np.zeros(1), 1)
+    Mixture({str(i): part for i in range(100)}, {str(i): Counted(1) for i in range(100)})
+    assert Counted.sums == 100
 
 
 WEB, CODE = {"x": np.arange(10)}, {"x": np.arange(100, 107)}

@@ -1,6 +1,5 @@
 """Reads many examples of a dataset at once, by the fastest way that it offers."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -37,7 +36,6 @@ def read_many(raw: Dataset, indices: Sequence[int]) -> list[Example]:
     return [raw[index] for index in indices]
 
 
-@functools.lru_cache(256)
 def _reads_in_batches(kind: type) -> bool:
     """An inherited `__getitems__` does not count if it would bypass a subclass's `__getitem__`."""
     for members in map(vars, kind.__mro__):

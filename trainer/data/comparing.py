@@ -28,11 +28,11 @@ def require_the_same(source: Source, split: str) -> None:
     if mixture:
         shares = {f"the share of {name!r}": round(x, 12) for name, x in mixture.shares.items()}
         agreement.require_equal(shares, "Give meshfit.data.mix the same weights on every host.")
-    if not (parts := {name: length for name, length in parts.items() if length}):
+    if not (sized := {name: length for name, length in parts.items() if length}):
         return  # Streams are compared as they are read.
     starts = mixture.starts if mixture else {"": 0}
-    count = max(_SPREAD // len(parts), 2)
-    spread = (starts[name] + np.linspace(0, n - 1, count) for name, n in parts.items())
+    count = max(_SPREAD // len(sized), 2)
+    spread = (starts[name] + np.linspace(0, n - 1, count) for name, n in sized.items())
     indices = sorted({int(index) for each in spread for index in each})
     first = _read(source, split, indices)
     if not (differing := agreement.differing(first)):

@@ -158,7 +158,7 @@ class Cursor:
     def _take_mixed(self) -> list[Job]:
         mixture, positions = self._mixture, self._position + np.arange(self._shards.batch_size)
         assert mixture
-        indices, drawn = self._order[positions], {}
+        indices, drawn = self._order[positions], dict[int, Drawn]()
         for name, reader in self._readers.items():
             rows = np.flatnonzero(indices == mixture.starts[name]).tolist()
             if len(examples := reader.take(len(rows))) < len(rows):

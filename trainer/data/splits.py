@@ -136,7 +136,7 @@ class Splits:
     @property
     def parts(self) -> dict[str, Source]:
         """The splits by name, with each mixture's parts in its place, as "split/part"."""
-        parts = {}
+        parts: dict[str, Source] = {}
         for name, source in self.sources.items():
             if source.mixture:
                 parts |= {f"{name}/{part}": x for part, x in source.mixture.sources.items()}

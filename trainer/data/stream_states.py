@@ -1,6 +1,7 @@
 """What a checkpoint keeps of a stream: its `state_dict` as JSON, and checksums of examples."""
 
 import base64
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from meshfit.data.batched import is_instance
+from meshfit.data.mixtures import Drawn
 from meshfit.trees import Example
 
 _MOST_VALUES = 256
@@ -63,6 +65,10 @@ def checksum(example: Example) -> int:
     """Tells one example from another, by its text and a spread of its numbers."""
     if isinstance(example, str | bytes):
         return zlib.crc32(example.encode(errors="replace") if isinstance(example, str) else example)
+    if isinstance(example, Drawn):
+        return checksum(example.example)
+    if dataclasses.is_dataclass(example):
+        return checksum({x.name: getattr(example, x.name) for x in dataclasses.fields(example)})
     if isinstance(example, Mapping):
         return sum(checksum(x) for x in example.values()) % 2**32
     if isinstance(example, list | tuple) and example and not isinstance(example[0], int | float):

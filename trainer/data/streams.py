@@ -60,8 +60,11 @@ class Stream:
         offered |= {"start": start, "epoch": epoch}
         iterable: Any = self.make(**{name: x for name, x in offered.items() if self.accepts(name)})
         first = 0
-        if _is_from_datasets(iterable):  # A loaded state would stick to the user's own for good.
-            iterable, first = copy.deepcopy(iterable), iterable.epoch
+        if _is_from_datasets(iterable):
+            # Its place is kept in objects that it shares with the datasets that were made from it,
+            # and a loaded state sticks. Its dicts are left shared: one is a cache of the process.
+            shared = {id(x): x for x in vars(iterable).values() if isinstance(x, dict)}
+            iterable, first = copy.deepcopy(iterable, shared), iterable.epoch
         if hasattr(iterable, "set_epoch") and not self.accepts("epoch"):
             iterable.set_epoch(first + epoch)
         return iterable

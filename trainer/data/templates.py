@@ -115,8 +115,8 @@ class Template:
     def _can_show_parts(self, role: str) -> bool:
         if role not in self._habits:
             parts = [{"type": "text", "text": mark} for mark in (_MARK, _OTHER_MARK)]
-            message = {"role": role, "content": parts}
-            around = {"system": [message, _QUESTION], "user": [message]}
+            message: Json = {"role": role, "content": parts}
+            around: dict[str, Messages] = {"system": [message, _QUESTION], "user": [message]}
             text = self._tried(around.get(role, [_QUESTION, message]))
             # Some print the list itself, or only its first part.
             self._habits[role] = bool(re.search(rf"{_MARK}\s*{_OTHER_MARK}", text))

@@ -58,8 +58,7 @@ class Conversations(Encoder):
         """`features` are the types of the columns, if the source is a `datasets` table."""
         super().__init__(tokenizer, field)
         self._variables, self._features = variables, features
-        with self.naming():
-            self._template = Template(tokenizer, variables)
+        self._templates: dict[object, Template] = {}
 
     def read(self, example: Example) -> tuple[Messages, Json]:
         def value(name: str) -> object:
@@ -120,7 +119,12 @@ class Conversations(Encoder):
 
     def _prepared(self, item: Item) -> tuple[Template, Messages]:
         messages, variables = item.value
-        template = self._template.given(variables)
+        variables = self._variables | variables
+        # Its habits may depend on its switches, and on whether it has tools.
+        kind = frozenset((name, x is True, x is False) for name, x in variables.items())
+        if kind not in self._templates:
+            self._templates[kind] = Template(self.tokenizer, variables)
+        template = self._templates[kind].given(variables)
         return template, template.adapted(messages)
 
     def _ids(self, text: str) -> list[int]:

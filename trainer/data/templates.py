@@ -51,17 +51,12 @@ def _with_a_still_clock(template: str) -> str:
 
 
 class Template:
-    """A chat template with its variables.
-
-    Attributes:
-        sample: A short conversation, rendered.
-    """
+    """A chat template with its variables."""
 
     def __init__(self, tokenizer: Tokenizer, variables: Json) -> None:
         self._tokenizer, self._variables = tokenizer, variables
         self._habits: dict[str, bool] = {}
-        self.sample = self.render([_QUESTION, _ANSWER])
-        before, found, after = self.sample.partition(_MARK)
+        before, found, after = self.render([_QUESTION, _ANSWER]).partition(_MARK)
         if not (found and after):
             what = "marks no end of a turn" if found else "leaves out what the assistant says"
             raise UsageError(f"the chat template {what}, so turns cannot be told apart. {_FIX}")
@@ -74,9 +69,9 @@ class Template:
         self._end = min(special, key=lambda token: (after.index(token), -len(token)), default="")
 
     def given(self, variables: Json) -> "Template":
-        """This template with more variables: those of one conversation."""
+        """This template with other values of its variables, which leave its habits as they are."""
         template = copy.copy(self)
-        template._variables = self._variables | variables
+        template._variables = variables
         return template
 
     @property

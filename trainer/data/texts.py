@@ -97,13 +97,12 @@ class Encoder(abc.ABC):
         return example[self.field]
 
     @contextlib.contextmanager
-    def naming(self, index: int | None = None) -> Iterator[None]:
+    def naming(self, index: int) -> Iterator[None]:
         """Begins the errors of the `with` block with the caller and the index."""
         try:
             yield
         except UsageError as error:
-            place = self.caller if index is None else f"{self.caller}, index {index}"
-            raise UsageError(f"{place}: {error}") from error.__cause__
+            raise UsageError(f"{self.caller}, index {index}: {error}") from error.__cause__
 
 
 def examples_at(source: Source, indices: Sequence[int]) -> list[Example]:

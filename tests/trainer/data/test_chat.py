@@ -206,6 +206,15 @@ def test_arguments_stay_text_for_a_template_that_needs_text(shown, said):
     assert [x for _, x in answers(own, source)] == [f"add{said}<end>"]
 
 
+def test_a_template_for_tools_is_tried_with_the_conversations_own():
+    own = tokenizer(
+        {"default": CHATML, "tool_use": "{{ tools[0].function.name }}" + changed("<go>", "<end>")}
+    )
+    source = chat([{"messages": TALK[:3], "tools": tools} for tools in (None, TOOLS)], own)
+    expected = [(served(own, TALK, 2), "yes<end>"), (served(own, TALK, 2, tools=TOOLS), "yes<go>")]
+    assert answers(own, source) == sorted(expected)
+
+
 def test_the_nulls_that_a_table_adds_do_not_reach_the_template():
     import datasets
 

@@ -115,12 +115,13 @@ class Fields:
     its field, so that ids and unused columns may come along.
 
     Attributes:
-        absent: For each field that is left out since it held only None, the error for reading it.
+        left_out: For each field that is text or held only None, the error for reading it.
     """
 
     def __init__(self, split: str, noticed: set[str]) -> None:
         self.split = split
-        self.absent: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}
+        self._absent: set[str] = set()  # Those that held only None, whatever comes later.
         self._noticed = noticed
         self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
         self._flaws: dict[str, str] = {}
@@ -197,11 +198,11 @@ class Fields:
 
     def column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
         """Stacks one field's values. Missing ones become zeros, and are noted as a flaw."""
-        kinds, left_out = set(map(type, values)), np.empty(len(values), object)
+        kinds, unused = set(map(type, values)), np.empty(len(values), object)
         if name not in self._first and kinds == {type(None)}:
-            self.absent.setdefault(name, self._missing(name, indices[0], None))
-        if name in self.absent or (name not in self._first and kinds <= {str, bytes, type(None)}):
-            return left_out
+            self._note_absent(name, indices[0], None)
+        if name in self._absent or (name not in self._first and kinds <= {str, bytes, type(None)}):
+            return unused
         with contextlib.suppress(ValueError):
             if is_numeric(array := stacked(values, kinds)):
                 return array
@@ -209,8 +210,8 @@ class Fields:
         like = next(filter(is_numeric, arrays), None)
         if like is None and name not in self._first:
             if all(_is_missing(array) for array in arrays):
-                self.absent[name] = self._missing(name, indices[0], values[0])
-            return left_out
+                self._note_absent(name, indices[0], values[0])
+            return unused
         like = np.zeros(*self._first[name]) if like is None else like
         for row, (array, index) in enumerate(zip(arrays, indices, strict=True)):
             if _is_missing(array):
@@ -224,6 +225,10 @@ class Fields:
             elif array.shape != like.shape:
                 raise self._misshapen(name, index, array.shape, like.shape)
         return np.stack(arrays)
+
+    def _note_absent(self, name: str, index: object, value: object) -> None:
+        self._absent.add(name)
+        self.left_out.setdefault(name, self._missing(name, index, value))
 
     def _missing(self, name: str, index: object, value: object) -> str:
         return (
@@ -258,8 +263,13 @@ class Fields:
         def finish(name: str, array: np.ndarray | None) -> np.ndarray | None:
             if array is None:
                 return None
-            if name in self.absent or not is_numeric(array):
+            if name in self._absent or not is_numeric(array):
                 dropped.append(name)
+                self.left_out.setdefault(
+                    name,
+                    f"{where(self.split, name)} is not numeric, so it is left out of the batches. "
+                    "Turn it into numbers with meshfit.data.transform.",
+                )
                 return None
             try:
                 array = narrow(array, self.split, name, indices)
@@ -280,8 +290,8 @@ class Fields:
         self.sample(batch, indices.ndim)
         batch = map_fields(finish, batch)
         if not jax.tree.leaves(batch):
-            if self.absent:
-                raise UsageError(next(iter(self.absent.values())))
+            if self._absent:
+                raise UsageError(self.left_out[min(self._absent)])
             raise UsageError(
                 f"{where(self.split)} has no numeric field. Turn text into numbers with "
                 "meshfit.data.transform."

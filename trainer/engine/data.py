@@ -69,14 +69,14 @@ class Data:
     def reading(self) -> Iterator[None]:
         """Wraps reading, so that what a source changes meanwhile does not make the data stale.
 
-        It also explains the KeyError for a field that was left out because its values are missing.
+        It also explains the KeyError for a field that was left out, as text or missing.
         """
         try:
             yield
         except KeyError as error:
             splits = self._splits.fields.values() if self._splits else ()
             for fields in (*self._unnamed, *splits):
-                for name, message in fields.absent.items():
+                for name, message in fields.left_out.items():
                     if error.args == (name.rpartition("/")[2],):
                         raise UsageError(message) from error
             raise

@@ -92,6 +92,11 @@ def test_a_missing_value_is_refused_only_in_a_field_that_is_read(form, rows):
         fit(config, zero_weight, with_a_gap(form, rows, "x"), loss)
 
 
+def test_reading_numbers_that_were_saved_as_text_is_explained():
+    with pytest.raises(meshfit.UsageError, match="field 'x' is not numeric"):
+        predicted(datasets.Dataset.from_dict({"x": ["0.5"], "y": [1]}), lambda m, b, c: b["x"])
+
+
 def test_rows_of_other_lengths_in_a_table_are_named():
     with pytest.raises(meshfit.UsageError, match=r"field 'x', index 2: shape \(3,\)"):
         predicted(datasets.Dataset.from_dict({"x": [[1, 2], [3, 4], [5, 6, 7], [8]]}))

@@ -42,13 +42,12 @@ class Pieces:
         for path in paths:
             name = names.get(path, Name((path,)))
             shape, dtype = self._published_shape(path, name, names), self._dtype(path)
-            for index, published in enumerate(name.published):
+            for layer, published in zip(np.ndindex(name.stacked), name.published, strict=True):
                 if published in pieces:
                     raise UsageError(
                         f"weight_names gives the name {published} to {path} and to another array. "
                         "Choose one of them with --only."
                     )
-                layer = index if name.is_stacked else None
                 fetch = functools.partial(self._fetch, path, layer, shape, name, merge)
                 pieces[published] = Piece(published, shape, dtype, fetch)
         return list(pieces.values())
@@ -56,13 +55,12 @@ class Pieces:
     def factors(self, kernel: str, name: Name) -> list[Piece]:
         """A kernel's adapter, as `peft` names and shapes it."""
         rank, pieces = self.spec.config.lora.rank, []
-        for index, published in enumerate(name.published):
+        for layer, published in zip(np.ndindex(name.stacked), name.published, strict=True):
             for letter, path, shape in zip(
                 "AB", self.adapters[kernel], ((-1, rank), (rank, -1)), strict=True
             ):
-                size = math.prod(self.arrays[path].shape[name.is_stacked :]) // rank
+                size = math.prod(self.arrays[path].shape[len(name.stacked) :]) // rank
                 flipped = tuple(size if n < 0 else n for n in reversed(shape))
-                layer = index if name.is_stacked else None
                 fetch = functools.partial(self._fetch, path, layer, flipped, _TRANSPOSED, False)
                 own = f"{published.removesuffix('.weight')}.lora_{letter}.weight"
                 pieces.append(Piece(own, flipped, self._dtype(path), fetch))
@@ -75,14 +73,17 @@ class Pieces:
         return jnp.dtype(self.dtype) if self.dtype and is_cast else own
 
     def _fetch(
-        self, path: str, layer: int | None, shape: tuple[int, ...], name: Name, merge: bool
+        self, path: str, layer: tuple[int, ...], shape: tuple[int, ...], name: Name, merge: bool
     ) -> np.ndarray:
         array = to_host(self.arrays[path], self.replicated, layer)
         if merge and path in self.adapters:
             array = self._merged(array, path, layer)
-        return array.reshape(shape[::-1]).T if name.is_transposed else array
+        if not name.is_transposed:
+            return array
+        outputs, inputs, *sides = shape
+        return np.moveaxis(array.reshape(*sides, inputs, outputs), (-1, -2), (0, 1))
 
-    def _merged(self, kernel: np.ndarray, path: str, layer: int | None) -> np.ndarray:
+    def _merged(self, kernel: np.ndarray, path: str, layer: tuple[int, ...]) -> np.ndarray:
         down, up = (
             to_host(self.arrays[one], self.replicated, layer) for one in self.adapters[path]
         )
@@ -94,7 +95,7 @@ class Pieces:
 
     def _published_shape(self, path: str, name: Name, names: Mapping[str, Name]) -> tuple[int, ...]:
         """An array's shape as published: a linear layer's split axes merged, and transposed."""
-        shape = self.arrays[path].shape[name.is_stacked :]
+        shape = self.arrays[path].shape[len(name.stacked) :]
         module, _, leaf = path.rpartition("/")
         matrix, kernel = self.spec.matrices.get(module), names.get(path_of(module, "kernel"))
         if matrix and kernel and kernel.is_transposed and path in names:
@@ -105,8 +106,8 @@ class Pieces:
                 return math.prod(outputs), math.prod(inputs)
         if not name.is_transposed:
             return shape
-        if len(shape) == 2:
-            return shape[::-1]
+        if len(shape) == 2 or path in self.spec.convolutions:
+            return shape[-1], shape[-2], *shape[:-2]
         if (original := self._given_shapes.get(name.published[0])) is None:
             raise UsageError(
                 f"weight_names transposes {path} {shape}, and only the starting weights can say "

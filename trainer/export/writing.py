@@ -43,18 +43,18 @@ class Piece:
 
 
 def to_host(
-    array: jax.Array | Quantized, replicated: NamedSharding, layer: int | None = None
+    array: jax.Array | Quantized, replicated: NamedSharding, layer: tuple[int, ...] = ()
 ) -> np.ndarray:
-    """Gathers an array, or one layer of it, to the host. It goes through a temporary copy, since
+    """Gathers an array, or one layer or expert of it, to the host. It goes through a temporary copy, since
     JAX caches an array's host value for as long as the array lives."""
-    return np.asarray(_gather(array, layer if layer is None else np.int32(layer), replicated))
+    return np.asarray(_gather(array, tuple(map(np.int32, layer)), replicated))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _gather(
-    array: jax.Array | Quantized, layer: np.int32 | None, replicated: NamedSharding
+    array: jax.Array | Quantized, layer: tuple[np.int32, ...], replicated: NamedSharding
 ) -> jax.Array:
-    part = array if layer is None else jax.tree.map(lambda x: x[layer], array)
+    part = jax.tree.map(lambda x: x[layer], array) if layer else array
     whole = jax.lax.with_sharding_constraint(part, replicated)
     values = whole.unbox() if isinstance(whole, Quantized) else whole
     return jax.lax.with_sharding_constraint(values, replicated)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jax import Array
 from jax.sharding import PartitionSpec
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from meshfit.configs.values import read_argument, whole
 from meshfit.errors import UsageError
@@ -24,14 +24,15 @@ from meshfit.trees import promotable, wide
 class Experts(nnx.Module):
     """`count` gated MLPs, `(silu(x @ gate) * (x @ up)) @ down`, of which each token uses `top_k`.
 
-    Their results are weighted by the router's probabilities, scaled to add up to 1 for a token. At
-    `top_k=1` they are not scaled, since the router would then learn nothing.
+    Their results are weighted by the router's probabilities.
 
     Args:
         width, hidden: The size of a token, and of an expert's inner layer.
+        normalize: Scales a token's weights to add up to 1. By default it does unless `top_k=1`,
+            where the router would then learn nothing.
     """
 
-    def __init__(self, width: int, hidden: int, count: int, top_k: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, hidden: int, count: int, top_k: int, *, normalize: bool | None = None, param_dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         width = read_argument("Experts: width", width, whole(1))
         hidden = read_argument("Experts: hidden", hidden, whole(1))
         count = read_argument("Experts: count", count, whole(1))
@@ -42,11 +43,11 @@ class Experts(nnx.Module):
         def each(inputs: int, outputs: int, *axes: str | None) -> nnx.Param[Array]:
             init = nnx.initializers.lecun_normal(batch_axis=0)
             metadata: dict[str, Any] = {EXPERT_AXES: (None, *axes)}
-            return nnx.Param(init(rngs.params(), (count, inputs, outputs), jnp.float32), **metadata)
+            return nnx.Param(init(rngs.params(), (count, inputs, outputs), param_dtype), **metadata)
 
-        self.top_k = top_k
+        self.top_k, self.normalize = top_k, top_k > 1 if normalize is None else normalize
         init = nnx.initializers.lecun_normal()
-        self.router = nnx.Param(init(rngs.params(), (width, count), jnp.float32))
+        self.router = nnx.Param(init(rngs.params(), (width, count), param_dtype))
         # FSDP is to split them by rows, which a GPU gathers with no transpose.
         self.gate = each(width, hidden, "data", "tensor")
         self.up = each(width, hidden, "data", "tensor")
@@ -68,7 +69,7 @@ class Experts(nnx.Module):
         probabilities = jax.nn.softmax(logits)
         picked = _pick(logits, self.top_k)
         gates = jnp.where(picked, probabilities[..., None, :], 0).sum(-1)
-        if self.top_k > 1:
+        if self.normalize:
             gates /= gates.sum(-1, keepdims=True)
         if policy:
             policy.note_traffic("experts", x)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 
+import jax
 from flax import nnx
 
 from meshfit.model import lora, quantized_layers
@@ -25,9 +26,9 @@ class Weight:
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Weight):
-    """A linear layer. `adapt(adapter, scale)` gives it a LoRA adapter."""
+    """A linear layer. `adapt(adapter, settings)` gives it a LoRA adapter."""
 
-    adapt: Callable[[lora.Adapter, float], None]
+    adapt: Callable[[lora.Adapter, lora.Settings], None]
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
@@ -69,7 +70,7 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
         elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
             kernel, is_flaxs = vars(module)["kernel"], quantized_layers.has_flaxs_call(type(module))
             quantize = functools.partial(_quantize, holder, kernel, own, is_flaxs)
-            yield path_of(*keys), Linear(kernel, own, quantize, functools.partial(_adapt, holder))
+            yield path_of(*keys), Linear(kernel, own, quantize, functools.partial(_adapt, holder, own))
 
 
 def _matrix(module: nnx.Module) -> lora.Matrix | None:
@@ -82,8 +83,14 @@ def _matrix(module: nnx.Module) -> lora.Matrix | None:
     return None
 
 
-def _adapt(layer: nnx.Module, adapter: lora.Adapter, scale: float) -> None:
-    for name, value in {**adapter, "lora_scale": scale}.items():
+def _adapt(layer: nnx.Module, matrix: lora.Matrix, adapter: lora.Adapter, settings: lora.Settings) -> None:
+    added: dict[str, object] = {**adapter, "lora_scale": settings.scale}
+    if settings.dropout:  # With a key for each stacked layer, which every step replaces.
+        layers = adapter[lora.DOWN].shape[: -matrix.inputs - 1]
+        added["lora_dropout"] = dropout = nnx.Dropout(settings.dropout, deterministic=True)
+        keys = jax.random.split(jax.random.key(0), layers)
+        dropout.rngs = nnx.data(nnx.RngStream(keys, tag="dropout"))
+    for name, value in added.items():
         setattr(layer, name, value)
     _change_class(layer, lora.adapted_class)
 

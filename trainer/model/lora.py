@@ -11,8 +11,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,13 @@ from meshfit.model.spec import annotation_of
 T = TypeVar("T")
 DOWN, UP = "lora_a", "lora_b"
 Adapter = dict[str, nnx.Param]  # Under those two names.
+# The named scope of an adapted layer's own use of its kernel.
+ADAPTED = "meshfit_adapted"
+
+
+class Settings(NamedTuple):
+    scale: float
+    dropout: float  # The rate, on an adapter's input.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,15 +64,16 @@ def new_adapter(kernel: nnx.Variable, matrix: Matrix, rank: int, key: jax.Array)
 
 
 @contextlib.contextmanager
-def adapted(layer: Module, down: jax.Array, up: jax.Array, scale: float) -> Iterator[None]:
-    """In the `with` block, the matmul of `layer` gains `scale * x @ down @ up`."""
+def adapted(layer: Module, down: jax.Array, up: jax.Array, scale: float, drop: Callable[[jax.Array], jax.Array] | None) -> Iterator[None]:
+    """In the `with` block, the matmul of `layer` gains `scale * drop(x) @ down @ up`."""
     plain, calls = getattr(layer, "dot_general", None) or jax.lax.dot_general, []
 
     def dot_general(x: jax.Array, kernel: jax.Array, numbers: tuple, **options: Any) -> jax.Array:
         calls.append(numbers)
-        result, precision = plain(x, kernel, numbers, **options), options.get("precision")
+        with jax.named_scope(ADAPTED):
+            result, precision = plain(x, kernel, numbers, **options), options.get("precision")
         a, b = down.astype(x.dtype), up.astype(x.dtype)
-        narrow = jax.lax.dot_general(x, a, numbers, precision)
+        narrow = jax.lax.dot_general(drop(x) if drop else x, a, numbers, precision)
         return result + jnp.tensordot(narrow * scale, b, 1, precision=precision)
 
     with overridden(layer, {"dot_general": dot_general}):
@@ -82,7 +90,8 @@ def adapted_class(cls: Any) -> type:
     """A subclass of an NNX layer, with its name, that applies the adapter outside a trainer too."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        with adapted(self, getattr(self, DOWN)[...], getattr(self, UP)[...], self.lora_scale):
+        down, up = getattr(self, DOWN)[...], getattr(self, UP)[...]
+        with adapted(self, down, up, self.lora_scale, vars(self).get("lora_dropout")):
             return cls.__call__(self, *args, **kwargs)
 
     return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": __name__})

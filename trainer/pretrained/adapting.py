@@ -13,7 +13,11 @@ from meshfit.model import lora
 from meshfit.model.linear_layers import Linear, Weight
 from meshfit.model.quantized_layers import can_quantize
 from meshfit.model.spec import fold_in_name
+from meshfit.pretrained.architecture import Architecture
 from meshfit.trees import is_in, path_of, wide
+from meshfit.weights.hub import Origin
+
+Models = Mapping[str, tuple[Architecture, Origin]]  # The published ones, by path.
 
 
 def parameters_of(model: nnx.Module) -> dict[str, nnx.Param]:
@@ -21,26 +25,37 @@ def parameters_of(model: nnx.Module) -> dict[str, nnx.Param]:
 
 
 def adapt(
-    model: nnx.Module, layers: Mapping[str, Linear], decoders: Collection[str], config: ConfigDict
+    model: nnx.Module, layers: Mapping[str, Linear], published: Models, config: ConfigDict
 ) -> tuple[list[str], set[str]]:
-    """Adds LoRA adapters to `model`. Returns the adapted layers' paths, and the paths to freeze."""
+    """Adds LoRA adapters to `model`. Returns the adapted layers' paths, and the paths to freeze.
+
+    A published model's classification head and its grown token tables train whole.
+    """
     parameters = parameters_of(model)
     frozen = select(config.freeze, parameters, "freeze")
+    new = {path for path in parameters if _is_new(path, published)}
     trained = _select(config.lora.train, parameters, frozen, "lora.train", "parameter")
-    for path in trained:
-        if any(is_in(decoder, path) for decoder in decoders):
-            # A decoder has one dtype for all its weights, and 16 bits would swallow small updates.
+    for path in (trained := trained | (new - frozen)):
+        if any(is_in(at, path) for at in published):
+            # It has one dtype for all its weights, and 16 bits would swallow small updates.
             value = parameters[path].get_value()
             parameters[path].set_value(value.astype(wide(value.dtype)))
-    heads = [path_of(decoder, "lm_head") for decoder in decoders]
-    return _add_adapters(layers, heads, config, frozen), parameters.keys() - trained
+    old = {path: x for path, x in layers.items() if path_of(path, "kernel") not in new}
+    heads = [path_of(at, "lm_head") for at in published]
+    return _add_adapters(old, heads, config, frozen), parameters.keys() - trained
+
+
+def _is_new(path: str, published: Models) -> bool:
+    inside = ((size, path[len(at) :].lstrip("/")) for at, (size, _) in published.items() if is_in(at, path))
+    return any(size.is_new(own) for size, own in inside)
 
 
 def quantize(
-    kernels: Mapping[str, Weight], decoders: Collection[str], frozen: Collection[str], format: str
+    kernels: Mapping[str, Weight], published: Models, frozen: Collection[str], format: str
 ) -> None:
-    """Quantises the `frozen` kernels, but for a decoder's output head, as `transformers` does."""
-    wanted = set(frozen) - {path_of(decoder, "lm_head/kernel") for decoder in decoders}
+    """Quantises the `frozen` kernels, but for a published model's heads, as `transformers` does."""
+    wanted = {path for path in frozen if not _is_new(path, published)}
+    wanted -= {path_of(at, "lm_head/kernel") for at in published}
     chosen = [x for path, x in kernels.items() if path in wanted and can_quantize(x.kernel)]
     if not chosen:
         raise UsageError(
@@ -69,7 +84,7 @@ def _add_adapters(
     for path in paths:
         layer, key = layers[path], fold_in_name(jax.random.key(config.seed), path)
         adapter = lora.new_adapter(layer.kernel, layer.matrix, options.rank, key)
-        layer.adapt(adapter, lora_scale(options))
+        layer.adapt(adapter, lora.Settings(lora_scale(options), options.dropout))
     return paths
 
 

@@ -1,23 +1,19 @@
-"""One layer of the decoder. Attributes are named as in the published weights."""
+"""One layer of a decoder. Attributes are named as in the published weights."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn import dtypes
 from jax import Array
-from jax.typing import DTypeLike
 
-from meshfit.layers import attention
-from meshfit.pretrained.architecture import Architecture
+from meshfit.layers import Experts, attention
+from meshfit.pretrained import parts
+from meshfit.pretrained.decoder_sizes import DecoderSizes
+from meshfit.pretrained.parts import COLUMNS, ROWS, linear, recomputed
+from meshfit.pretrained.rotary import Rotation, rotated
 from meshfit.trees import PyTree, wide
-
-# Sharding annotations of column- and row-parallel kernels. A pair needs one all-reduce.
-COLUMNS, ROWS = ("fsdp", "tensor"), ("tensor", None)
-Rotation = tuple[Array, Array]  # The cosines and sines of the rotary position embedding.
 
 
 class Cache(NamedTuple):
@@ -29,7 +25,7 @@ class Cache(NamedTuple):
     slot: Array  # Where the next token goes.
 
     def attend(
-        self, q: Array, k: Array, v: Array, windows: Sequence[int | None], layer: Array
+        self, q: Array, k: Array, v: Array, size: DecoderSizes, layer: Array
     ) -> tuple[Array, "Cache"]:
         """Adds new tokens' keys and values to the cache, and attends from their queries."""
         keys, values = (
@@ -39,14 +35,14 @@ class Cache(NamedTuple):
             for held, new in ((self.keys, k), (self.values, v))
         )
         (rows, count, _, head_dim), slots = q.shape, jnp.arange(keys.shape[3])
-        window = jnp.array([min(w or len(slots), len(slots)) for w in windows])[layer]
+        window = jnp.array([min(w or len(slots), len(slots)) for w in size.windows])[layer]
         behind = self.slot + jnp.arange(count)[:, None] - slots
         seen = (behind >= 0) & (behind < window) & (slots >= self.first[:, None, None])
         grouped = q.reshape(rows, count, k.shape[2], -1, head_dim)
-        scores = jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys[layer]) * head_dim**-0.5
+        scores = jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys[layer]).astype(wide(q.dtype))
         # Finite, since a padding query sees nothing.
-        weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores, -1e30))
-        attended = jnp.einsum("rhgqk,rhkd->rqhgd", weights, values[layer])
+        weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores * size.attention_scale, -1e30))
+        attended = jnp.einsum("rhgqk,rhkd->rqhgd", weights.astype(values.dtype), values[layer])
         return attended.reshape(q.shape), self._replace(keys=keys, values=values)
 
 
@@ -59,47 +55,26 @@ class Carry(NamedTuple):
     cache: Cache | None
 
 
-def linear(
-    size: Architecture, inputs: int, outputs: int, axes: tuple, biased: bool, **options: Any
-) -> nnx.Linear:
-    """A linear layer whose kernel has the sharding annotation `axes`."""
-    init = nnx.with_partitioning(nnx.initializers.normal(size.init_stddev), axes)
-    options |= {"use_bias": biased, "promote_dtype": _promote, "kernel_init": init}
-    return nnx.Linear(inputs, outputs, **options)
-
-
-def _promote(arrays: PyTree, /, *, dtype: DTypeLike | None = None, inexact: bool = True) -> PyTree:
-    """Casts only if `dtype` is set. Widening a 16-bit kernel would keep a copy for the gradient."""
-    return arrays if dtype is None else dtypes.promote_dtype(arrays, dtype=dtype)
-
-
-def rotation(size: Architecture, positions: Array) -> Rotation:
-    angles = positions[..., None, None].astype(jnp.float32) * jnp.float32(size.frequencies)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def _rotated(x: Array, cos: Array, sin: Array) -> Array:
-    a, b = jnp.split(x.astype(wide(x.dtype)), 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-# A scan stores every intermediate result of every layer, where XLA would otherwise fuse most away.
-# These cost next to nothing to compute again, so only their inputs are kept.
-_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
-
-
 class Norm(nnx.RMSNorm):
-    def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        return _recomputed(functools.partial(nnx.RMSNorm.__call__, self))(x, mask)
+    """RMSNorm, whose scale some families store less 1."""
 
+    def __init__(self, size: DecoderSizes, features: int, **options: Any) -> None:
+        init = nnx.initializers.constant(1 - size.norm_offset)
+        super().__init__(features, epsilon=size.epsilon, scale_init=init, **options)
+        self.offset = size.norm_offset
 
-@_recomputed
-def _gated(gate: Array, up: Array) -> Array:
-    return nnx.silu(gate) * up
+    def __call__(self, x: Array, mask: None = None) -> Array:
+        def normalised(x: Array, scale: Array) -> Array:
+            y, own = x.astype(wide(x.dtype)), scale.astype(wide(scale.dtype)) + self.offset
+            factor = jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon) * own
+            return (y * factor).astype(jnp.result_type(x, scale))
+
+        assert self.scale is not None
+        return recomputed(normalised)(x, self.scale[...])
 
 
 class Attention(nnx.Module):
-    def __init__(self, size: Architecture, **options: Any) -> None:
+    def __init__(self, size: DecoderSizes, **options: Any) -> None:
         make: Any = functools.partial(linear, size, **options)
         self.size = size
         queries, keys = size.heads * size.head_dim, size.key_heads * size.head_dim
@@ -108,11 +83,11 @@ class Attention(nnx.Module):
         self.v_proj = make(size.width, keys, COLUMNS, "qkv" in size.biased)
         self.o_proj = make(queries, size.width, ROWS, "out" in size.biased)
         if size.has_head_norms:
-            self.q_norm = Norm(size.head_dim, epsilon=size.epsilon, **options)
-            self.k_norm = Norm(size.head_dim, epsilon=size.epsilon, **options)
+            self.q_norm = Norm(size, size.head_dim, **options)
+            self.k_norm = Norm(size, size.head_dim, **options)
 
     def __call__(
-        self, carry: Carry, rope: Rotation, segments: Array | None
+        self, carry: Carry, rope: Rotation, segments: Array | None, drop: nnx.Dropout
     ) -> tuple[Array, Cache | None]:
         size, (x, layer, cache) = self.size, carry
         q, k, v = (
@@ -121,44 +96,75 @@ class Attention(nnx.Module):
         )
         if size.has_head_norms:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (_rotated(each, *rope).astype(v.dtype) for each in (q, k))
-        if cache is None:
-            attended = _attend((q, k, v), segments, size.windows, layer[0])
+        q, k = (rotated(each, *rope).astype(v.dtype) for each in (q, k))
+        if cache is not None:
+            attended, cache = cache.attend(q, k, v, size, layer[0])
+        elif parts.is_on(drop):
+            seen = _seen(size, x.shape[1], segments, layer[0])
+            attended = parts.attend_with_dropout((q, k, v), seen, size.attention_scale, drop)
         else:
-            attended, cache = cache.attend(q, k, v, size.windows, layer[0])
+            attended = _attend((q, k, v), segments, size, layer[0])
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), cache
 
 
-def _attend(qkv: PyTree, segments: Array | None, windows: tuple, layer: Array) -> Array:
+def _attend(qkv: PyTree, segments: Array | None, size: DecoderSizes, layer: Array) -> Array:
     """Causal attention with the sliding window of layer number `layer`, which is traced."""
-    kinds = list(dict.fromkeys(windows))
-    causal = functools.partial(attention, causal=True, segments=segments)
-    branches = [functools.partial(causal, window=window) for window in kinds]
+    kinds = list(dict.fromkeys(size.windows))
+    options = {"causal": True, "segments": segments, "scale": size.attention_scale}
+    branches = [functools.partial(attention, window=window, **options) for window in kinds]
     if len(branches) == 1:
         return branches[0](*qkv)
-    return jax.lax.switch(jnp.array([kinds.index(w) for w in windows])[layer], branches, *qkv)
+    return jax.lax.switch(jnp.array(list(map(kinds.index, size.windows)))[layer], branches, *qkv)
+
+
+def _seen(size: DecoderSizes, length: int, segments: Array | None, layer: Array) -> Array:
+    behind = jnp.arange(length)[:, None] - jnp.arange(length)
+    seen = (behind >= 0) & (behind < jnp.array([w or length for w in size.windows])[layer])
+    return seen[None] if segments is None else seen & (segments[:, :, None] == segments[:, None])
 
 
 class GatedMlp(nnx.Module):
-    def __init__(self, size: Architecture, **options: Any) -> None:
+    def __init__(self, size: DecoderSizes, **options: Any) -> None:
         make: Any = functools.partial(linear, size, biased="mlp" in size.biased, **options)
+        self.activation = size.activation
         self.gate_proj = make(size.width, size.hidden, COLUMNS)
         self.up_proj = make(size.width, size.hidden, COLUMNS)
         self.down_proj = make(size.hidden, size.width, ROWS)
 
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(_gated(self.gate_proj(x), self.up_proj(x)))
+    def __call__(self, x: Array, mask: Array | None) -> Array:
+        gated = recomputed(lambda gate, up: parts.ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class DecoderBlock(nnx.Module):
-    def __init__(self, size: Architecture, **options: Any) -> None:
-        self.input_layernorm = Norm(size.width, epsilon=size.epsilon, **options)
+    def __init__(self, size: DecoderSizes, **options: Any) -> None:
+        self.size = size
+        self.input_layernorm = Norm(size, size.width, **options)
         self.self_attn = Attention(size, **options)
-        self.post_attention_layernorm = Norm(size.width, epsilon=size.epsilon, **options)
-        self.mlp = GatedMlp(size, **options)
+        self.post_attention_layernorm = Norm(size, size.width, **options)
+        if mixture := size.experts:
+            counts = size.width, size.hidden, mixture.count, mixture.top_k
+            self.mlp: Experts | GatedMlp = Experts(*counts, normalize=mixture.normalize, **options)
+        else:
+            self.mlp = GatedMlp(size, **options)
+        if size.has_output_norms:
+            self.pre_feedforward_layernorm = Norm(size, size.width, **options)
+            self.post_feedforward_layernorm = Norm(size, size.width, **options)
+        # Here and not in `Attention`, which is in eval mode if it is all frozen.
+        self.dropout = parts.dropout(size.attention_dropout, options["rngs"])
 
-    def __call__(self, carry: Carry, rope: Rotation, segments: Array | None) -> Carry:
-        normed = carry._replace(hidden=self.input_layernorm(carry.hidden))
-        attended, cache = self.self_attn(normed, rope, segments)
-        x = carry.hidden + attended
-        return Carry(x + self.mlp(self.post_attention_layernorm(x)), carry.layer + 1, cache)
+    def __call__(self, carry: Carry, ropes: list[Rotation], segments: Array | None) -> Carry:
+        """`ropes` has a second one if the layers with a window have their own."""
+        size, (x, layer, _), rope = self.size, carry, ropes[0]
+        if size.window_rope:
+            slides = jnp.array([w is not None for w in size.windows])[layer[0]]
+            rope = jax.tree.map(functools.partial(jnp.where, slides), ropes[1], rope)
+        normed = carry._replace(hidden=self.input_layernorm(x))
+        attended, cache = self.self_attn(normed, rope, segments, self.dropout)
+        is_real = None if segments is None else segments != 0
+        if size.has_output_norms:
+            x += self.post_attention_layernorm(attended)
+            mixed = self.mlp(self.pre_feedforward_layernorm(x), is_real)
+            return Carry(x + self.post_feedforward_layernorm(mixed), layer + 1, cache)
+        x += attended
+        return Carry(x + self.mlp(self.post_attention_layernorm(x), is_real), layer + 1, cache)

@@ -1,6 +1,7 @@
 """Lazy arrays: weights in a file, of which only the slices that are asked for are read."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 Index: TypeAlias = Any  # What NumPy takes between brackets.
+_ROWS_AT_ONCE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,61 @@ def stacked(layers: Sequence[Lazy]) -> Lazy:
         (len(layers), *layers[0].shape),
         lambda index: np.stack([layer[index[1:]] for layer in layers[index[0]]]),
     )
+
+
+def as_in_flax(kernel: Lazy) -> Lazy:
+    """From PyTorch's axes (outputs, inputs, ...) to Flax's, (..., inputs, outputs)."""
+    order = (*range(2, len(kernel.shape)), 1, 0)
+    shape = tuple(kernel.shape[axis] for axis in order)
+
+    def read(index: Index) -> np.ndarray:
+        *sides, inputs, outputs = _per_axis(index, shape)
+        return kernel[(outputs, inputs, *sides)].transpose(order)
+
+    return kernel.T if len(shape) == 2 else Lazy(shape, read)
+
+
+def rows_of(array: Lazy, matrix: int, first: int, count: int) -> Lazy:
+    """`array[matrix, first : first + count]`, of three axes."""
+    shape = count, array.shape[2]
+
+    def read(index: Index) -> np.ndarray:
+        rows, columns = _per_axis(index, shape)
+        start, stop, _ = rows.indices(count)
+        return array[matrix : matrix + 1, first + start : first + stop, columns][0]
+
+    return Lazy(shape, read)
+
+
+def grown(array: Lazy, axis: int, more: int) -> Lazy:
+    """`array` with `more` entries along `axis`, each the mean of the old ones."""
+    if axis:
+        return grown(array.T, 0, more).T
+    count, rest = array.shape[0], array.shape[1:]
+
+    @functools.cache
+    def mean() -> np.ndarray:
+        starts = range(0, count, _ROWS_AT_ONCE)
+        pieces = (array[_per_axis(slice(i, min(i + _ROWS_AT_ONCE, count)), array.shape)] for i in starts)
+        return sum(piece.astype(np.float64).sum(0) for piece in pieces) / np.float64(count)
+
+    def read(index: Index) -> np.ndarray:
+        rows, *others = _per_axis(index, (count + more, *rest))
+        start, stop, _ = rows.indices(count + more)
+        if stop <= count:
+            return array[(slice(start, stop), *others)]
+        first = min(start, count - 1)  # At least one row, which has the dtype.
+        old = array[(slice(first, count), *others)]
+        row = np.asarray(mean()[tuple(others)]).astype(old.dtype)
+        return np.concatenate([old, np.broadcast_to(row, (stop - count, *row.shape))])[start - first :]
+
+    return Lazy((count + more, *rest), read)
+
+
+def looks_the_same(one: Lazy, other: Lazy) -> bool:
+    """Whether two tables have one shape and the same first rows."""
+    rows = slice(0, min(one.shape[0], 256)) if one.shape else ...
+    return one.shape == other.shape and np.array_equal(one[rows], other[rows])
 
 
 def split_to(array: Lazy, shape: tuple[int, ...]) -> Lazy:

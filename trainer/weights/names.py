@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.weights import lazy
 from meshfit.weights.lazy import Lazy
 
-LAYER = "{i}"
+LAYER, EXPERT = "{i}", "{j}"
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -18,8 +20,16 @@ class Name:
     """The published name of one of the model's arrays."""
 
     published: tuple[str, ...]  # One for each layer, if the model's array is stacked.
-    is_stacked: bool = False
-    is_transposed: bool = False
+    stacked: tuple[int, ...] = ()  # The sizes of the array's first axes, of layers and experts.
+    is_transposed: bool = False  # Whether its outputs and then its inputs come first, as in PyTorch.
+
+
+def filled_in(published: str, shape: tuple[int, ...]) -> Name:
+    """The name of an array of `shape`, which has a first axis for any {i}, and then for any {j}."""
+    bare, stacked = published.removesuffix(".T"), shape[: (LAYER in published) + (EXPERT in published)]
+    marks = (dict(zip((LAYER, EXPERT), map(str, at), strict=False)) for at in np.ndindex(stacked))
+    each = (bare.replace(LAYER, at.get(LAYER, "")).replace(EXPERT, at.get(EXPERT, "")) for at in marks)
+    return Name(tuple(each), stacked, bare != published)
 
 
 def resolve(table: Mapping[str, str], shapes: Shapes) -> dict[str, Name]:
@@ -47,15 +57,14 @@ def _entry(pattern: str, published: str, shapes: Shapes) -> dict[str, Name]:
     listed = re.compile(re.escape(pattern).replace(re.escape(LAYER), r"(\d+)"))
     if found := [match for path in shapes if (match := listed.fullmatch(path))]:
         return {
-            match[0]: Name((bare.replace(LAYER, "".join(match.groups())),), False, is_transposed)
+            match[0]: Name((bare.replace(LAYER, "".join(match.groups())),), (), is_transposed)
             for match in found
         }
     path = "/".join(key for key in pattern.split("/") if key != LAYER)
     if not shapes.get(path):
         hint = suggest(pattern, {re.sub(r"(?<=[/_])\d+(?=/)", LAYER, path) for path in shapes})
         raise UsageError(f"weight_names: {pattern!r} matches no array of the model. {hint}")
-    layers = tuple(bare.replace(LAYER, str(layer)) for layer in range(shapes[path][0]))
-    return {path: Name(layers, True, is_transposed)}
+    return {path: filled_in(published, shapes[path])}
 
 
 def read(name: Name, given: Mapping[str, Any], shape: tuple[int, ...]) -> Lazy:
@@ -65,21 +74,24 @@ def read(name: Name, given: Mapping[str, Any], shape: tuple[int, ...]) -> Lazy:
             f"The starting weights have no {some_of(absent, 3)}. The model has more layers than "
             "they do, or they are incomplete."
         )
-    parts = []
+    parts, own = [], shape[len(name.stacked) :]
     for key in name.published:
         array = lazy.lazy(given[key])
-        if name.is_transposed and len(array.shape) != 2:
-            raise UsageError(f"weight_names: {key} has shape {array.shape}, but .T is for 2 axes.")
-        parts.append(
-            lazy.split_to(array.T if name.is_transposed else array, shape[name.is_stacked :])
-        )
-        if parts[-1].shape != shape[name.is_stacked :]:
+        if name.is_transposed and len(array.shape) < 2:
+            raise UsageError(
+                f"weight_names: {key} has shape {array.shape}, but .T is for a matrix or a "
+                "convolution's kernel."
+            )
+        parts.append(lazy.split_to(lazy.as_in_flax(array) if name.is_transposed else array, own))
+        if parts[-1].shape != own:
             raise UsageError(
                 f"The starting weights are of the wrong shape: {key}{'.T' * name.is_transposed} is "
-                f"{parts[-1].shape}, but the model has {shape[name.is_stacked :]}. Check the "
-                "model's sizes, and any .T in weight_names."
+                f"{parts[-1].shape}, but the model has {own}. Check the model's sizes, and any .T "
+                "in weight_names."
             )
-    return lazy.stacked(parts) if name.is_stacked else parts[0]
+    for count in reversed(name.stacked):
+        parts = [lazy.stacked(parts[i : i + count]) for i in range(0, len(parts), count)]
+    return parts[0]
 
 
 def renamed(given: Mapping[str, Any], names: Mapping[str, Name], shapes: Shapes) -> dict[str, Any]:

@@ -72,15 +72,15 @@ class _Wrapped:
     results: set[Path] = field(default_factory=set)
     # Further random streams that it draws from under a lifted transform.
     lifted_streams: set[str] = field(default_factory=set)
-    # The dense layers that could take a LoRA adapter, and the scale of each that has one.
+    # The dense layers that could take a LoRA adapter, and the settings of each that has one.
     matrices: dict[Path, lora.Matrix] = field(default_factory=dict)
-    adapter_scales: dict[Path, float] = field(default_factory=dict)
+    adapters: dict[Path, lora.Settings] = field(default_factory=dict)
     is_in_weight_norm: bool = False
 
     def is_result(self, path: Path) -> bool:
         return any(path[:i] in self.results for i in range(2, len(path) + 1))
 
-    def with_adapter(self, layer: nn.Module, call: Method) -> Method:
+    def with_adapter(self, layer: nn.Module, call: Method, is_eval: bool) -> Method:
         """The `call` of a layer, with its LoRA adapter if it has one. Notes the dense layers."""
         if isinstance(layer, nn.WeightNorm | nn.SpectralNorm):
             return policies.overridden(self, {"is_in_weight_norm": True})(call)
@@ -90,11 +90,17 @@ class _Wrapped:
         if layer.is_initializing() and is_plain and not self.is_in_weight_norm:
             axes = np.size(getattr(layer, "axis", -1)), np.size(layer.features)
             self.matrices[layer.path] = lora.Matrix(*axes)
-        if layer.path not in self.adapter_scales or not layer.has_variable("params", lora.DOWN):
+        if layer.path not in self.adapters or not layer.has_variable("params", lora.DOWN):
             return call
         down: jax.Array = layer.get_variable("params", lora.DOWN)
         up: jax.Array = layer.get_variable("params", lora.UP)
-        return lora.adapted(layer, down, up, self.adapter_scales[layer.path])(call)
+        scale, rate = self.adapters[layer.path]
+
+        def drop(x: jax.Array) -> jax.Array:
+            is_kept = jax.random.bernoulli(layer.make_rng("dropout"), 1 - rate, x.shape)
+            return is_kept * x / (1 - rate)
+
+        return lora.adapted(layer, down, up, scale, drop if rate and not is_eval else None)(call)
 
     def watchers(self, module: nn.Module, streams: set[str] | None) -> dict[str, Method]:
         """Stand-ins for the three methods of `module` that Linen's interceptors do not see.
@@ -252,8 +258,9 @@ class Linen(_Scope):
         def call(layer: nn.Module, run: Method) -> PyTree:
             given, named, mode = args, kwargs, dict[str, bool]()
             if name == "__call__":
-                given, named, mode = _set_layer_mode(layer, args, kwargs, self._is_eval(layer))
-                run = _with_widening(layer, self._wrapped.with_adapter(layer, run))
+                is_eval = self._is_eval(layer)
+                given, named, mode = _set_layer_mode(layer, args, kwargs, is_eval)
+                run = _with_widening(layer, self._wrapped.with_adapter(layer, run, is_eval))
             watchers = self._wrapped.watchers(layer, streams if is_lifted else None)
             with policies.overridden(layer, watchers | mode):
                 if policy:
@@ -299,12 +306,12 @@ def dense_layers(model: Linen) -> dict[Path, tuple[nnx.Variable, lora.Matrix]]:
     }
 
 
-def add_adapter(model: Linen, path: Path, parameters: lora.Adapter, scale: float) -> None:
+def add_adapter(model: Linen, path: Path, parameters: lora.Adapter, settings: lora.Settings) -> None:
     """Gives the layer at `path` an adapter, which Linen's transforms treat as its own weights."""
     for name, parameter in parameters.items():
         setattr(_at(model, path), name, parameter)
         model._wrapped.places["params", *path, name] = (*path, name)
-    model._wrapped.adapter_scales[path] = scale
+    model._wrapped.adapters[path] = settings
 
 
 def _with_widening(layer: nn.Module, call: Method) -> Method:

@@ -52,6 +52,7 @@ bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV
 	$(WITH_TORCH) benchmarks/throughput.py --peer torch --strategies jit
 	$(WITH_TORCH) benchmarks/lora.py
 	$(WITH_TORCH) benchmarks/checkpoints.py
+	$(WITH_TORCH) benchmarks/loader.py
 	$(BIN)/python benchmarks/schemes.py
 	$(BIN)/python benchmarks/overheads.py
 

@@ -59,13 +59,13 @@ def attention(
     arrays = q.astype(dtype), k.astype(dtype), v.astype(dtype), ids
     batched = jax.tree.map(lambda x: x[None], arrays) if q.ndim == 3 else arrays
     if policy := policies.active.get():
-        policy.findings.attention.add(_call_of(*batched, pattern))
+        policy.findings.attention.add(_call_of(batched[0], batched[1], ids, pattern))
         policy.note_traffic("sequence", (q, k, v, q))
     out = _attention(*batched, pattern=pattern)
     return out[0] if q.ndim == 3 else out
 
 
-def _call_of(q: Array, k: Array, _: Array, ids: Array | None, pattern: Pattern) -> AttentionCall:
+def _call_of(q: Array, k: Array, ids: Array | None, pattern: Pattern) -> AttentionCall:
     rows, queries, heads, depth = q.shape
     sizes = rows, queries, k.shape[1], heads, depth
     return AttentionCall(*sizes, q.dtype, ids is not None, **dataclasses.asdict(pattern))
@@ -126,7 +126,7 @@ def _attention(q: Array, k: Array, v: Array, segments: Array | None, *, pattern:
         return _outside_a_trainer(q, k, v, segments, pattern)
     if site.device is None:
         return _for_analysis(q, k, v, segments, pattern)
-    kernel = choose(site, _call_of(q, k, v, segments, pattern)).kernel
+    kernel = choose(site, _call_of(q, k, segments, pattern)).kernel
     # The compiler drops what only a second derivative would read, which a sketch would count.
     kernel = kernel if site.is_sketch else _differentiable(kernel)
     if not _is_local(site) and _can_be_mapped(site, len(q)):
@@ -192,13 +192,13 @@ def _outside_a_trainer(
     mesh, device = jax.typeof(q).sharding.mesh, jax.devices()[0]
     if (jax.device_count() if mesh.empty else mesh.size) > 1:
         return blockwise.attend(q, k, v, segments, pattern)
-    call = _call_of(q, k, v, segments, pattern)
+    call = _call_of(q, k, segments, pattern)
     on_cuda = kernels.without_cudnn(call, "no GPU is here")
     if device.platform == "gpu":
         on_cuda = kernels.choose(device, call)
     chosen = {"cuda": on_cuda.kernel, "tpu": kernels.for_tpu(call).kernel}
     branches = {
-        name: lambda *x, kernel=kernel: _differentiable(kernel)(*x, pattern)
+        name: lambda q, k, v, ids, kernel=kernel: _differentiable(kernel)(q, k, v, ids, pattern)
         for name, kernel in (chosen | {"default": blockwise.attend}).items()
     }
     return jax.lax.platform_dependent(q, k, v, segments, **branches)

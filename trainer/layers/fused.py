@@ -37,8 +37,11 @@ def cudnn(q: Array, k: Array, v: Array, segments: Array | None, pattern: Pattern
         if window:  # Before 9.10, cuDNN has no window beside a bias.
             mask, window = jnp.triu(mask, 1 - window), None
     deep = q.shape[3] + -q.shape[3] % 8
+    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, deep - x.shape[3])]) for x in (q, k, v))
     out = jax.nn.dot_product_attention(
-        *(jnp.pad(x, [(0, 0)] * 3 + [(0, deep - x.shape[3])]) for x in (q, k, v)),
+        q,
+        k,
+        v,
         mask=mask,
         scale=pattern.scale,
         is_causal=pattern.causal,
@@ -134,7 +137,7 @@ def _forward(
 
     def vjp(kernel: Kernel, qkv: PyTree, segments: Array | None) -> PyTree:
         with _precision_for(q):
-            return jax.vjp(lambda *x: kernel(*x, segments, pattern), *qkv)
+            return jax.vjp(lambda q, k, v: kernel(q, k, v, segments, pattern), *qkv)
 
     # Traced once, so that the residuals always come in one order.
     traced, shapes = jax.make_jaxpr(vjp, static_argnums=0, return_shape=True)(kernel, qkv, segments)
@@ -165,7 +168,8 @@ def _backward(_: Kernel, pattern: Pattern, residuals: PyTree, cotangent: Array) 
     @backward.defjvp
     def derivative(given: PyTree, tangents: PyTree) -> PyTree:
         def plain(d_out: Array, qkv: PyTree) -> PyTree:
-            return jax.vjp(lambda *x: blockwise.attend(*x, given[3], pattern), *qkv)[1](d_out)
+            attend = functools.partial(blockwise.attend, segments=given[3], pattern=pattern)
+            return jax.vjp(attend, *qkv)[1](d_out)
 
         return jax.jvp(plain, given[::2], tangents[::2])
 

@@ -128,12 +128,14 @@ KEYS = {
     ),
     "lora.rank": Key(None, _COUNT, "The rank of LoRA adapters. `None` adds none."),
     "lora.alpha": Key(None, _NUMBER, "Adapters are scaled by `alpha / rank`. `None` makes that 1."),
-    "lora.dropout": Key(0.0, v.number(zero=True, below=1), "Dropout on each adapter's input, in training."),
+    "lora.dropout": Key(
+        0.0, v.number(zero=True, below=1), "Dropout on each adapter's input, in training."
+    ),
     "lora.targets": Key(
         (),
         _PATTERNS,
-        "Path patterns of the linear layers to adapt. Empty means all but a published model's heads "
-        "and what `freeze` matches.",
+        "Path patterns of the linear layers to adapt. Empty means all but a published model's "
+        "heads and what `freeze` matches.",
     ),
     "lora.train": Key((), _PATTERNS, "Path patterns of parameters that train beside the adapters."),
     "quantize": Key(

@@ -190,7 +190,7 @@ class Trainer:
     def model(self) -> Any:
         """The current model, in eval mode. A view, valid until training goes on."""
         engine = engine_of(self)
-        return engine.program.model(engine.progress.state)
+        return engine.spec.with_turn_ends(engine.program.model(engine.progress.state))
 
     @property
     def state(self) -> State:

@@ -54,7 +54,9 @@ def refuse_direct_reads(
 
 def refuse_unreached(adapted: Collection[str], reached: Collection[str], are_named: bool) -> None:
     """Raises if the loss reaches no adapted layer, or misses one and `lora.targets` names them."""
-    if (missed := [x or "the model" for x in adapted if x not in reached]) and (are_named or not reached):
+    if (missed := [x or "the model" for x in adapted if x not in reached]) and (
+        are_named or not reached
+    ):
         raise UsageError(
             f"lora: the loss does not depend on the adapters of {some_of(missed)}, so they would "
             "never train. Have lora.targets name only layers that the loss calls."

@@ -17,12 +17,14 @@ from jax.extend.core import ClosedJaxpr
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.analysis.adapter_reads import refuse_direct_reads, refuse_unreached
 from meshfit.analysis.cutting import Cutting
 from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
 from meshfit.analysis.quantized_reads import refuse_reading_codes
 from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
 from meshfit.errors import UsageError, some_of
 from meshfit.metrics.totals import Entry, Tally
+from meshfit.model.lora import UP
 from meshfit.model.policy import Findings
 from meshfit.model.quantization import CODES
 from meshfit.model.site import SKETCH
@@ -96,6 +98,10 @@ class Analysis:
         if self._spec.quantized and not cutting:
             kernels = {f"{path}/{CODES}": path for path in self._spec.quantized}
             refuse_reading_codes(trace.jaxpr, [*map(kernels.get, sorted(given[1])), None, None])
+        if self._spec.adapted and not cutting:
+            layers = {trees.path_of(layer, "kernel"): layer for layer in self._spec.adapted}
+            owners = [layers.get(self._spec.whole_path(name)) for name in sorted(given[1])]
+            refuse_direct_reads(jaxprs.without_dead_code(trace.jaxpr.jaxpr), [*owners, None, None])
         return trace
 
     def _whole(self, call: Call) -> _Trace:
@@ -116,6 +122,15 @@ class Analysis:
                     "nnx.Variable that is not an nnx.Param."
                 )
 
+    def _refuse_idle_adapters(self, call: Call) -> None:
+        trace, adapted = self._whole(call), self._spec.adapted
+        tally = trace.like_results(range(len(trace.jaxpr.out_avals))).tally
+        if tally and adapted:
+            behind = jaxprs.inputs_behind(trace.jaxpr.jaxpr, [int(tally.sums)])[len(call.fields) :]
+            read = set(itertools.compress(sorted(self._spec.abstract_arrays()), behind))
+            reached = [layer for layer in adapted if trees.path_of(layer, UP) in read]
+            refuse_unreached(adapted, reached, bool(self._config.lora.targets))
+
     # What a trace shows.
 
     def survey(self, example: Example) -> Survey:
@@ -126,6 +141,7 @@ class Analysis:
         trace = self._whole(call)
         refuse_repeated_draws(trace.jaxpr)
         self._refuse_written_parameters(call)
+        self._refuse_idle_adapters(call)
         return survey(
             self._spec,
             self._config,

@@ -84,6 +84,10 @@ class Conversations(Encoder):
         tokenizer = self.tokenizer
         return tokenizer.chat_template, tokenizer.special_tokens_map, self._variables
 
+    def ends(self) -> list[int]:
+        ids = self.tokenizer.get_added_vocab()
+        return sorted({ids[x.end] for x in self._templates.values() if x.end})
+
     def encode(self, items: Sequence[Item]) -> list[list[Tokens]]:
         found = []
         for item in items:

@@ -20,7 +20,7 @@ from meshfit.data.shards import Shards
 from meshfit.data.sources import Source, open_source
 from meshfit.data.streams import Stream
 from meshfit.data.table import is_table, to_host
-from meshfit.data.texts import Texts
+from meshfit.data.texts import Encoder, Texts
 from meshfit.errors import UsageError, some_of, suggest
 from meshfit.strategies import Strategy
 from meshfit.trees import Json
@@ -44,6 +44,13 @@ def _raws(source: Any) -> Iterator[Any]:
         yield from (source, source.iterable)
     else:
         yield source
+
+
+def encoders_of(source: Source) -> Iterator[Encoder]:
+    """What makes a source's tokens, where `chat` or `documents` do."""
+    for raw in _raws(source):
+        if isinstance(texts := raw.texts if isinstance(raw, Rows) else raw, Texts):
+            yield texts.encoder
 
 
 def differs_from_format_1(source: Source) -> bool:

@@ -66,7 +66,8 @@ class Template:
         self._heading = between.rstrip(" ") if prompt == self.render([_QUESTION]) else ""
         self._opening = between.removeprefix(self._heading)  # What the model says before its words.
         special = [t for t in tokenizer.get_added_vocab() if t.strip() and t in after]
-        self._end = min(special, key=lambda token: (after.index(token), -len(token)), default="")
+        # The special token that ends a turn, if there is one.
+        self.end = min(special, key=lambda token: (after.index(token), -len(token)), default="")
 
     def given(self, variables: Json) -> "Template":
         """This template with other values of its variables, which leave its habits as they are."""
@@ -157,7 +158,7 @@ class Template:
                     "prompt, as when it has thoughts and `options` turn thinking off. Make the two "
                     "agree, or give the message weight 0."
                 )
-        said, end, _ = closed[len(context) :].rpartition(self._end) if self._end else ("",) * 3
+        said, end, _ = closed[len(context) :].rpartition(self.end) if self.end else ("",) * 3
         said = said if end else closed[len(context) :]
         self._require_shown(messages, index, said)
         return prompt, said + end

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import contextvars
 import copy
 import hashlib
 import os
@@ -18,6 +19,8 @@ from meshfit.trees import Example
 # A `transformers` tokenizer with a `tokenizers` backend. Neither library is required.
 Tokenizer = Any
 _MOST_ROWS_AT_ONCE = 1024
+# While `make_data` runs, a list that gets the first encoder that it makes.
+first_made = contextvars.ContextVar["list[Encoder] | None"]("first_made", default=None)
 
 
 class Tokens(NamedTuple):
@@ -55,6 +58,8 @@ class Encoder(abc.ABC):
                 "not. Load one that has a tokenizer.json, with transformers.AutoTokenizer."
             )
         self.tokenizer, self.field = tokenizer, field
+        if (made := first_made.get()) == []:
+            made.append(self)
 
     @abc.abstractmethod
     def read(self, example: Example) -> Any:
@@ -71,6 +76,10 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def settings(self) -> object:
         """What decides the tokens, besides the items and the backend."""
+
+    def ends(self) -> list[int]:
+        """The tokens with which a model learns to end a text."""
+        return [self.tokenizer.eos_token_id]
 
     def backend(self) -> Any:
         """The Rust tokenizer, without what the user's last call of `tokenizer` has left set."""

@@ -2,6 +2,7 @@
 
 models     The small files of each published model, by its address (see `weights/origins.py`).
 init_from  The address, among those, of the model whose weights `init_from` gave.
+tokenizer  The hashes of the files of the training data's tokenizer, and the tokens that end a text.
 given      The shapes of the weights that `make_weights` gave, by their own names.
 digests    Of the model's arrays before the first step, by their names in a checkpoint.
 drawn      The frozen parameters that `make_model` made, and that were not read from anywhere.
@@ -10,6 +11,7 @@ recipe     A hash of all that the frozen weights were made from. None if that ca
 
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -23,10 +25,11 @@ from meshfit.checkpoints.record import DamageError, read_record, stored_arrays
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import agreement, hosts
 from meshfit.console import notice
+from meshfit.data.texts import Encoder
 from meshfit.engine.snapshot import Snapshot
 from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
-from meshfit.pretrained import published
+from meshfit.pretrained import promises
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.step.program import Program
 from meshfit.store import absolute, store_of
@@ -77,8 +80,9 @@ def recall(snapshot: Snapshot, held: Json | None) -> tuple[Json, list[epath.Path
             return record.origins, folders
     while init_from and (step := from_runs.step_at(init_from)):
         try:  # Those weights were trained as the model that this run kept.
-            models = read_record(step).origins.get("models", {})
-            return {"models": models}, [step.parent.parent / "origins"]
+            theirs = read_record(step).origins
+            inherited: Json = {key: theirs[key] for key in ("models", "tokenizer") if key in theirs}
+            return inherited, [step.parent.parent / "origins"]
         except DamageError:
             if step.exists():  # Reading its weights will say so.
                 break
@@ -91,7 +95,7 @@ def complete(
     """The `origins` for a run that is starting, from those `known` so far."""
     found, result = dict(spec.origins.found), dict(known)
     is_first = "drawn" in known and "digests" not in known
-    if is_first or (known.keys() <= {"models"} and spec.config.init_from):
+    if is_first or (known.keys() <= {"models", "tokenizer"} and spec.config.init_from):
         source = spec.origin_of_weights()
         result["init_from"] = source and spec.config.init_from
         found |= {spec.config.init_from: source} if source else {}
@@ -102,11 +106,33 @@ def complete(
         stored = stored_arrays(state).items()
         own = {n: x for n, x in stored if n.startswith(("params/", "variables/"))}
         result |= {"digests": digests(own), "recipe": find_recipe(known) if has_frozen else None}
-    kept = {address: origins.keep(origin) for address, origin in found.items()}
+    is_read = is_first and not known["given"]
+    kept = {
+        address: origins.keep(origin, spec.unused_weights(origin) if is_read else None)
+        for address, origin in found.items()
+    }
     for model in kept.values():
         _say_if_changed(model)
     models = known.get("models", {}) | {address: x.to_json() for address, x in kept.items()}
     return result | {"models": models} if models else result
+
+
+def tokenizer(spec: PretrainedSpec, known: Json, encoders: Sequence[Encoder]) -> Json:
+    """The `origins` of the tokenizer, for a run that has a model to export it with."""
+    if not known.get("models"):
+        return {}
+    if not encoders:
+        kept, ends = spec.origins.tokenizer()  # From an earlier start, or the run in `init_from`.
+        hashes = kept and origins.copied(kept.files(["*"]))
+        return {"tokenizer": {"hashes": hashes, "ends": list(ends)}} if hashes else {}
+    # In a mixture, the one with a template.
+    first = max(encoders, key=lambda each: each.has_weights)
+    with tempfile.TemporaryDirectory() as folder:
+        first.backend()  # Which forgets the last call's truncation.
+        first.tokenizer.save_pretrained(folder)
+        hashes = origins.copied(hub.Folder(folder).files(origins.TOKENIZER))
+    learned = sorted({token for each in encoders for token in each.ends()})
+    return {"tokenizer": {"hashes": hashes, "ends": learned}}
 
 
 def _say_if_changed(model: origins.Kept) -> None:
@@ -136,7 +162,7 @@ def refuse_another_model(recorded: Json, spec: PretrainedSpec, layout: State) ->
         if path in paths and (promise.origin.name, promise.origin.commit) not in known
     }
     try:
-        weights = spec.as_stored(published.keep_promises(new, spec.shapes)) if new and known else {}
+        weights = spec.as_stored(promises.kept(new)) if new and known else {}
     except UsageError:  # A folder with a new config, and no weights.
         return
     for stored in filter(before.__contains__, weights):
@@ -154,6 +180,8 @@ def write_files(recorded: Json, folders: Sequence[epath.Path], workdir: Workdir)
     """Puts the models' small files into the run directory."""
     for model in recorded.get("models", {}).values():
         origins.Kept(**model, folders=folders).write_to(workdir.origins)
+    if kept := origins.tokenizer_in(recorded, folders):
+        kept.write_to(workdir.origins)
 
 
 def recipe(spec: PretrainedSpec, drawn: Sequence[str], device: jax.Device) -> str | None:

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 
 from meshfit.console import notice
-from meshfit.data import comparing
+from meshfit.data import comparing, texts
 from meshfit.data.fields import Fields
 from meshfit.data.sources import Source
-from meshfit.data.splits import Splits
+from meshfit.data.splits import Splits, encoders_of
 from meshfit.engine.watch import Watch
 from meshfit.errors import UsageError, some_of
+from meshfit.model.patches import set_to
 
 
 class Data:
@@ -21,6 +22,7 @@ class Data:
     def __init__(self, trainer: object) -> None:
         self.watch = Watch(trainer)
         self._splits: Splits | None = None
+        self._first_encoder: list[texts.Encoder] = []
         self._noticed: set[str] = set()  # The fields that have been reported as left out.
         self._unnamed: list[Fields] = []  # Of the last source that was given directly.
 
@@ -28,7 +30,7 @@ class Data:
     def splits(self) -> Splits:
         if self._splits is None:
             # `make_model` may be the first to ask, under a trace that the data must stay out of.
-            with jax.core.eval_context():
+            with jax.core.eval_context(), set_to(texts.first_made, []) as self._first_encoder:
                 try:
                     self._splits = Splits(self.watch.make_data(), self._noticed)
                 except FileNotFoundError as error:
@@ -40,6 +42,12 @@ class Data:
     def any_splits(self) -> Splits:
         """`splits`, or none if the trainer has no `make_data` since its user feeds it."""
         return self.splits if self.watch.overrides("make_data") else Splits({}, set())
+
+    @property
+    def encoders(self) -> list[texts.Encoder]:
+        """Those of the training split. If it holds only their results, the first that was made."""
+        train = self.any_splits.sources.get("train")
+        return (list(encoders_of(train)) if train else []) or self._first_encoder
 
     def open(self, split: Any) -> tuple[Source, Fields]:
         """A split, given by name or as a source, that is the same on every host."""

@@ -541,6 +541,7 @@ class Engine:
         origins = beginning.complete(
             held.origins, self.spec, held.state, functools.partial(self.recipe, is_checked=True)
         )
+        origins |= beginning.tokenizer(self.spec, origins, self.data.encoders)
         self._note(origins=origins, hooks={**held.hooks, DATA_KEY: data})
 
     def note_saved(self, record: Record) -> None:

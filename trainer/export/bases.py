@@ -8,7 +8,7 @@ from meshfit.checkpoints.checksums import digests
 from meshfit.console import notice
 from meshfit.errors import UsageError, some_of
 from meshfit.model.quantization import Quantized
-from meshfit.pretrained import published
+from meshfit.pretrained import published, weight_files
 from meshfit.pretrained.architecture import Architecture, architecture_of
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
 from meshfit.trees import Json, named
@@ -19,12 +19,12 @@ _WAY_OUT = "Use --format hub, which has the whole model."
 
 
 def base_of(
-    spec: PretrainedSpec, relied_on: Mapping[str, jax.Array], decoder: str | None
+    spec: PretrainedSpec, relied_on: Mapping[str, jax.Array], model: str | None
 ) -> hub.Origin | None:
     """The model that the run began from, if it was a published one.
 
-    `relied_on` are the arrays, by path, that the adapter leaves to its base. `decoder` is the
-    path of the decoder that it adapts, if it adapts one.
+    `relied_on` are the arrays, by path, that the adapter leaves to its base. `model` is the
+    path of the published model that it adapts, if it adapts one.
     """
     recorded = spec.origins.recorded
     if changed := _changed_in_training(recorded, named(relied_on)):
@@ -32,7 +32,7 @@ def base_of(
             f"{some_of(changed, 3)} changed in training, but would not be in the adapter. "
             f"{_WAY_OUT}"
         )
-    size, origin = (None, None) if decoder is None else spec.decoders[decoder]
+    size, origin = (None, None) if model is None else spec.published[model]
     if base := spec.origin_of_weights():
         pass
     elif (
@@ -92,10 +92,20 @@ def _differences(
 ) -> Sequence[str]:
     """Where the model that is published `now` differs from the one with these `arrays`."""
     config = published.read_config(now)
-    if architecture_of(config, now.name) != size if size else config != published.read_config(then):
+    if size is None:
+        is_alike = config == published.read_config(then)
+    else:
+        is_alike = size == architecture_of(config, now.name).with_options(
+            size.labels, size.added_tokens
+        )
+    if not is_alike:
         return [hub.CONFIG]
-    weights = spec.by_path(published.published_weights(now, size) if size else now.weights())
-
+    found = weight_files.open_weights(now, size) if size else now.weights()
+    # Not what the adapter replaces, which may have another shape.
+    table = spec.own_names | {p: x for at in spec.published for p, x in spec.names_in(at).items()}
+    others = {one for path, name in table.items() if path not in arrays for one in name.published}
+    others -= {one for path in arrays if path in table for one in table[path].published}
+    weights = spec.by_path({name: x for name, x in found.items() if name not in others})
     return [path for path, array in arrays.items() if not _is_the_same(weights.get(path), array)]
 
 

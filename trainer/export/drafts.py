@@ -1,7 +1,6 @@
 """Writes an exported folder beside its place, and then swaps it in, keeping the user's files."""
 
 import contextlib
-import fnmatch
 import json
 import math
 import os
@@ -19,7 +18,7 @@ from meshfit.errors import some_of
 from meshfit.export.owning import Claim
 from meshfit.export.writing import Piece, on_lead, on_the_lead, save_arrays
 from meshfit.trees import Json
-from meshfit.weights.origins import COMPANIONS, GENERATION_CONFIG, file_hash
+from meshfit.weights.origins import COMPANIONS, TOKENIZER, file_hash, is_among
 from meshfit.weights.tensor_files import INDEX, SINGLE
 
 SHARD_BYTES = 2 * 2**30
@@ -127,15 +126,13 @@ class Draft:
         """Those of the files `left` from before that a loader would mix with the `new` ones."""
         is_same_run = _manifest(self._previous).get("owner") == _manifest(self.out).get("owner")
         held_a_model = any(map(_DECISIVE.fullmatch, _files(self._previous)))
-        has_tokenizer = any(_is_companion(name) and name != GENERATION_CONFIG for name in new)
+        has_tokenizer = any(is_among(name, TOKENIZER) for name in new)
         drops = held_a_model and has_tokenizer and not is_same_run
         return [
-            name for name in left if _DECISIVE.fullmatch(name) or (drops and _is_companion(name))
+            name
+            for name in left
+            if _DECISIVE.fullmatch(name) or (drops and is_among(name, COMPANIONS))
         ]
-
-
-def _is_companion(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in COMPANIONS)
 
 
 def _files(folder: Path) -> list[str]:

@@ -8,7 +8,9 @@ from meshfit.configs import values
 from meshfit.configs.patterns import select
 from meshfit.configs.roles import lora_scale
 from meshfit.errors import UsageError
-from meshfit.export import folders, stablehlo, writing
+from meshfit.export import stablehlo, writing
+from meshfit.export.adapter_folders import write_adapter
+from meshfit.export.hub_folders import write_hub
 from meshfit.export.owning import Claim
 from meshfit.export.pieces import Pieces
 from meshfit.model.state import State
@@ -17,7 +19,7 @@ from meshfit.step.program import Program
 from meshfit.trees import Example, is_key
 from meshfit.weights.tensor_files import LORA_SCALE
 
-_FOLDERS = {"hub": folders.write_hub, "adapter": folders.write_adapter}
+_FOLDERS = {"hub": write_hub, "adapter": write_adapter}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,8 +45,8 @@ class Piece:
 def to_host(
     array: jax.Array | Quantized, replicated: NamedSharding, layer: tuple[int, ...] = ()
 ) -> np.ndarray:
-    """Gathers an array, or one layer or expert of it, to the host. It goes through a temporary copy, since
-    JAX caches an array's host value for as long as the array lives."""
+    """Gathers an array, or one layer or expert of it, to the host. It goes through a temporary
+    copy, since JAX caches an array's host value for as long as the array lives."""
     return np.asarray(_gather(array, tuple(map(np.int32, layer)), replicated))
 
 

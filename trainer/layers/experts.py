@@ -32,7 +32,17 @@ class Experts(nnx.Module):
             where the router would then learn nothing.
     """
 
-    def __init__(self, width: int, hidden: int, count: int, top_k: int, *, normalize: bool | None = None, param_dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        count: int,
+        top_k: int,
+        *,
+        normalize: bool | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
         width = read_argument("Experts: width", width, whole(1))
         hidden = read_argument("Experts: hidden", hidden, whole(1))
         count = read_argument("Experts: count", count, whole(1))

@@ -70,7 +70,10 @@ def _walk(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
         elif (own := _matrix(module)) and id(holder := holders[keys]) not in normalised:
             kernel, is_flaxs = vars(module)["kernel"], quantized_layers.has_flaxs_call(type(module))
             quantize = functools.partial(_quantize, holder, kernel, own, is_flaxs)
-            yield path_of(*keys), Linear(kernel, own, quantize, functools.partial(_adapt, holder, own))
+            yield (
+                path_of(*keys),
+                Linear(kernel, own, quantize, functools.partial(_adapt, holder, own)),
+            )
 
 
 def _matrix(module: nnx.Module) -> lora.Matrix | None:
@@ -83,7 +86,9 @@ def _matrix(module: nnx.Module) -> lora.Matrix | None:
     return None
 
 
-def _adapt(layer: nnx.Module, matrix: lora.Matrix, adapter: lora.Adapter, settings: lora.Settings) -> None:
+def _adapt(
+    layer: nnx.Module, matrix: lora.Matrix, adapter: lora.Adapter, settings: lora.Settings
+) -> None:
     added: dict[str, object] = {**adapter, "lora_scale": settings.scale}
     if settings.dropout:  # With a key for each stacked layer, which every step replaces.
         layers = adapter[lora.DOWN].shape[: -matrix.inputs - 1]

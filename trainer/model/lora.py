@@ -64,7 +64,13 @@ def new_adapter(kernel: nnx.Variable, matrix: Matrix, rank: int, key: jax.Array)
 
 
 @contextlib.contextmanager
-def adapted(layer: Module, down: jax.Array, up: jax.Array, scale: float, drop: Callable[[jax.Array], jax.Array] | None) -> Iterator[None]:
+def adapted(
+    layer: Module,
+    down: jax.Array,
+    up: jax.Array,
+    scale: float,
+    drop: Callable[[jax.Array], jax.Array] | None,
+) -> Iterator[None]:
     """In the `with` block, the matmul of `layer` gains `scale * drop(x) @ down @ up`."""
     plain, calls = getattr(layer, "dot_general", None) or jax.lax.dot_general, []
 

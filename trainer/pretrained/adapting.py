@@ -46,7 +46,11 @@ def adapt(
 
 
 def _is_new(path: str, published: Models) -> bool:
-    inside = ((size, path[len(at) :].lstrip("/")) for at, (size, _) in published.items() if is_in(at, path))
+    inside = (
+        (size, path[len(at) :].lstrip("/"))
+        for at, (size, _) in published.items()
+        if is_in(at, path)
+    )
     return any(size.is_new(own) for size, own in inside)
 
 

@@ -41,7 +41,9 @@ class Cache(NamedTuple):
         grouped = q.reshape(rows, count, k.shape[2], -1, head_dim)
         scores = jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys[layer]).astype(wide(q.dtype))
         # Finite, since a padding query sees nothing.
-        weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores * size.attention_scale, -1e30))
+        weights = jax.nn.softmax(
+            jnp.where(seen[:, None, None], scores * size.attention_scale, -1e30)
+        )
         attended = jnp.einsum("rhgqk,rhkd->rqhgd", weights.astype(values.dtype), values[layer])
         return attended.reshape(q.shape), self._replace(keys=keys, values=values)
 
@@ -63,10 +65,13 @@ class Norm(nnx.RMSNorm):
         super().__init__(features, epsilon=size.epsilon, scale_init=init, **options)
         self.offset = size.norm_offset
 
-    def __call__(self, x: Array, mask: None = None) -> Array:
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
         def normalised(x: Array, scale: Array) -> Array:
             y, own = x.astype(wide(x.dtype)), scale.astype(wide(scale.dtype)) + self.offset
-            factor = jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon) * own
+            factor = (
+                jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True, where=mask) + self.epsilon)
+                * own
+            )
             return (y * factor).astype(jnp.result_type(x, scale))
 
         assert self.scale is not None
@@ -110,7 +115,7 @@ class Attention(nnx.Module):
 def _attend(qkv: PyTree, segments: Array | None, size: DecoderSizes, layer: Array) -> Array:
     """Causal attention with the sliding window of layer number `layer`, which is traced."""
     kinds = list(dict.fromkeys(size.windows))
-    options = {"causal": True, "segments": segments, "scale": size.attention_scale}
+    options: dict[str, Any] = {"causal": True, "segments": segments, "scale": size.attention_scale}
     branches = [functools.partial(attention, window=window, **options) for window in kinds]
     if len(branches) == 1:
         return branches[0](*qkv)
@@ -143,7 +148,7 @@ class DecoderBlock(nnx.Module):
         self.self_attn = Attention(size, **options)
         self.post_attention_layernorm = Norm(size, size.width, **options)
         if mixture := size.experts:
-            counts = size.width, size.hidden, mixture.count, mixture.top_k
+            counts = size.width, size.hidden, mixture.total, mixture.top_k
             self.mlp: Experts | GatedMlp = Experts(*counts, normalize=mixture.normalize, **options)
         else:
             self.mlp = GatedMlp(size, **options)

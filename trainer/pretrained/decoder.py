@@ -121,7 +121,11 @@ class Decoder(Published):
         """
         self._require_language_head()
         if stop is None:
-            stop = [x for x in stop_tokens(self.size, self.origin, self.turn_ends) if x < self.size.vocabulary]
+            stop = [
+                x
+                for x in stop_tokens(self.size, self.origin, self.turn_ends)
+                if x < self.size.vocabulary
+            ]
         vocabulary = self.embed_tokens.embedding.shape[0]
         count = read_argument("generate: max_new_tokens", max_new_tokens, whole(0, _MOST_TOKENS))
         temperature = read_argument("generate: temperature", temperature, number(zero=True))
@@ -135,7 +139,9 @@ class Decoder(Published):
             raise UsageError(
                 "generate cannot be traced. Call it on trainer.model, outside loss and outputs."
             )
-        given = [generating.checked(prompt, index, vocabulary) for index, prompt in enumerate(prompts)]
+        given = [
+            generating.checked(prompt, index, vocabulary) for index, prompt in enumerate(prompts)
+        ]
         if not (given and count):
             return [[] for _ in given]
         stops = np.isin(np.arange(vocabulary), stop)

@@ -34,7 +34,7 @@ def read(fields: Fields, stem: str, **own: Any) -> DecoderSizes:
         raise fields.refusal("num_key_value_heads", f", as it does not divide {heads} heads")
     vocabulary = fields.read("vocab_size", COUNT)
     padding = fields.read("pad_token_id", values.whole(-vocabulary, vocabulary - 1), None)
-    usual: dict[str, Callable[[], object]] = {
+    usual: dict[str, Callable[[], Any]] = {
         "hidden": lambda: fields.read("intermediate_size", COUNT),
         "rope": lambda: rotary.read(fields, depth),
         "activation": lambda: parts.read_activation(fields, "hidden_act", "silu"),

@@ -1,20 +1,13 @@
 """A decoder's sizes and options, and the names of its weights."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
-import numpy as np
-from flax import nnx
-
-from meshfit.configs import values
-from meshfit.errors import UsageError, some_of
-from meshfit.pretrained import parts, rotary
+from meshfit.errors import UsageError
+from meshfit.pretrained import rotary
 from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.fields import COUNT, LAYERS, OFF, Fields
 from meshfit.trees import Json
 from meshfit.weights import lazy
-from meshfit.weights.hub import Origin
 from meshfit.weights.lazy import Lazy
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -23,7 +16,7 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 class Mixture(NamedTuple):
     """The experts that take the place of each layer's MLP."""
 
-    count: int
+    total: int
     top_k: int
     normalize: bool
     module: str  # The published name of the whole,
@@ -110,5 +103,3 @@ def _one_by_one(weights: dict[str, Lazy], experts: Mixture) -> dict[str, Lazy]:
             for j in range(array.shape[0]):
                 weights[f"{new}.experts.{j}.{kernel}.weight"] = lazy.rows_of(array, j, first, rows)
     return weights
-
-

@@ -33,7 +33,10 @@ class EncoderSizes(Architecture):
 
 def read_sizes(fields: Fields, usual_dropout: float) -> dict[str, Any]:
     """The attributes of `EncoderSizes` that its families' configs name alike."""
-    width, heads = fields.read("hidden_size", COUNT, 768), fields.read("num_attention_heads", COUNT, 12)
+    width, heads = (
+        fields.read("hidden_size", COUNT, 768),
+        fields.read("num_attention_heads", COUNT, 12),
+    )
     if width % heads:
         raise fields.refusal("num_attention_heads", f", as it does not divide a width of {width}")
     fields.require(head_dim=(width // heads,))
@@ -100,7 +103,7 @@ def _hiding_keys(qkv: tuple[Array, ...], mask: Array | None) -> tuple[Array, ...
     if mask is None:
         return qkv
     shape, dtype = (*qkv[0].shape[:3], 1), qkv[0].dtype
-    columns = 2.0**10, jnp.where(mask, 0, -(2.0**10))[..., None, None], 0.0
+    columns = jnp.full((), 1024), jnp.where(mask, 0, -1024)[..., None, None], jnp.zeros(())
     return tuple(
         jnp.concatenate([x, jnp.broadcast_to(column, shape).astype(dtype)], 3)
         for x, column in zip(qkv, columns, strict=True)

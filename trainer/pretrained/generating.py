@@ -57,13 +57,19 @@ def checked(prompt: Sequence[int], index: int, vocabulary: int) -> np.ndarray:
     return tokens
 
 
-def generate(model: Any, given: list[np.ndarray], count: int, sampling: Sampling) -> list[list[int]]:
+def generate(
+    model: Any, given: list[np.ndarray], count: int, sampling: Sampling
+) -> list[list[int]]:
     """The new tokens from a `Decoder`. It compiles again only for another size of cache."""
     site, sharding = Site(), model.embed_tokens.embedding.get_value().sharding
     if isinstance(mesh := getattr(sharding, "mesh", None), Mesh):
         row_axes = tuple(axis for axis in ROW_AXES if axis in mesh.shape)
         site = Site(mesh=mesh, batch_axes=row_axes, axes=Axes.of(mesh.shape))
-    rows, longest, slots = len(given) + -len(given) % site.shards, max(map(len, given)), _FEWEST_SLOTS
+    rows, longest, slots = (
+        len(given) + -len(given) % site.shards,
+        max(map(len, given)),
+        _FEWEST_SLOTS,
+    )
 
     def piece_for(slots: int) -> int:
         scores = rows // site.shards * model.size.heads * slots
@@ -83,7 +89,12 @@ def generate(model: Any, given: list[np.ndarray], count: int, sampling: Sampling
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _complete(
-    site: Site, piece: int, graph: nnx.GraphDef, state: nnx.State, prompts: _Prompts, sampling: Sampling
+    site: Site,
+    piece: int,
+    graph: nnx.GraphDef,
+    state: nnx.State,
+    prompts: _Prompts,
+    sampling: Sampling,
 ) -> Array:
     """Returns the new tokens, in the slots from `prompts.start`. After a row stops they are -1."""
 
@@ -159,7 +170,7 @@ def narrowed_down(logits: Array, top_k: np.int32 | None, top_p: np.float32 | Non
     the fewest of those that have `top_p` of their probability. Equal tokens stay together."""
     if top_k is None and top_p is None:
         return logits
-    rising, least = jnp.sort(logits), -jnp.inf
+    rising, least = jnp.sort(logits), logits.min()
     if top_k is not None:
         least = rising[-top_k]
         rising = jnp.where(rising < least, -jnp.inf, rising)

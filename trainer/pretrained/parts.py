@@ -105,9 +105,13 @@ def as_tokens(tokens: ArrayLike) -> Array:
 def as_images(images: ArrayLike, *shape: int | None) -> Array:
     """`shape` is the height, the width and the channels, each None if any will do."""
     images = jnp.asarray(images)
-    fits = images.ndim == 4 and all(a in (None, b) for a, b in zip(shape, images.shape[1:], strict=True))
+    fits = images.ndim == 4 and all(
+        a in (None, b) for a, b in zip(shape, images.shape[1:], strict=True)
+    )
     if not (fits and jnp.issubdtype(images.dtype, jnp.floating)):
-        axes = ", ".join(str(n or name) for n, name in zip(shape, ("height", "width", ""), strict=True))
+        axes = ", ".join(
+            str(n or name) for n, name in zip(shape, ("height", "width", ""), strict=True)
+        )
         raise UsageError(
             f"The model got images of {images.dtype}{list(images.shape)}. Give it floats with the "
             f"axes (batch, {axes}), normalised as its preprocessor_config.json says."

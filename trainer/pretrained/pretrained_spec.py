@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
@@ -17,14 +18,16 @@ from meshfit.model.lora import Matrix
 from meshfit.model.quantization import CODES
 from meshfit.model.spec import ModelSpec
 from meshfit.model.state import State
-from meshfit.pretrained import adapting, promises, published
-from meshfit.pretrained.architecture import Architecture
+from meshfit.pretrained import adapting, from_peft, promises, weight_files
+from meshfit.pretrained.architecture import Architecture, Published
 from meshfit.pretrained.decoder import Decoder
+from meshfit.pretrained.decoder_sizes import DecoderSizes
 from meshfit.trees import path_of
-from meshfit.weights import hub, names, placing, quantizing
+from meshfit.weights import adapters, hub, names, placing, quantizing
 from meshfit.weights.from_runs import PrunedError
+from meshfit.weights.lazy import Lazy
 from meshfit.weights.names import Name
-from meshfit.weights.origins import Origins
+from meshfit.weights.origins import Kept, Origins
 
 # A run that is still training may prune the step that is being read. Then its newest is read.
 _READINGS = 5
@@ -56,9 +59,9 @@ class PretrainedSpec(ModelSpec):
         self.config, self._methods, self.origins = config, methods, origins
         self._make_weights = make_weights
         # Each of these goes by a module's path, and is filled in as the model is traced.
-        self.decoders: dict[str, tuple[Architecture, hub.Origin]] = {}
+        self.published: dict[str, tuple[Architecture, hub.Origin]] = {}
         self.matrices: dict[str, Matrix] = {}
-        self.adapted: list[str] = []
+        self.convolutions: set[str] = set()  # The paths of their kernels.
         self._kernels: dict[str, Matrix] = {}  # By their own paths, with those of `Experts`.
         self._frozen: set[str] = set()
         self._made: list[promises.Promise] = []
@@ -81,31 +84,54 @@ class PretrainedSpec(ModelSpec):
         if not isinstance(model, nnx.Module):
             return model  # For `ModelSpec` to refuse.
         modules = {path_of(*keys): module for keys, module in nnx.iter_modules(model)}
-        self.decoders = {
-            p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Decoder)
+        self.published = {
+            p: (m.size, m.origin) for p, m in modules.items() if isinstance(m, Published)
         }
+        self.convolutions = {
+            path_of(p, "kernel") for p, m in modules.items() if isinstance(m, nnx.Conv)
+        }
+        for module in modules.values():
+            if isinstance(module, Decoder) and self.config.precision != "float32":
+                module.half = jnp.dtype(self.config.precision)
         layers = linear_layers(model)
         self.matrices = {path: layer.matrix for path, layer in layers.items()}
         kernels = kernels_of(model, layers)
         self._kernels = {path: weight.matrix for path, weight in kernels.items()}
         if self.config.lora.rank:
-            self.adapted, self._frozen = adapting.adapt(model, layers, self.decoders, self.config)
+            self.adapted, self._frozen = adapting.adapt(model, layers, self.published, self.config)
         if self.config.quantize:
             named = {path for path in kernels if is_selected(self.config.freeze, path)}
             frozen = self._frozen if self.config.lora.rank else named
-            adapting.quantize(kernels, self.decoders, frozen, self.config.quantize)
+            adapting.quantize(kernels, self.published, frozen, self.config.quantize)
+        return model
+
+    def with_turn_ends(self, model: nnx.Module) -> nnx.Module:
+        """`model`, whose decoders stop generating where the run's training texts end."""
+        if self.published and (ends := self.origins.tokenizer()[1]):
+            for _, module in nnx.iter_modules(model):
+                if isinstance(module, Decoder):
+                    module.turn_ends = ends
         return model
 
     def token_tables(self) -> set[str]:
-        return super().token_tables() | {path_of(path, "lm_head/kernel") for path in self.decoders}
+        heads = {"lm_head/kernel", "score/kernel", "classifier/kernel"}
+        return super().token_tables() | {path_of(at, x) for at in self.published for x in heads}
 
     def kernel_inputs(self) -> dict[str, int]:
         return {path_of(path, "kernel"): matrix.inputs for path, matrix in self.matrices.items()}
 
-    def names_in(self, decoder: str) -> dict[str, Name]:
-        """The published name of each array of the decoder at that path."""
-        table = published.decoder_names(*self.decoders[decoder])
-        return {path_of(decoder, path): name for path, name in table.items()}
+    def names_in(self, model: str) -> dict[str, Name]:
+        """The published name of each array of the published model at that path."""
+        table = weight_files.names_of(self.published[model][0])
+        return {path_of(model, path): name for path, name in table.items()}
+
+    def unused_weights(self, origin: hub.Origin) -> dict[str, Lazy] | None:
+        """What is left of a published model's weights. None unless `from_hub` reads them anew."""
+        sizes = dict.fromkeys(x.size for x in self.promised.values() if x.origin == origin)
+        if isinstance(origin, Kept) or not sizes:
+            return None
+        each = (weight_files.unused(weight_files.open_weights(origin, x), x) for x in sizes)
+        return {name: array for unused in each for name, array in unused.items()}
 
     def given_weights(self) -> dict[str, Any] | None:
         with self.origins.applied():
@@ -119,12 +145,27 @@ class PretrainedSpec(ModelSpec):
         with self.origins.applied():
             return hub.around(self.config.init_from) if self.config.init_from else None
 
+    def _names(self) -> tuple[dict[str, Name], dict[str, str]]:
+        """The published name of each array that has one, and the other forms of those names."""
+        table = {p: name for at in self.published for p, name in self.names_in(at).items()}
+        table = {path: name for path, name in table.items() if path in self.shapes}
+        taken = {*self.shapes, *(one for name in self.own_names.values() for one in name.published)}
+        each = (weight_files.aliases(size).items() for size, _ in self.published.values())
+        return table | self.own_names, {a: b for pairs in each for a, b in pairs if a not in taken}
+
     def by_path(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Renames weights from their published names to the model's paths."""
-        table = {p: name for path in self.decoders for p, name in self.names_in(path).items()}
-        table = {path: name for path, name in table.items() if path in self.shapes}
-        renamed = names.renamed(given, table | self.own_names, self.shapes)
-        return placing.by_path(renamed, self.shapes)
+        table, aliases = self._names()
+        usual = {aliases.get(name, name): array for name, array in given.items()}
+        return placing.by_path(names.renamed(usual, table, self.shapes), self.shapes)
+
+    def _with_adapter(self, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+        rounded = {*self.quantized, *(n for n, x in self._arrays.items() if x.dtype.itemsize < 4)}
+        sizes = [size for size, _ in self.published.values() if isinstance(size, DecoderSizes)]
+        is_tied = any(size.is_tied and not size.labels for size in sizes)
+        scale = lora_scale(self.config.lora)
+        target = from_peft.Target(*self._names(), self.shapes, scale, rounded, is_tied)
+        return from_peft.applied(given, base, target)
 
     def as_stored(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         """`weights`, by path, with each kernel quantised or widened to suit the model."""
@@ -142,11 +183,14 @@ class PretrainedSpec(ModelSpec):
             named = self.given_weights()
         if named is None and not self.promised:
             return StartingWeights({}, {})
-        given, scale = self.by_path(named or {}), lora_scale(self.config.lora)
+        plain = {n: x for n, x in (named or {}).items() if not n.startswith(adapters.PREFIX)}
+        given, scale = self.by_path(plain), lora_scale(self.config.lora)
         paths = {name.removesuffix(f"/{CODES}") for name in given}  # A run's may be quantised.
         if not given or paths & self.shapes.keys():  # Or else they are refused below.
             due = {path: promise for path, promise in self.promised.items() if path not in paths}
-            given = published.keep_promises(due, self.shapes) | given
+            given = promises.kept(due) | given
+        if named and adapters.is_from_peft(named):
+            given = self._with_adapter(named, given)
         with hosts.raising_together(PrunedError):
             given = self.as_stored(given)
         shapes = {name: list(np.shape(array)) for name, array in (named or {}).items()}

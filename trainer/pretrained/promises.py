@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
@@ -20,7 +19,6 @@ from meshfit.model.policy import given_name
 from meshfit.model.quantization import QUANTIZE_CALL
 from meshfit.pretrained import weight_files
 from meshfit.pretrained.architecture import Architecture
-from meshfit.trees import Shaped
 from meshfit.weights.hub import Origin
 from meshfit.weights.lazy import Lazy
 
@@ -97,7 +95,7 @@ def by_path(made: Sequence[Promise], traced: jax.stages.Traced) -> dict[str, Pro
 
 def kept(due: Mapping[str, Promise]) -> dict[str, Lazy]:
     """The lazy array for each key of `due`, but for those of a head that was not published."""
-    found = {}
+    found: dict[str, Lazy] = {}
     for origin, size in dict.fromkeys((promise.origin, promise.size) for promise in due.values()):
         own = {key: x.path for key, x in due.items() if (x.origin, x.size) == (origin, size)}
         weights = weight_files.open_weights(origin, size)

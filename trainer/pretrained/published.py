@@ -49,7 +49,9 @@ def from_hub(
 
     def made_afresh(key: jax.Array, paths: Collection[str]) -> PyTree:
         """The compiler drops the rest of the model."""
-        return {path: x[...] for path, x in _variables(build(nnx.Rngs(key))).items() if path in paths}
+        return {
+            path: x[...] for path, x in _variables(build(nnx.Rngs(key))).items() if path in paths
+        }
 
     if not pretrained:
         return build(rngs)

@@ -56,7 +56,10 @@ class TextEncoder(Published):
         self.size, self.origin = size, origin
         table: Any = functools.partial(parts.embedding, size, **options)
         self.tokens = table(size.vocabulary, size.width, parts.tensor_axis(size.vocabulary))
-        self.positions, self.types = table(size.positions, size.width), table(size.types, size.width)
+        self.positions, self.types = (
+            table(size.positions, size.width),
+            table(size.types, size.width),
+        )
         self.norm = encoder.LayerNorm(size, **options)
         self.dropout = parts.dropout(size.dropout, options["rngs"])
         self.layers = encoder.stack(size, **options)
@@ -103,7 +106,9 @@ class TextEncoder(Published):
         x = parts.look_up(self.tokens, tokens, size.pad_token)
         x += self.types(jnp.zeros(1, int) if types is None else parts.as_tokens(types))
         x += parts.look_up(self.positions, positions, padding)
-        return self.layers(self.dropout(self.norm(x)), None if mask is None else jnp.asarray(mask) != 0)
+        return self.layers(
+            self.dropout(self.norm(x)), None if mask is None else jnp.asarray(mask) != 0
+        )
 
 
 def read(fields: Fields, family: type[TextSizes], stem: str) -> TextSizes:

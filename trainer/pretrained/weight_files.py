@@ -1,6 +1,5 @@
 """Matches the weights that were published for a model with its arrays, whatever they are called."""
 
-import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping
 
@@ -10,7 +9,7 @@ from flax import nnx
 
 from meshfit.errors import UsageError, some_of
 from meshfit.pretrained.architecture import Architecture
-from meshfit.trees import named
+from meshfit.trees import PyTree, named
 from meshfit.weights import hub, lazy, names
 from meshfit.weights.lazy import Lazy
 from meshfit.weights.names import Name
@@ -20,7 +19,7 @@ from meshfit.weights.names import Name
 def shapes_of(size: Architecture) -> dict[str, tuple[int, ...]]:
     """The shape of each of a model's weights and batch statistics, by path."""
 
-    def arrays() -> nnx.State:
+    def arrays() -> PyTree:
         with nnx.use_eager_sharding(False):
             model = size.model(size, None, param_dtype=jnp.dtype("float32"), rngs=nnx.Rngs(0))
         return nnx.to_pure_dict(nnx.state(model, (nnx.Param, nnx.BatchStat)))
@@ -65,7 +64,8 @@ def by_path(
         if absent == ["lm_head.weight"] and "score.weight" in weights:
             fix = f"It is a classifier, so give from_hub labels={weights['score.weight'].shape[0]}."
         raise UsageError(
-            f"The weights of {owner} have no {some_of(absent, 3)}, which its config calls for. {fix}"
+            f"The weights of {owner} have no {some_of(absent, 3)}, which its config calls for. "
+            f"{fix}"
         )
     for path in paths:
         name, shape = table[path], list(shapes[path])
@@ -76,7 +76,9 @@ def by_path(
         elif size.is_new(path):
             axis = size.token_axes[path]
             shape[axis] -= size.added_tokens
-            found[path] = lazy.grown(names.read(name, weights, tuple(shape)), axis, size.added_tokens)
+            found[path] = lazy.grown(
+                names.read(name, weights, tuple(shape)), axis, size.added_tokens
+            )
         else:
             found[path] = names.read(name, weights, shapes[path])
     return found

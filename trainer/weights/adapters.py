@@ -32,6 +32,10 @@ class Factors(NamedTuple):
     scale: float
 
 
+def is_from_peft(arrays: Mapping[str, Any]) -> bool:
+    return any(name.startswith(PREFIX) for name in arrays)
+
+
 def with_scales(arrays: dict[str, Lazy], config_file: Path) -> dict[str, Lazy]:
     """An adapter's `arrays`, whose factors know what the config multiplies them by."""
     content = limits.read_bytes(config_file, limits.CONFIG_BYTES, "Check that it is an adapter's.")
@@ -41,8 +45,9 @@ def with_scales(arrays: dict[str, Lazy], config_file: Path) -> dict[str, Lazy]:
     faults += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
     if faults:
         raise UsageError(
-            f"{config_file} has {faults[0]}={config.get(faults[0])!r:.100}, and meshfit reads plain "
-            "LoRA only. Merge it into its base with peft's merge_and_unload, and start from that."
+            f"{config_file} has {faults[0]}={config.get(faults[0])!r:.100}, and meshfit reads "
+            "plain LoRA only. Merge it into its base with peft's merge_and_unload, and start from "
+            "that."
         )
 
     def scaled(module: str, rank: int, array: Lazy) -> Lazy:
@@ -96,13 +101,13 @@ def joined(
     return np.reshape(downs, down), np.reshape(ups, up)
 
 
-def merged(kernel: Any, factors: Factors, is_transposed: bool) -> Lazy:
-    """A published kernel with its adapter added. `is_transposed` says that its outputs are first."""
-    left, right = (factors.up.T, factors.down.T) if is_transposed else factors[:2]
+def change(factors: Factors, is_transposed: bool) -> Lazy:
+    """What an adapter adds to its kernel. `is_transposed` says that the outputs come first."""
+    left, right = (factors.up.T, factors.down.T) if is_transposed else (factors.down, factors.up)
 
     def read(index: Index) -> np.ndarray:
         rows, columns = index
-        change = np.asarray(left, np.float32)[rows] @ np.asarray(right, np.float32)[:, columns]
-        return np.asarray(kernel[index], np.float32) + np.float32(factors.scale) * change
+        product = np.asarray(left, np.float32)[rows] @ np.asarray(right, np.float32)[:, columns]
+        return np.float32(factors.scale) * product
 
-    return Lazy(tuple(np.shape(kernel)), read)
+    return Lazy((left.shape[0], right.shape[1]), read)

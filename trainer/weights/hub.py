@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from etils import epath
 
 from meshfit.errors import UsageError
-from meshfit.weights import tensor_files
+from meshfit.weights import adapters, tensor_files
 from meshfit.weights.lazy import Lazy
 
 SCHEME = "hf://"
@@ -136,7 +136,9 @@ def _find_now(name_or_folder: epath.PathLike) -> Origin:
 def around(weights: str) -> Origin | None:
     """The model that the weights at this path belong to, if they have a config beside them."""
     if weights.startswith(SCHEME):
-        return _open(weights)[0]
+        repository = _open(weights)[0]
+        is_adapter = not repository.file(CONFIG) and repository.file(adapters.ADAPTER_CONFIG)
+        return None if is_adapter else repository
     path = Path(weights).expanduser()
     folder = path if path.is_dir() else path.parent
     is_a_run = (folder / "checkpoints").exists()  # Whose config.json is meshfit's own.
@@ -145,6 +147,10 @@ def around(weights: str) -> Origin | None:
 
 def read_address(address: str) -> dict[str, Lazy]:
     repository, file = _open(address)
+    if not (file or repository.file(CONFIG)) and (
+        config := repository.file(adapters.ADAPTER_CONFIG)
+    ):
+        return adapters.with_scales(repository.weights(adapters.ADAPTER_WEIGHTS), config)
     return repository.weights(file)
 
 
@@ -176,7 +182,7 @@ def _open(address: str) -> tuple[Repository, str | None]:
 def _commit(name: str, revision: str | None, file: str | None) -> str:
     """Resolves a revision to a commit, from the cached path of a file, so that it works offline."""
     is_weights = file and not file.endswith(tensor_files.PICKLES)
-    usual = (CONFIG, tensor_files.INDEX, tensor_files.SINGLE)
+    usual = (CONFIG, tensor_files.INDEX, tensor_files.SINGLE, adapters.ADAPTER_CONFIG)
     for candidate in [file] if file and is_weights else usual:
         if found := _download(name, revision, candidate):
             return found.parents[candidate.count("/")].name

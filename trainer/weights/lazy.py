@@ -90,8 +90,10 @@ def grown(array: Lazy, axis: int, more: int) -> Lazy:
     @functools.cache
     def mean() -> np.ndarray:
         starts = range(0, count, _ROWS_AT_ONCE)
-        pieces = (array[_per_axis(slice(i, min(i + _ROWS_AT_ONCE, count)), array.shape)] for i in starts)
-        return sum(piece.astype(np.float64).sum(0) for piece in pieces) / np.float64(count)
+        pieces = (
+            array[_per_axis(slice(i, min(i + _ROWS_AT_ONCE, count)), array.shape)] for i in starts
+        )
+        return np.sum([piece.astype(np.float64).sum(0) for piece in pieces], 0) / count
 
     def read(index: Index) -> np.ndarray:
         rows, *others = _per_axis(index, (count + more, *rest))
@@ -101,7 +103,9 @@ def grown(array: Lazy, axis: int, more: int) -> Lazy:
         first = min(start, count - 1)  # At least one row, which has the dtype.
         old = array[(slice(first, count), *others)]
         row = np.asarray(mean()[tuple(others)]).astype(old.dtype)
-        return np.concatenate([old, np.broadcast_to(row, (stop - count, *row.shape))])[start - first :]
+        return np.concatenate([old, np.broadcast_to(row, (stop - count, *row.shape))])[
+            start - first :
+        ]
 
     return Lazy((count + more, *rest), read)
 

@@ -21,14 +21,21 @@ class Name:
 
     published: tuple[str, ...]  # One for each layer, if the model's array is stacked.
     stacked: tuple[int, ...] = ()  # The sizes of the array's first axes, of layers and experts.
-    is_transposed: bool = False  # Whether its outputs and then its inputs come first, as in PyTorch.
+    is_transposed: bool = (
+        False  # Whether its outputs and then its inputs come first, as in PyTorch.
+    )
 
 
 def filled_in(published: str, shape: tuple[int, ...]) -> Name:
     """The name of an array of `shape`, which has a first axis for any {i}, and then for any {j}."""
-    bare, stacked = published.removesuffix(".T"), shape[: (LAYER in published) + (EXPERT in published)]
+    bare, stacked = (
+        published.removesuffix(".T"),
+        shape[: (LAYER in published) + (EXPERT in published)],
+    )
     marks = (dict(zip((LAYER, EXPERT), map(str, at), strict=False)) for at in np.ndindex(stacked))
-    each = (bare.replace(LAYER, at.get(LAYER, "")).replace(EXPERT, at.get(EXPERT, "")) for at in marks)
+    each = (
+        bare.replace(LAYER, at.get(LAYER, "")).replace(EXPERT, at.get(EXPERT, "")) for at in marks
+    )
     return Name(tuple(each), stacked, bare != published)
 
 

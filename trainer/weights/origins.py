@@ -10,11 +10,14 @@ import dataclasses
 import fnmatch
 import functools
 import hashlib
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
 from etils import epath
 
 from meshfit.checkpoints.lines import read_lines
@@ -25,13 +28,28 @@ from meshfit.weights import hub
 from meshfit.weights.lazy import Lazy
 
 GENERATION_CONFIG = "generation_config.json"
-# The files that go with a model's config and weights.
-COMPANIONS = (
-    *(GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
-    *("tokenizer.model*", "spiece.model", "sentencepiece.bpe.model", "preprocessor_config.json"),
+# A tokenizer's settings, which one that is saved later must not be mixed with.
+TOKENIZER_SETTINGS: tuple[str, ...] = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+TOKENIZER = (
+    *(*TOKENIZER_SETTINGS, "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer.model*", "spiece.model", "sentencepiece.bpe.model"),
+)
+# The pooling and the other steps that `sentence-transformers` runs after the model.
+SENTENCE_STEPS = (
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
+)
+# The files that go with a model's config and weights. Its folder may hold the user's own too.
+COMPANIONS = (
+    *(GENERATION_CONFIG, *TOKENIZER, *SENTENCE_STEPS),
+    *("preprocessor_config.json", "processor_config.json", "LICENSE*", "NOTICE*"),
+)
+# Among a model's kept files, the published weights that it does not use.
+UNUSED = "unused weights"
+_MOST_UNUSED_NUMBERS = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +101,8 @@ class Kept:
                 store.write_whole(copy, file.read_bytes())
 
 
-def keep(origin: hub.Origin) -> Kept:
-    """Copies a model's small files as they are now, for as long as this process lives."""
+def keep(origin: hub.Origin, unused: Mapping[str, Lazy] | None = None) -> Kept:
+    """Copies a model's small files as they are now, and its `unused` weights if they are few."""
     if isinstance(origin, Kept):
         return origin
     files, is_whole = {}, True
@@ -94,10 +112,32 @@ def keep(origin: hub.Origin) -> Kept:
         is_whole = False
     if config := origin.file(hub.CONFIG):
         files[hub.CONFIG] = config
+    with tempfile.TemporaryDirectory() as folder:
+        if (
+            unused is not None
+            and sum(math.prod(x.shape) for x in unused.values()) <= _MOST_UNUSED_NUMBERS
+        ):
+            files[UNUSED] = Path(folder, UNUSED)
+            arrays = {name: np.array(array, order="C") for name, array in unused.items()}
+            safetensors.numpy.save_file(arrays, files[UNUSED])
+        return Kept(origin.name, origin.commit, copied(files), is_whole, ())
+
+
+def tokenizer_in(recorded: Json, folders: Sequence[epath.Path]) -> Kept | None:
+    found = recorded.get("tokenizer")
+    return Kept("its tokenizer's folder", None, found["hashes"], True, folders) if found else None
+
+
+def copied(files: Mapping[str, Path]) -> dict[str, str]:
+    """Copies files for as long as this process lives, and gives their hashes by name."""
     hashes = {name: file_hash(file) for name, file in files.items() if file.is_file()}
     for name, hashed in hashes.items():
         shutil.copyfile(files[name], _scratch() / hashed)
-    return Kept(origin.name, origin.commit, hashes, is_whole, ())
+    return hashes
+
+
+def is_among(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def file_hash(file: Path) -> str:
@@ -146,6 +186,11 @@ class Origins:
         by_name = (model for model in models.values() if model["name"] == resolved)
         found = models.get(address) or next(by_name, None)
         return Kept(**found, folders=folders) if found else None
+
+    def tokenizer(self) -> tuple[Kept | None, tuple[int, ...]]:
+        """The tokenizer of the run's training data, if known, and the tokens that end its texts."""
+        recorded, folders = self._recall()
+        return tokenizer_in(recorded, folders), tuple(recorded.get("tokenizer", {}).get("ends", ()))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

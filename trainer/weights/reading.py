@@ -12,7 +12,7 @@ from etils import epath
 
 from meshfit.errors import UsageError
 from meshfit.store import absolute, store_of
-from meshfit.weights import from_runs, hub, tensor_files
+from meshfit.weights import adapters, from_runs, hub, tensor_files
 from meshfit.weights.lazy import Index, Lazy
 
 
@@ -37,7 +37,7 @@ def read_weights(path: epath.PathLike) -> dict[str, Any]:
         return tensor_files.read_shards(file)
     if file.suffix != ".safetensors" and zipfile.is_zipfile(local := store_of(file).fetch(file)):
         return _read_npz(Path(local))
-    return tensor_files.read_file(file)
+    return _with_any_scales(tensor_files.read_file(file), file.parent)
 
 
 def _read_folder(folder: epath.Path) -> dict[str, Lazy]:
@@ -46,7 +46,15 @@ def _read_folder(folder: epath.Path) -> dict[str, Lazy]:
             f"{folder} is the Hub's cache of every revision of a model. Give one of the folders "
             f"in {folder / 'snapshots'}."
         )
-    return tensor_files.read_folder(folder)
+    return _with_any_scales(tensor_files.read_folder(folder), folder)
+
+
+def _with_any_scales(arrays: dict[str, Lazy], folder: epath.Path) -> dict[str, Lazy]:
+    """A `peft` adapter has its scale in the config beside it."""
+    config = folder / adapters.ADAPTER_CONFIG
+    if not (adapters.is_from_peft(arrays) and config.exists()):
+        return arrays
+    return adapters.with_scales(arrays, Path(store_of(config).fetch(config)))
 
 
 def _read_npz(file: Path) -> dict[str, Lazy]:

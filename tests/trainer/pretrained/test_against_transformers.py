@@ -14,13 +14,24 @@ from meshfit.export import writing as writing
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "rope_theta": 3.0, "factor": 4.0, "beta_fast": 4.0}
+YARN |= {"original_max_position_embeddings": 16, "beta_slow": 0.5}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True, "head_dim": 8},
     "mistral": {"sliding_window": 5, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 6, "pad_token_id": int(TOKENS[0, 1])},
+    "gemma3_text": {
+        "head_dim": 6,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 3,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "mixtral": {"num_local_experts": 4, "rope_parameters": YARN},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
 }
-PROMPTS = [list(TOKENS[0, :1]), list(TOKENS[1, :7]), list(TOKENS.ravel()[:45])]
+PROMPTS = [list(TOKENS[0, :1]), list(TOKENS[1, :7]), list(TOKENS.ravel()[:75])]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +49,9 @@ def saved(tmp_path_factory):
             torch.nn.init.normal_(weight, float("norm" in name), 0.3)
         folders[family] = tmp_path_factory.mktemp(family)
         model.save_pretrained(
-            folders[family], max_shard_size="10KB" if family == "llama" else "1GB"
+            folders[family],
+            max_shard_size="10KB" if family == "llama" else "1GB",
+            save_original_format=family != "qwen3_moe",
         )
     return folders
 
@@ -109,16 +122,28 @@ def agree(ours, theirs, tolerance):
             {"devices": 4, "strategy__stages": 2, "microbatches": 2, "remat": "DecoderBlock"},
         ),
         ("qwen3", {"strategy": "pmap", "devices": 2}),
+        ("gemma3_text", {"devices": 2, "strategy__stages": 2, "microbatches": 2}),
+        ("mixtral", {"strategy": "fsdp", "devices": 4, "strategy__experts": 2}),
+        ("qwen3_moe", {"microbatches": 2}),
     ],
-    ids=["llama-tensor", "mistral-sequence", "qwen2-stages", "qwen3-pmap"],
+    ids=[
+        "llama-tensor",
+        "mistral-sequence",
+        "qwen2-stages",
+        "qwen3-pmap",
+        "gemma3-stages",
+        "mixtral-experts",
+        "qwen3_moe",
+    ],
 )
-def test_a_family_computes_learns_generates_and_goes_back(saved, family, layout, tmp_path):
+def test_a_family_computes_learns_generates_and_goes_back(saved, family, layout, tmp_path, capsys):
     theirs, trainer = load(saved[family]), tuner(saved[family], **layout)
     before = their_logits(theirs)
     agree(our_logits(trainer.model), before, 2e-4)
     assert trainer.model.generate(PROMPTS, 20) == greedy(theirs, PROMPTS, 20)
 
     trainer.fit()
+    assert "exact path" not in capsys.readouterr().out
     after = our_logits(trainer.model)
     agree(after, their_logits(three_steps(theirs)), 1e-3)
     assert np.abs(after - before).max() > 0.1

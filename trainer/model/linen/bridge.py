@@ -306,7 +306,9 @@ def dense_layers(model: Linen) -> dict[Path, tuple[nnx.Variable, lora.Matrix]]:
     }
 
 
-def add_adapter(model: Linen, path: Path, parameters: lora.Adapter, settings: lora.Settings) -> None:
+def add_adapter(
+    model: Linen, path: Path, parameters: lora.Adapter, settings: lora.Settings
+) -> None:
     """Gives the layer at `path` an adapter, which Linen's transforms treat as its own weights."""
     for name, parameter in parameters.items():
         setattr(_at(model, path), name, parameter)

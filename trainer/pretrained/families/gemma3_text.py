@@ -1,16 +1,16 @@
 """Gemma 3's text model: four norms in a layer, and sliding windows with a rotation of their own."""
 
-from meshfit.pretrained import decoder_configs as decoders
-from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.fields import COUNT, LAYERS, OFF, Fields
 from meshfit.configs import values
-
-import dataclasses
+from meshfit.pretrained import decoder_configs as decoders
 from meshfit.pretrained import parts, rotary
+from meshfit.pretrained.architecture import Architecture
+from meshfit.pretrained.fields import COUNT, LAYERS, Fields
 
 
 def read(fields: Fields) -> Architecture:
-    fields = fields.over(num_key_value_heads=4, head_dim=256, sliding_window=4096, vocab_size=262208)
+    fields = fields.over(
+        num_key_value_heads=4, head_dim=256, sliding_window=4096, vocab_size=262208
+    )
     fields = fields.over(pad_token_id=0, eos_token_id=1, tie_word_embeddings=True)
     period, depth = fields.read("sliding_window_pattern", LAYERS, 6), decoders.head_dim(fields)
     ropes = fields.section("rope_parameters")

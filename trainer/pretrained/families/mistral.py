@@ -2,8 +2,7 @@
 
 from meshfit.pretrained import decoder_configs as decoders
 from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.fields import COUNT, LAYERS, OFF, Fields
-from meshfit.configs import values
+from meshfit.pretrained.fields import OFF, Fields
 
 
 def read(fields: Fields) -> Architecture:

@@ -1,9 +1,9 @@
 """Qwen 3 with a mixture of experts in every layer."""
 
+from meshfit.configs import values
 from meshfit.pretrained import decoder_configs as decoders
 from meshfit.pretrained.architecture import Architecture
-from meshfit.pretrained.fields import COUNT, LAYERS, OFF, Fields
-from meshfit.configs import values
+from meshfit.pretrained.fields import COUNT, OFF, Fields
 
 
 def read(fields: Fields) -> Architecture:

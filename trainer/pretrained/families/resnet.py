@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -52,7 +51,14 @@ class ConvNorm(nnx.Module):
     def __init__(self, inputs: int, outputs: int, side: int, stride: int, **options: Any) -> None:
         init = nnx.initializers.variance_scaling(2, "fan_out", "normal")
         self.convolution = nnx.Conv(
-            inputs, outputs, (side, side), stride, padding=side // 2, use_bias=False, kernel_init=init, **options
+            inputs,
+            outputs,
+            (side, side),
+            stride,
+            padding=side // 2,
+            use_bias=False,
+            kernel_init=init,
+            **options,
         )
         self.normalization = BatchNorm(
             outputs, momentum=0.9, use_running_average=True, use_fast_variance=False, **options
@@ -63,10 +69,15 @@ class ConvNorm(nnx.Module):
 
 
 class ResidualBlock(nnx.Module):
-    def __init__(self, size: ResNetSizes, inputs: int, outputs: int, stride: int, **options: Any) -> None:
+    def __init__(
+        self, size: ResNetSizes, inputs: int, outputs: int, stride: int, **options: Any
+    ) -> None:
         shapes = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
         if size.has_bottlenecks:
-            inner, (first, second) = outputs // 4, (stride, 1) if size.strides_early else (1, stride)
+            inner, (first, second) = (
+                outputs // 4,
+                (stride, 1) if size.strides_early else (1, stride),
+            )
             shapes = [(inputs, inner, 1, first), (inner, inner, 3, second), (inner, outputs, 1, 1)]
         self.activation = size.activation
         self.layer = nnx.List(ConvNorm(*shape, **options) for shape in shapes)
@@ -89,14 +100,19 @@ class ResNet(Published):
     def __init__(self, size: ResNetSizes, origin: Origin, **options: Any) -> None:
         self.size, self.origin = size, origin
         self.stem = ConvNorm(size.channels, size.widths[0], 7, 2, **options)
-        block, stages = functools.partial(ResidualBlock, size, **options), []
+        block: Any = functools.partial(ResidualBlock, size, **options)
+        stages = []
         for i, depth in enumerate(size.depths):
             inputs, outputs = size.widths[i : i + 2]
             first = block(inputs, outputs, 2 if i or size.first_stage_strides else 1)
-            stages.append(nnx.List([first, *(block(outputs, outputs, 1) for _ in range(depth - 1))]))
+            stages.append(
+                nnx.List([first, *(block(outputs, outputs, 1) for _ in range(depth - 1))])
+            )
         self.stages = nnx.List(stages)
         if size.labels:
-            self.classifier = parts.linear(size, size.widths[-1], size.labels, parts.WHOLE, **options)
+            self.classifier = parts.linear(
+                size, size.widths[-1], size.labels, parts.WHOLE, **options
+            )
 
     def __call__(self, images: ArrayLike) -> Array:
         """With `labels`, the logits (batch, labels). Otherwise the `features`."""

@@ -51,6 +51,7 @@ bench: $(VENV)/.has-$(EXTRA) $(VENV)-keras/.ready $(VENV)-kauldron/.ready $(VENV
 	$(VENV)-kauldron/bin/python benchmarks/throughput.py --peer kauldron
 	$(WITH_TORCH) benchmarks/throughput.py --peer torch --strategies jit
 	$(WITH_TORCH) benchmarks/lora.py
+	$(WITH_TORCH) benchmarks/published.py
 	$(WITH_TORCH) benchmarks/checkpoints.py
 	$(WITH_TORCH) benchmarks/loader.py
 	$(BIN)/python benchmarks/schemes.py

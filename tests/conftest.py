@@ -148,3 +148,8 @@ def distilgpt2():
 @pytest.fixture
 def smollm2():
     return _downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def minilm():
+    return _downloaded("sentence-transformers/all-MiniLM-L6-v2")

@@ -1,4 +1,4 @@
-"""Finds LoRA adapters that would not learn: the loss passes them by, or reads their kernel alone."""
+"""Finds LoRA adapters that would not learn, as the loss passes them by or reads their kernel."""
 
 from collections.abc import Collection, Sequence
 

@@ -89,7 +89,7 @@ def test_an_export_that_was_killed_between_its_renames_is_recovered(decoder, tmp
         ("notes.txt", "hub", {}, "cannot be written"),
         ("folder.safetensors", "safetensors", {}, "is a folder"),
         ("out", "adapter", {}, "this has no adapters"),
-        ("out", "hub", {"only": ["layers"]}, "Have --only name the whole decoder"),
+        ("out", "hub", {"only": ["layers"]}, "Have --only name all of it"),
         ("out.safetensors", "safetensors", {"only": ["layer"]}, "--only: 'layer' matches no array"),
         ("out", "stablehlo", {}, "must define outputs"),
     ],

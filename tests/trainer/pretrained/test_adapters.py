@@ -1,9 +1,12 @@
 """`config.lora` on users' own models. The reference merges each adapter into its kernel."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from decoders import tiny_llama, tiny_weights, tuner
 from flax import linen as nn
 from flax import nnx
 from support import MLP, assert_close, assert_same, configure, make, mlp, regression, squared_error
@@ -161,3 +164,59 @@ def test_what_cannot_be_adapted_is_refused(model, lora, message):
     with pytest.raises(meshfit.UsageError, match=message):
         config = configure(devices=1, lora={"rank": 2, **lora})
         meshfit.plan(make(config, model, DATA, squared_error))
+
+
+def stacked_or_scanned(kind):
+    if kind == "linen":
+        return lambda rngs: meshfit.from_linen(Scanned(), DATA["x"][:1], rngs=rngs)
+    return Attending
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_dropout_reaches_the_adapters_in_training_alone(kind):
+    def loss(model, batch, ctx):
+        one, other = model(batch["x"]), model(batch["x"])
+        return {"loss": (one - 3) ** 2, "spread": jnp.abs(one - other)}
+
+    lora = {"rank": 2, "dropout": 0.5}
+    config = configure("jit", 1, steps=2, log_every=1, steps_per_call=1, lora=lora)
+    trainer = make(config, stacked_or_scanned(kind), DATA, loss)
+    trainer.fit()
+    first, second = (line["spread"] for line in trainer.history if line["split"] == "train")
+    # At first the adapters add nothing, and the kernels' own inputs are never dropped.
+    assert first == 0 == trainer.evaluate("train")["spread"] and second > 1e-4
+
+
+@pytest.mark.parametrize(
+    "outputs, changes, message",
+    [
+        (lambda m, x: x @ m.head.kernel[...], {}, "test_adapters.py:.* kernel of head directly"),
+        (lambda m, x: m.head(x @ m.stack.kernel[...][1]), {"quantize": "int8"}, "kernel of stack"),
+        (lambda m, x: x + m.stack.bias[0], {}, "does not depend on the adapters"),
+        (lambda m, x: m.head(x), {"lora__targets": ("head", "stack")}, "the adapters of stack,"),
+        (lambda m, x: m.head(x) + jnp.vdot(m.head.kernel[...], m.head.kernel[...]), {}, None),
+    ],
+)
+def test_an_adapter_that_could_not_learn_is_refused(outputs, changes, message):
+    config = configure("jit", 1, steps=1, steps_per_call=1, lora__rank=2, **changes)
+    trainer = make(
+        config, Attending, DATA, lambda model, batch, ctx: outputs(model, batch["x"]) ** 2
+    )
+    with pytest.raises(meshfit.UsageError, match=message) if message else contextlib.nullcontext():
+        trainer.fit()
+    assert trainer.step == (0 if message else 1)
+
+
+def test_a_head_that_trained_outside_the_published_model_is_not_left_out(tmp_path):
+    def model(rngs):
+        return nnx.Dict(
+            body=meshfit.from_hub(tiny_llama(tmp_path / "base"), rngs=rngs),
+            score=nnx.Linear(16, 1, rngs=rngs),
+        )
+
+    trainer = tuner(None, model=model, lora={"rank": 2, "targets": "body", "train": "score"})
+    for kind in ("hub", "adapter"):
+        with pytest.raises(meshfit.UsageError, match="score/kernel trained.*--only body"):
+            trainer.export(tmp_path / kind, kind)
+    trainer.export(tmp_path / "hub", "hub", only="body")
+    assert meshfit.read_weights(tmp_path / "hub").keys() == tiny_weights().keys()

@@ -28,7 +28,7 @@ FAMILIES = {
         "query_pre_attn_scalar": 3,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
-    "mixtral": {"num_local_experts": 4, "rope_parameters": YARN},
+    "mixtral": {"num_local_experts": 4, "head_dim": 8, "rope_parameters": YARN},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
 }
 PROMPTS = [list(TOKENS[0, :1]), list(TOKENS[1, :7]), list(TOKENS.ravel()[:75])]

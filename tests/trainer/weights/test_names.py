@@ -66,7 +66,7 @@ def test_arrays_come_in_and_go_out_under_their_names(start, tmp_path):
         ({"listed/{i}/kernal": "a.{i}.weight"}, r"matches no array.*'listed/\{i\}/kernel'"),
         ({"listed/{i}/kernel": "a.{i}.weight"}, r"a.0.weight is \(6, 4\).*any .T"),
         ({"listed/{i}/kernel": "a.0.weight.T"}, "must both have"),
-        ({"head/bias": "head.bias.T"}, ".T is for 2 axes"),
+        ({"head/bias": "head.bias.T"}, ".T is for a matrix"),
         ([("head/bias", "head.bias")], "Return a dict"),
     ],
 )
@@ -74,3 +74,16 @@ def test_a_mistake_in_the_table_is_named(start, names, message):
     trainer = start(names)
     with pytest.raises(meshfit.UsageError, match=message):
         _ = trainer.state
+
+
+def test_a_convolution_has_pytorchs_axes_on_its_way_in_and_out(tmp_path):
+    theirs = {"conv.weight": np.random.default_rng(0).random((4, 4, 2, 3), "f")}
+    safetensors.numpy.save_file(theirs, tmp_path / "in.safetensors")
+
+    def convolution(rngs):
+        return nnx.Conv(4, 4, (2, 3), use_bias=False, rngs=rngs)
+
+    trainer = mlp("fsdp", 2, model=convolution, init_from=str(tmp_path / "in.safetensors"))
+    trainer.weight_names = lambda: {"kernel": "conv.weight.T"}
+    assert_same(trainer.state.params["kernel"], np.einsum("oihw->hwio", theirs["conv.weight"]))
+    assert_same(safetensors.numpy.load_file(export(trainer, tmp_path / "out.safetensors")), theirs)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from ml_collections import ConfigDict
 
 from meshfit.analysis import liveness
 from meshfit.analysis.liveness import Extent, Kind
-from meshfit.model.policy import Findings
+from meshfit.model.policy import CALL, Findings
 from meshfit.model.site import Site
 from meshfit.model.spec import Arrays
 from meshfit.step import jaxprs
@@ -67,8 +68,11 @@ class Activations:
             )
             return jaxprs.without_dead_code(step(program.spec.abstract_arrays()).jaxpr)
 
-        buffers = liveness.buffers(*_with_extents(trace, config.batch_size))
-        self._calls = functools.reduce(operator.or_, (found.calls for found in findings))
+        jaxpr, extent = _with_extents(trace, config.batch_size)
+        buffers, turns = liveness.buffers(jaxpr, extent), _turns(jaxpr)
+        calls = functools.reduce(operator.or_, (found.calls for found in findings))
+        self._calls = {call: count * turns.get(call, 1) for call, count in calls.items()}
+        self._passes = max(1, *(found.passes for found in findings))
         # The shapes of the modules' results that have the batch's rows.
         self.shapes = {shape for found in findings for shape in found.shapes}
         self._kinds = np.array([buffer.kind for buffer in buffers])
@@ -85,7 +89,7 @@ class Activations:
         calls = [(name, depth, count) for (name, depth), count in self._calls.items()]
         inner = [c for c in calls if not (hasattr(nnx, c[0]) or hasattr(linen, c[0]))]
         repeated = (
-            [c for c in inner if c[2] > 1]
+            [c for c in inner if c[2] > self._passes]
             or [c for c in inner if c[1] > 0]
             or [c for c in calls if c[0] in ("Linear", "Dense", "Conv") and c[2] > 2]
         )
@@ -113,6 +117,17 @@ class Activations:
         np.add.at(changes, self._born, sizes)
         np.add.at(changes, np.maximum(self._last_read, self._born) + 1, -sizes)
         return int(changes.cumsum().max() * _SLACK)
+
+
+def _turns(jaxpr: Jaxpr) -> dict[tuple[str, int], int]:
+    """For the module calls inside a scan, by class name and depth: the longest such scan."""
+    turns: dict[tuple[str, int], int] = {}
+    for scan in (x for x in jaxprs.walk(jaxpr) if x.primitive.name == "scan"):
+        scopes = {str(x.source_info.name_stack) for x in jaxprs.walk(scan.params["jaxpr"])}
+        for name, depth in re.findall(rf"{CALL}:(\w+):(\d+)", " ".join(scopes)):
+            call = name, int(depth)
+            turns[call] = max(turns.get(call, 1), scan.params["length"])
+    return turns
 
 
 def _with_extents(trace: Callable[[int], Jaxpr], rows: int) -> tuple[Jaxpr, liveness.Measure]:

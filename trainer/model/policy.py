@@ -23,6 +23,7 @@ from jax.extend.core import Primitive
 
 from meshfit.model import site as sites
 from meshfit.model.patches import set_to
+from meshfit.model.stacked import Stacked
 from meshfit.trees import PyTree
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ Kwargs: TypeAlias = dict[str, Any]
 
 # The named scope of a BatchNorm layer, which alone may take statistics of each microbatch.
 BATCH_NORM = "meshfit_batch_norm"
+# Begins the named scope of each call in `Findings.calls`, and is followed by its class and depth.
+CALL = "meshfit_call"
 _BLOCK_INPUT = "block_input"
 _BATCH_NORMS = (nnx.BatchNorm, nn.BatchNorm)
 # These overwrite the weights of the layer that they wrap, each time that they are called.
@@ -80,6 +83,7 @@ class Findings:
 
     # The intercepted calls, counted by (class name, nesting depth).
     calls: collections.Counter[tuple[str, int]] = field(default_factory=collections.Counter)
+    passes: int = 0  # How many of them were of the model itself.
     rematerialised: set[str] = field(default_factory=set)
     # The layers whose own `dtype` kept them from mixed precision.
     wide_layers: dict[str, None] = field(default_factory=dict)
@@ -164,7 +168,8 @@ class Policy:
         if isinstance(module, nn.Module) and self.wants_remat(module, method):
             args, kwargs = self.block_inputs((args, kwargs))  # Linen's remat is around this call.
         if method == "__call__":
-            self.findings.calls[type(module).__name__, self.depth] += 1
+            if self.lists_calls and not isinstance(module, Stacked):  # Its block is listed.
+                run = functools.partial(self._listed, module, run)
             if isinstance(module, _BATCH_NORMS):
                 run = functools.partial(self._batch_norm, module, run)
             elif isinstance(module, _REPARAMETERISING):
@@ -175,6 +180,14 @@ class Policy:
         if self.half is not None and (self.depth == 0 or (self.widen_layers and dtype)):
             result = _map_arrays(self._widened, result)
         return self.pinned(result)
+
+    def _listed(self, module: Module, run: Method, /, *args: Any, **kwargs: Any) -> PyTree:
+        """Counts a call, and names it in the trace, which shows whether a scan repeats it."""
+        name = type(module).__name__
+        self.findings.calls[name, self.depth] += 1
+        self.findings.passes += self.paths.get(id(module)) == ""
+        with jax.named_scope(f"{CALL}:{name}:{self.depth}"):
+            return run(*args, **kwargs)
 
     def _widened(self, array: jax.Array) -> jax.Array:
         return array.astype(jnp.float32) if array.dtype == self.half else array

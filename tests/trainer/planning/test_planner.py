@@ -3,7 +3,9 @@ import shlex
 import sys
 
 import jax
+import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 from support import (
     MLP,
@@ -181,3 +183,58 @@ def test_a_topology_that_cannot_be_planned_for_gets_the_fix(topology, message, m
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(meshfit.UsageError, match=message):
         meshfit.plan(mlp(), topology=topology)
+
+
+class Squash(nnx.Module):
+    def __call__(self, x):
+        return nnx.tanh(x)
+
+
+class Layer(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.squash = nnx.Linear(8, 8, rngs=rngs), Squash()
+
+    def __call__(self, x):
+        return self.squash(self.linear(self.squash(x)))
+
+
+class Scanned(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.vmap(Layer)(rngs.split(3))
+
+    def __call__(self, x):
+        return nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.layers)
+
+
+class LinenLayer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.tanh(nn.Dense(8)(x)), None
+
+
+class LinenScanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        scan = nn.scan(
+            LinenLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+        )
+        return scan()(x, None)[0]
+
+
+def two_stacks(rngs):
+    return nnx.Sequential(*(meshfit.layers.Stack(Layer, 3, rngs=rngs) for _ in range(2)))
+
+
+def linen_scanned(rngs):
+    return meshfit.from_linen(LinenScanned(), np.zeros((1, 8), np.float32), rngs=rngs)
+
+
+@pytest.mark.parametrize(
+    "body, block", [(two_stacks, "Layer"), (Scanned, "Layer"), (linen_scanned, "LinenLayer")]
+)
+def test_the_block_to_rematerialise_is_the_one_that_a_scan_repeats(body, block):
+    def model(rngs):
+        return nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), body(rngs))
+
+    plan = meshfit.plan(mlp(devices=1, model=model, batch_size=2), "1KB")
+    assert {c.remat for c in plan.candidates} == {(), (block,)}

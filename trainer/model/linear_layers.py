@@ -5,10 +5,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 
+import jax
 from flax import nnx
 
 from meshfit.model import lora, quantized_layers
 from meshfit.model.linen.bridge import Linen, add_adapter, dense_layers
+from meshfit.model.policy import is_nnx_object
 from meshfit.model.routing import EXPERT_AXES
 from meshfit.model.stacked import Stacked, as_block
 from meshfit.trees import path_of
@@ -33,11 +35,13 @@ class Linear(Weight):
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
     """The layers, by path, on which an adapter is the same as a change to the kernel.
 
-    That leaves out kernels that are shared between layers, or normalised before use.
+    That leaves out kernels that are normalised before use, or that anything else holds too, as a
+    tied `Embed` does.
     """
-    found = dict(_walk(model))
-    uses = collections.Counter(id(layer.kernel) for layer in found.values())
-    return {path: layer for path, layer in found.items() if uses[id(layer.kernel)] == 1}
+    holders = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Pytree)]
+    attributes = [value for holder in holders for value in vars(holder).values()]
+    uses = collections.Counter(map(id, jax.tree.leaves(attributes, is_nnx_object)))
+    return {path: layer for path, layer in _walk(model) if uses[id(layer.kernel)] == 1}
 
 
 def kernels_of(model: nnx.Module, layers: Mapping[str, Linear]) -> dict[str, Weight]:

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from ml_collections import ConfigDict
 
@@ -79,6 +80,8 @@ def survey(
 ) -> Survey:
     """`trace` is of the loss on a whole batch, and `findings` has an item for each phase."""
     _refuse_unused_remat(config, findings)
+    if "activations" in config.offload:
+        _refuse_offloading_in_a_derivative(trace)
     return Survey(
         example=example,
         flops=3 * jaxprs.matmul_flops(trace.jaxpr),
@@ -98,6 +101,17 @@ def _refuse_unused_remat(config: ConfigDict, findings: Sequence[Findings]) -> No
     if unused := sorted(wanted.difference(*(found.rematerialised for found in findings))):
         hint = suggest(unused[0], {name for found in findings for name, _ in found.calls})
         raise UsageError(f"remat: the loss calls no module of class {unused[0]!r}. {hint}")
+
+
+def _refuse_offloading_in_a_derivative(trace: ClosedJaxpr) -> None:
+    """A trace of the loss alone has arrays on the host only if the loss takes a derivative."""
+    moved = (x.outvars[0] for x in jaxprs.walk(trace) if x.primitive.name == "device_put")
+    if any(jaxprs.aval(x).memory_space == jax.memory.Space.Host for x in moved):
+        raise UsageError(
+            "offload='activations' reaches a block that the loss itself differentiates, and JAX "
+            "cannot take a second derivative of that. Let the function close over the model, as "
+            "in jax.grad(lambda x: model(x).sum()), or leave 'activations' out of offload."
+        )
 
 
 def refuse_repeated_draws(trace: ClosedJaxpr) -> None:

@@ -56,6 +56,10 @@ def _wrap(cls: type[Any], name: str) -> Method:
         # A subclass that comes here through super() has been intercepted already.
         if policy is None or type(module) is not cls:
             return method(module, *args, **kwargs)
+        if policy.offloads and is_closed_over(module):
+            # The transform may be a derivative, and JAX cannot take a second one of an offload.
+            with policies.changed(offloads=False):
+                return call(module, *args, **kwargs)
         run = method
         if policy.wants_remat(module, name):
             run = rematerialised(method, policy.remat_policy, policy.block_inputs)

@@ -163,6 +163,8 @@ class Engine:
         if self._is_fitting:
             raise UsageError("fit() is already running on this trainer. Let it finish first.")
         self.refresh(retrace=True, for_training=True)
+        if auto.is_for_reading(vars(self).get("choice")):
+            del self.choice
         self._is_fitting = True
         try:
             with self.data.reading():
@@ -367,7 +369,8 @@ class Engine:
         """What the config's "auto" values came to."""
         if not auto_keys(self.config):
             return None
-        return auto.choose(self.subject, self.snapshot.saved, self.devices, self.last_start())
+        given = self.subject, self.snapshot.saved, self.devices, self.last_start()
+        return auto.choose(*given, for_training=self._is_fitting)
 
     @property
     def _memory(self) -> int | None:

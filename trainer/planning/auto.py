@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 
@@ -26,12 +26,19 @@ _TASK = ("model", "data", "lora", "freeze")
 
 
 def choose(
-    subject: Callable[[], Subject], saved: Json, devices: Sequence[jax.Device], last: Json
+    subject: Callable[[], Subject],
+    saved: Json,
+    devices: Sequence[jax.Device],
+    last: Json,
+    for_training: bool,
 ) -> Json:
     """What was chosen, which `changes` reads, with the `basis` and `task` for which that holds.
 
     `saved` is the config as it is stored, and `last` the run's last line of `starts.jsonl`. If the
     choice in that still holds, `subject` is not called, so no data is read.
+
+    If training would not fit, that is refused `for_training`. Any other use gets the leanest way to
+    run, which `is_for_reading`.
     """
     values, earlier = stored.flat_values(saved), last.get("auto") or {}
     basis = {key: value for key, value in values.items() if key.startswith(_BASIS)}
@@ -46,7 +53,7 @@ def choose(
         notice(f"auto keeps {kept}, which it chose for this run on these devices.")
         return earlier
     planner = Planner(subject())
-    return {"basis": basis, "task": task, **hosts.from_lead(lambda: _choose(planner))}
+    return {"basis": basis, "task": task, **hosts.from_lead(lambda: _choose(planner, for_training))}
 
 
 def changes(choice: Json) -> Json:
@@ -55,7 +62,12 @@ def changes(choice: Json) -> Json:
     return options | {key: choice[key] for key in ("microbatches", "remat") if key in choice}
 
 
-def _choose(planner: Planner) -> Json:
+def is_for_reading(choice: Json | None) -> bool:
+    """Whether a choice serves to evaluate, predict and export, but would not fit to train."""
+    return bool(choice and choice.get("is_for_reading"))
+
+
+def _choose(planner: Planner, for_training: bool) -> Json:
     allowed, own = planner.candidates(only_allowed=True), planner.own
     if not allowed:  # The widths do not suit the model, and this says why.
         planner.program(Choices(Arrangement(LEANEST, own.arrangement.widths)))
@@ -66,18 +78,31 @@ def _choose(planner: Planner) -> Json:
     # With three quarters of the memory to spare, compiling would only confirm the estimate.
     is_close = 4 * allowed[0].peak_bytes > planner.memory
     best = planner.plan(allowed, compile=is_close).best
-    if best is None:
+    if best is None and for_training:
         raise _nothing_fits(planner, min(c.peak_bytes for c in allowed))
-    summary = best.choices.describe(planner.auto_keys)
+    if best is None:
+        leanest = min(allowed, key=lambda c: (len(c.arrangement.widths.declared), c.peak_bytes))
+        choice = _recorded(leanest.choices, planner.auto_keys)
+        notice(
+            f"auto takes {choice['summary']} to read the model. Training it would not fit "
+            f"{format_bytes(planner.memory)} per device."
+        )
+        return choice | {"is_for_reading": True}
+    choice = _recorded(best.choices, planner.auto_keys)
     notice(
-        f"auto chose {summary}: {format_bytes(best.peak_bytes)} of "
+        f"auto chose {choice['summary']}: {format_bytes(best.peak_bytes)} of "
         f"{format_bytes(planner.memory)} per device ({best.source}), and "
         f"{format_bytes(best.traffic_bytes)} of traffic per step."
     )
-    chosen = {key: x for key, x in best.choices.changes.items() if key in planner.auto_keys}
+    return choice
+
+
+def _recorded(choices: Choices, keys: Collection[str]) -> Json:
+    """The values of `choices` for the config's "auto" `keys`, as a run records them."""
+    chosen = {key: x for key, x in choices.changes.items() if key in keys}
     if chosen.pop("strategy.name", None):
-        chosen["options"] = best.arrangement.options
-    return chosen | {"summary": summary}
+        chosen["options"] = choices.arrangement.options
+    return chosen | {"summary": choices.describe(keys)}
 
 
 def _nothing_fits(planner: Planner, least: int) -> UsageError:

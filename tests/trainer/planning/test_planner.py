@@ -238,3 +238,11 @@ def test_the_block_to_rematerialise_is_the_one_that_a_scan_repeats(body, block):
 
     plan = meshfit.plan(mlp(devices=1, model=model, batch_size=2), "1KB")
     assert {c.remat for c in plan.candidates} == {(), (block,)}
+
+
+def test_auto_evaluates_a_model_that_it_refuses_to_train():
+    trainer, data = mlp("auto", 2, strategy__memory="1KB"), regression()
+    expected = squared_error(MLP(nnx.Rngs(0)), data, None).mean()
+    assert trainer.evaluate("train")["loss"] == pytest.approx(float(expected), rel=1e-5)
+    with pytest.raises(meshfit.UsageError, match="auto found nothing that fits"):
+        trainer.fit()

@@ -106,13 +106,12 @@ def _recorded(choices: Choices, keys: Collection[str]) -> Json:
 
 
 def _nothing_fits(planner: Planner, least: int) -> UsageError:
-    others = [c for c in planner.candidates() if not planner.allows(c.choices) or not c.fits]
-    advice = planner.plan(others, compile=False).advice.removeprefix("* ")
+    advice = planner.plan_otherwise().advice.removeprefix("* ")
     fixed = planner.own.describe({"strategy.name", "microbatches", "remat"} - planner.auto_keys)
     limits = f" with {fixed}, which you set" if fixed else ""
     if "microbatches" in planner.auto_keys and planner.has_statistics:
         limits += ". It takes one microbatch, since more would change the batch statistics"
     return UsageError(
         f"auto found nothing that fits {format_bytes(planner.memory)}{limits}. The leanest takes "
-        f"{format_bytes(least)}. By estimate: {advice}"
+        f"{format_bytes(least)}. {advice}"
     )

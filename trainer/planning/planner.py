@@ -117,7 +117,7 @@ class Planner:
         if own.strategy != "auto":
             return arrangement == own
         # Never pmap: it draws other random numbers, and saves nothing over jit.
-        keeps_widths = own.widths.declared.items() <= arrangement.widths.declared.items()
+        keeps_widths = own.widths.used.items() <= arrangement.widths.used.items()
         return keeps_widths and not is_mapped(arrangement.strategy)
 
     def candidates(self, only_allowed: bool = False) -> list[Candidate]:
@@ -155,11 +155,14 @@ class Planner:
             widths += [Widths(sequence=n, experts=count // n) for n in lengths]
         if 1 < islands < count:  # The same again, with each gather inside a host or a slice.
             widths += [dataclasses.replace(each, replicas=islands) for each in widths]
+        if own.strategy == "auto":  # And again, beside the config's own tensor and replicas.
+            kept = {key: n for key, n in own.widths.used.items() if key not in own.widths.declared}
+            widths += [dataclasses.replace(each, **kept) for each in widths]
         yield from map(Arrangement, BUILT_IN)
         yield from (Arrangement(LEANEST, each) for each in widths)
         if own.strategy != "auto":
             yield own
-        elif own.widths.declared:
+        elif own.widths.used:
             yield from (Arrangement(name, own.widths) for name in BUILT_IN if not is_mapped(name))
 
     def _savings(self, arrangement: Arrangement) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
@@ -274,7 +277,23 @@ class Planner:
         chosen = best.choices.describe(self.auto_keys) if best and is_allowed else ""
         needed = None if best else self._devices_needed(candidates)
         about = device_signature(self.devices), self.memory, self._compiler()
-        return Plan(candidates, *about, overrides, needed, self._is_whole_card, chosen)
+        return Plan(
+            candidates,
+            *about,
+            overrides,
+            needed,
+            is_whole_card=self._is_whole_card,
+            chosen=chosen,
+            own=self.own,
+            has_statistics=self.has_statistics,
+        )
+
+    def plan_otherwise(self) -> Plan:
+        """The plan among the candidates that the config does not allow."""
+        candidates = self.candidates()
+        plan = self.plan([c for c in candidates if not self.allows(c.choices)])
+        needed = None if plan.best else self._devices_needed(candidates)
+        return dataclasses.replace(plan, devices_needed=needed)
 
     def _devices_needed(self, candidates: list[Candidate]) -> int | None:
         """The least power of two of such devices on which FSDP would fit, if any."""

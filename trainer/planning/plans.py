@@ -111,6 +111,9 @@ class Plan:
     is_whole_card: bool = False
     # What the config's "auto" values come to in `best`, in words, if it needs no overrides.
     chosen: str = ""
+    own: Choices | None = None  # The config's.
+    # Whether the model takes batch statistics, which another number of microbatches would change.
+    has_statistics: bool = False
 
     @property
     def best(self) -> Candidate | None:
@@ -122,6 +125,7 @@ class Plan:
     def _shown(self) -> list[Candidate]:
         """The rows of the table. Each last resort gets one: its best that fits, or its smallest."""
         shown = [c for c in self.candidates if c.source == "compiled" or c.recommended]
+        shown += [c for c in self.candidates if c.choices == self.own]
         settled, resorts = set[object](), dict[object, list[Candidate]]()
         for c in sorted(self.candidates, key=lambda c: c.microbatches):
             name = str(c.arrangement)
@@ -168,6 +172,10 @@ class Plan:
                 chosen = f" auto takes {self.chosen}." if self.chosen else ""
                 return f"* The config fits as it is, in {peak}.{chosen}"
             flags = shlex.join(f"--config.{key}={value}" for key, value in self.overrides.items())
+            if best.source == "estimate":
+                peak += " by estimate"
+            if self.has_statistics and "microbatches" in self.overrides:
+                peak += ", if you accept batch statistics that are taken per microbatch"
             return f"* Fits in {peak}, with: {flags}"
         if self.devices_needed:
             return f"Nothing fits. About {self.devices_needed} such devices would, under fsdp."

@@ -148,7 +148,9 @@ def test_auto_leaves_batch_statistics_alone_and_says_what_would_fit():
         return nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), deep(rngs))
 
     changes = {"batch_size": 4096, "microbatches": "auto", "strategy__memory": "8MiB"}
-    with pytest.raises(meshfit.UsageError, match=r"batch statistics.*--config.microbatches=\d+"):
+    with pytest.raises(
+        meshfit.UsageError, match=r"statistics that are taken per microbatch.*microbatches=\d+"
+    ):
         mlp(devices=2, model=model, **changes).fit()
 
 
@@ -246,3 +248,15 @@ def test_auto_evaluates_a_model_that_it_refuses_to_train():
     assert trainer.evaluate("train")["loss"] == pytest.approx(float(expected), rel=1e-5)
     with pytest.raises(meshfit.UsageError, match="auto found nothing that fits"):
         trainer.fit()
+
+
+def test_auto_keeps_the_widths_that_are_set():
+    trainer = mlp("auto", 4, batch_size=2, strategy__tensor=2, strategy__replicas=2)
+    planner = Planner(trainer._engine.subject(), 2**30)
+    widths = {c.arrangement.widths for c in planner.candidates(only_allowed=True)}
+    assert {(each.tensor, each.replicas) for each in widths} == {(2, 2)}
+
+
+def test_the_configs_own_row_is_shown_though_its_state_alone_does_not_fit():
+    plan = meshfit.plan(mlp(devices=1, batch_size=2, microbatches=2), "1KB")
+    assert re.search(r"^jit +2 ", str(plan), re.MULTILINE)

@@ -44,6 +44,7 @@ _MATMULS = (
     *(nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum, nnx.LoRA),
     *(nn.Dense, nn.DenseGeneral, nn.Conv, nn.ConvTranspose, nn.ConvLocal, nn.Einsum),
     *(nnx.MultiHeadAttention, nn.MultiHeadDotProductAttention),
+    nn.OptimizedLSTMCell,  # The other recurrent cells are made of the layers above.
 )
 
 active = contextvars.ContextVar["Policy | None"]("policy", default=None)

@@ -258,10 +258,10 @@ class Planner:
         ranked += [c for c in candidates if not is_mapped(c.arrangement.strategy)]
         for attempts_left in reversed(range(_MOST_COMPILES)) if compile else ():
             # An estimate may be too high. While compiles remain, allow for that.
-            share = 0.7 if attempts_left else 1.0
-            hopeful = (c for c in ranked if c.source == "estimate" and c.fits_with(share))
-            if (tried := next(hopeful, None)) is None:
+            hopeful = [c for c in ranked if c.source == "estimate" and c.fits_with(0.7)]
+            if not hopeful:
                 break
+            tried = hopeful[0] if attempts_left else _safest(hopeful)
             estimate = tried.activation_bytes
             self._compile(tried)
             if tried.fits:
@@ -321,3 +321,10 @@ class Planner:
         if self._platform == "cpu":
             return f"{name} It is no guide to an accelerator: plan on one, or with --topology."
         return name
+
+
+def _safest(ranked: list[Candidate]) -> Candidate:
+    """The first candidate that fits by estimate, or else the first that is about the leanest."""
+    least = min(c.peak_bytes for c in ranked)
+    lean = next(c for c in ranked if c.peak_bytes <= 1.05 * least)
+    return next((c for c in ranked if c.fits), lean)

@@ -251,7 +251,8 @@ def test_auto_evaluates_a_model_that_it_refuses_to_train():
 
 
 def test_auto_keeps_the_widths_that_are_set():
-    trainer = mlp("auto", 4, batch_size=2, strategy__tensor=2, strategy__replicas=2)
+    changes = {"strategy__tensor": 2, "strategy__rules": (("up/kernel", (None, "tensor")),)}
+    trainer = mlp("auto", 4, batch_size=2, strategy__replicas=2, **changes)
     planner = Planner(trainer._engine.subject(), 2**30)
     widths = {c.arrangement.widths for c in planner.candidates(only_allowed=True)}
     assert {(each.tensor, each.replicas) for each in widths} == {(2, 2)}

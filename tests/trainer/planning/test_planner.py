@@ -3,7 +3,9 @@ import shlex
 import sys
 
 import jax
+import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 from support import (
     MLP,
@@ -146,7 +148,9 @@ def test_auto_leaves_batch_statistics_alone_and_says_what_would_fit():
         return nnx.Sequential(nnx.BatchNorm(16, rngs=rngs), deep(rngs))
 
     changes = {"batch_size": 4096, "microbatches": "auto", "strategy__memory": "8MiB"}
-    with pytest.raises(meshfit.UsageError, match=r"batch statistics.*--config.microbatches=\d+"):
+    with pytest.raises(
+        meshfit.UsageError, match=r"statistics that are taken per microbatch.*microbatches=\d+"
+    ):
         mlp(devices=2, model=model, **changes).fit()
 
 
@@ -181,3 +185,79 @@ def test_a_topology_that_cannot_be_planned_for_gets_the_fix(topology, message, m
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(meshfit.UsageError, match=message):
         meshfit.plan(mlp(), topology=topology)
+
+
+class Squash(nnx.Module):
+    def __call__(self, x):
+        return nnx.tanh(x)
+
+
+class Layer(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.squash = nnx.Linear(8, 8, rngs=rngs), Squash()
+
+    def __call__(self, x):
+        return self.squash(self.linear(self.squash(x)))
+
+
+class Scanned(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.vmap(Layer)(rngs.split(3))
+
+    def __call__(self, x):
+        return nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(x, self.layers)
+
+
+class LinenLayer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.tanh(nn.Dense(8)(x)), None
+
+
+class LinenScanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        scan = nn.scan(
+            LinenLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
+        )
+        return scan()(x, None)[0]
+
+
+def two_stacks(rngs):
+    return nnx.Sequential(*(meshfit.layers.Stack(Layer, 3, rngs=rngs) for _ in range(2)))
+
+
+def linen_scanned(rngs):
+    return meshfit.from_linen(LinenScanned(), np.zeros((1, 8), np.float32), rngs=rngs)
+
+
+@pytest.mark.parametrize(
+    "body, block", [(two_stacks, "Layer"), (Scanned, "Layer"), (linen_scanned, "LinenLayer")]
+)
+def test_the_block_to_rematerialise_is_the_one_that_a_scan_repeats(body, block):
+    def model(rngs):
+        return nnx.Sequential(nnx.Linear(16, 8, rngs=rngs), body(rngs))
+
+    plan = meshfit.plan(mlp(devices=1, model=model, batch_size=2), "1KB")
+    assert {c.remat for c in plan.candidates} == {(), (block,)}
+
+
+def test_auto_evaluates_a_model_that_it_refuses_to_train():
+    trainer, data = mlp("auto", 2, strategy__memory="1KB"), regression()
+    expected = squared_error(MLP(nnx.Rngs(0)), data, None).mean()
+    assert trainer.evaluate("train")["loss"] == pytest.approx(float(expected), rel=1e-5)
+    with pytest.raises(meshfit.UsageError, match="auto found nothing that fits"):
+        trainer.fit()
+
+
+def test_auto_keeps_the_widths_that_are_set():
+    changes = {"strategy__tensor": 2, "strategy__rules": (("up/kernel", (None, "tensor")),)}
+    trainer = mlp("auto", 4, batch_size=2, strategy__replicas=2, **changes)
+    planner = Planner(trainer._engine.subject(), 2**30)
+    widths = {c.arrangement.widths for c in planner.candidates(only_allowed=True)}
+    assert {(each.tensor, each.replicas) for each in widths} == {(2, 2)}
+
+
+def test_the_configs_own_row_is_shown_though_its_state_alone_does_not_fit():
+    plan = meshfit.plan(mlp(devices=1, batch_size=2, microbatches=2), "1KB")
+    assert re.search(r"^jit +2 ", str(plan), re.MULTILINE)

@@ -74,6 +74,23 @@ def _is_from_datasets(iterable: object) -> bool:
     return is_instance(iterable, "datasets", "IterableDataset")
 
 
+def _copied(example: Example) -> Example:
+    """`example` as it is now, since a stream may refill the same dict or array for the next."""
+    if isinstance(example, np.ndarray):
+        return example.copy()
+    if isinstance(example, dict | collections.UserDict):
+        own = copy.copy(example)
+        own.update({key: _copied(x) for key, x in example.items()})
+        return own
+    if isinstance(example, list):
+        is_flat = example and isinstance(example[0], int | float)
+        return list(example if is_flat else map(_copied, example))
+    if isinstance(example, tuple):
+        items = map(_copied, example)
+        return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
+    return example.clone() if is_instance(example, "torch", "Tensor") else example
+
+
 class Reader:
     """Gives a stream's examples, epoch after epoch if it `repeats`.
 
@@ -100,6 +117,7 @@ class Reader:
         self._examples: Iterator[Example] | None = None
         self._iterable: Any = None
         self._stateful: Any = None
+        self._left_at: object = None  # Its state after the last read, if others could move it.
         self._any: list[Example] = []
 
     def take(self, count: int) -> list[Example]:
@@ -221,7 +239,7 @@ class Reader:
 
     def _open(self, count: int = 0, state: Any = None, again: Any = None) -> None:
         """Starts this epoch at example `count`, by the stream's `start` argument or its `state`."""
-        self._count = count
+        self._count, self._left_at = count, None
         self.checksums.clear()
         self._states = collections.deque([] if state is None else [(count, state)])
         with self._explained():
@@ -241,17 +259,37 @@ class Reader:
             self._open()
         assert self._examples
         examples: list[Example] = []
+        self._refuse_if_moved()
         with self._explained():
             self._note_state()
             for example in itertools.islice(self._examples, count):
-                examples.append(example)
+                examples.append(_copied(example))
                 self._count += 1
+            self._left_at = self._shared_state()
         self._any = examples[-1:] or self._any
         self.checksums.extend(map(checksum, examples[-_CHECKED:]))
         needed = self._count - max(len(examples), _CHECKED)
         while len(self._states) > 1 and self._states[1][0] <= needed:
             self._states.popleft()
         return examples
+
+    def _shared_state(self) -> object:
+        """The stream's state, if it is kept in an object that another reader may have too."""
+        if not (self._wants_states and has_state(self._iterable)):
+            return None
+        with contextlib.suppress(TypeError):  # `_note_state` reports that.
+            if not _is_from_datasets(self._iterable):
+                return encode(self._iterable.state_dict())
+        return None
+
+    def _refuse_if_moved(self) -> None:
+        if self._left_at is not None and self._left_at != self._shared_state():
+            raise UsageError(
+                f"{where(self._split)}: something else has moved the stream's place, such as "
+                "another split that reads the same object, so examples would be repeated or "
+                "missed. Make a new one for each reader, as in "
+                "meshfit.data.from_stream(lambda: MyStream(...))."
+            )
 
     def _note_state(self) -> None:
         is_noted = self._states and self._states[-1][0] == self._count

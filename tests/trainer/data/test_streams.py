@@ -223,3 +223,45 @@ def test_a_run_resumes_its_stream_on_other_devices_and_ends_with_its_epochs(tmp_
 def test_what_needs_a_streams_length_is_refused(changes, message):
     with pytest.raises(meshfit.UsageError, match=message):
         fit(configure(devices=1, **changes), zero_weight, Stateful(), product)
+
+
+@pytest.mark.parametrize("shuffle", [0, 5])
+@pytest.mark.parametrize("place", [np.zeros(1, int), [0]], ids=["array", "list"])
+def test_a_stream_may_refill_one_example(place, shuffle):
+    def refilled():
+        example = {"x": place}
+        for place[0] in range(12):
+            yield example
+
+    assert sorted(Reading().read(data.from_stream(refilled, shuffle))) == list(range(12))
+
+
+class Wrapper:
+    """Keeps its place in an inner object, which its copies share."""
+
+    def __init__(self):
+        self.inner = Stateful()
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def test_a_split_that_moves_the_training_stream_is_refused():
+    def read(source):
+        splits = Splits({"train": source, "test": data.take(source, 4)}, set())
+        config = configure(batch_size=4)
+        shards = OnTheHost(Strategy(jax.devices()[:1], config.strategy), 4)
+        with splits.training_loader(shards, config, 0) as loader:
+            for block, _ in loader.training_blocks(3, 1):
+                yield from block["x"].ravel().tolist()
+                list(Loader(*splits["test"], shards, config, training=False).evaluation_blocks())
+
+    with pytest.raises(meshfit.UsageError, match="moved the stream's place"):
+        list(read(Wrapper()))
+    assert list(read(data.from_stream(Wrapper))) == random.Random(0).sample(range(50), 50)[:12]

@@ -27,9 +27,10 @@ def is_datasets_table(raw: Dataset) -> bool:
 
 def read_many(raw: Dataset, indices: Sequence[int]) -> list[Example]:
     """The examples at `indices`, through `__getitems__` if the dataset has it."""
-    if len(indices) > 1 and _reads_in_batches(type(raw)):
+    is_table = is_datasets_table(raw)  # Formatted for pandas, its one row would be a whole frame.
+    if len(indices) > (0 if is_table else 1) and _reads_in_batches(type(raw)):
         # A table reads a range as one slice.
-        examples = raw.__getitems__(indices if is_datasets_table(raw) else list(indices))
+        examples = raw.__getitems__(indices if is_table else list(indices))
         # Some return a finished batch instead, for a collate function of their own.
         if isinstance(examples, list) and len(examples) == len(indices):
             return examples
@@ -68,6 +69,18 @@ def innermost(raw: Dataset) -> Dataset:
     return innermost(raw.raw) if isinstance(raw, Subset) else raw
 
 
+def unformatted(raw: Dataset) -> Dataset:
+    """`raw` with its values as they are stored, if it is a `datasets` table formatted as arrays.
+
+    Such a format turns a column of integers with a gap into floats, and the gap into a NaN.
+    """
+    if isinstance(raw, Subset):
+        return Subset(unformatted(raw.raw), raw.indices)
+    if not is_datasets_table(raw) or (form := raw.format)["type"] in (None, "custom"):
+        return raw
+    return raw.with_format(None, form["columns"], form["output_all_columns"])
+
+
 def column_reader(raw: Dataset) -> Callable[[list[int]], Columns] | None:
     """For a `datasets` table of numbers and text, a function that reads rows straight from Arrow.
 
@@ -102,7 +115,10 @@ def _is_plain(feature: object) -> bool:
 def _from_arrow(column: Any) -> np.ndarray | list[object]:
     import pyarrow as pa
 
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+    kind = column.type
+    while hasattr(kind, "value_type"):  # A list.
+        kind = kind.value_type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return np.empty(len(column), object)  # Text is left out of a batch.
     values, shape = column.combine_chunks(), [len(column)]
     while hasattr(values, "flatten") and not values.null_count and len(values):

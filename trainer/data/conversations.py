@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from meshfit.data.batched import Dataset, innermost, is_datasets_table
+from meshfit.data.batched import Dataset, innermost, is_datasets_table, unformatted
 from meshfit.data.messages import Messages, from_json, is_learned, plain, read_messages, read_tools
 from meshfit.data.sources import Source, open_indexable
 from meshfit.data.templates import Template, read_variables
@@ -42,6 +42,7 @@ def chat(
     options = options.to_dict() if hasattr(options, "to_dict") else options  # type: ignore[union-attr]
     variables = read_variables({} if options is None else options, "chat: options")
     opened = open_indexable(source, "chat")
+    opened = opened if opened.transforms else Source(unformatted(opened.raw))
     table = innermost(opened.raw)
     features = dict(table.features) if is_datasets_table(table) else {}
     texts = Texts(opened, Conversations(tokenizer, field, variables, features))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meshfit.console import notice
+from meshfit.data.batched import is_instance
 from meshfit.data.precision import MOST_BYTES, MOST_ROWS, Sample
 from meshfit.data.stacking import stacked
 from meshfit.errors import UsageError, some_of
@@ -124,6 +125,7 @@ class Fields:
         self._absent: set[str] = set()  # Those that held only None, whatever comes later.
         self._noticed = noticed
         self._first: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        self._modes: dict[str, str] = {}  # Of each field's first PIL image.
         self._flaws: dict[str, str] = {}
         self._sample = Sample()
 
@@ -185,6 +187,7 @@ class Fields:
         if _have_one_structure(examples):
             with contextlib.suppress(KeyError):
                 return columns()
+        examples = self._with_the_same_text(examples)
         expected = set(field_names(examples[0]))
         for example, index in zip(examples, indices, strict=True):
             if example is None or (found := set(field_names(example))) != expected:
@@ -196,6 +199,26 @@ class Fields:
                 )
         return columns()
 
+    def _with_the_same_text(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """`examples`, with a blank in each field that holds only text, which some may lack."""
+        if not all(isinstance(example, Mapping) for example in examples):
+            return examples
+
+        def is_text(key: object, value: object) -> bool:
+            found: list[bool] = []
+            map_fields(
+                lambda name, x: found.append(name not in self._first and _is_text(x)), {key: value}
+            )
+            return all(found)
+
+        keys = dict.fromkeys(key for example in examples for key in example)
+        blanks = {}
+        for key in keys:
+            given = [x[key] for x in examples if x.get(key) is not None]
+            if all(is_text(key, x) for x in given) and str(key) not in self._first:
+                blanks[key] = "" if given else None
+        return [{**example, **blanks} for example in examples]
+
     def column(self, name: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
         """Stacks one field's values. Missing ones become zeros, and are noted as a flaw."""
         kinds, unused = set(map(type, values)), np.empty(len(values), object)
@@ -203,6 +226,15 @@ class Fields:
             self._note_absent(name, indices[0], None)
         if name in self._absent or (name not in self._first and kinds <= {str, bytes, type(None)}):
             return unused
+        # An empty list may be one of text or of numbers.
+        if list in kinds and all(x is None or _is_text(x) for x in values):
+            if name not in self._first and (any(values) or name in self.left_out):
+                return unused
+            if any(values) and self._first[name][0] == (0,):
+                self._flaws.setdefault(name, self._not_numeric(name))
+                return np.zeros((len(values), 0), self._first[name][1])
+        if any(is_instance(x, "PIL.Image", "Image") for x in values[:1]):
+            self._note_modes(name, values, indices)
         with contextlib.suppress(ValueError):
             if is_numeric(array := stacked(values, kinds)):
                 return array
@@ -225,6 +257,24 @@ class Fields:
             elif array.shape != like.shape:
                 raise self._misshapen(name, index, array.shape, like.shape)
         return np.stack(arrays)
+
+    def _note_modes(self, name: str, images: Sequence[Any], indices: np.ndarray) -> None:
+        """Images of two modes may have one shape, though a palette's numbers are no greys."""
+        first = self._modes.setdefault(name, images[0].mode)
+        for image, index in zip(images, indices, strict=True):
+            if (mode := getattr(image, "mode", first)) != first:
+                self._flaws.setdefault(
+                    name,
+                    f"{where(self.split, name, index)}: the image has mode {mode!r}, but others "
+                    f"have {first!r}, so their numbers mean different things. In a "
+                    "meshfit.data.transform, use image.convert('RGB'), or np.asarray for a mask.",
+                )
+
+    def _not_numeric(self, name: str) -> str:
+        return (
+            f"{where(self.split, name)} is not numeric, so it is left out of the batches. "
+            "Turn it into numbers with meshfit.data.transform."
+        )
 
     def _note_absent(self, name: str, index: object, value: object) -> None:
         self._absent.add(name)
@@ -253,7 +303,8 @@ class Fields:
     def _misshapen(self, name: str, index: object, shape: tuple, expected: tuple) -> UsageError:
         return UsageError(
             f"{where(self.split, name, index)}: shape {shape} differs from {expected} in other "
-            "examples. Resize with meshfit.data.transform, or pad with meshfit.data.pad_to_buckets."
+            "examples. Resize or drop it with meshfit.data.transform, or pad with "
+            "meshfit.data.pad_to_buckets."
         )
 
     def finish(self, batch: Batch, indices: np.ndarray, varying: bool = False) -> Batch:
@@ -265,11 +316,7 @@ class Fields:
                 return None
             if name in self._absent or not is_numeric(array):
                 dropped.append(name)
-                self.left_out.setdefault(
-                    name,
-                    f"{where(self.split, name)} is not numeric, so it is left out of the batches. "
-                    "Turn it into numbers with meshfit.data.transform.",
-                )
+                self.left_out.setdefault(name, self._not_numeric(name))
                 return None
             try:
                 array = narrow(array, self.split, name, indices)
@@ -288,7 +335,7 @@ class Fields:
             return array.astype(dtype, copy=False)
 
         self.sample(batch, indices.ndim)
-        batch = map_fields(finish, batch)
+        batch = self._without_dicts_of_text(map_fields(finish, batch), dropped)
         if not jax.tree.leaves(batch):
             if self._absent:
                 raise UsageError(self.left_out[min(self._absent)])
@@ -300,6 +347,21 @@ class Fields:
             self._noticed.update(new)
             notice(f"Left out of the batches, as it is not numeric: {some_of(map(repr, new))}.")
         return batch
+
+    def _without_dicts_of_text(self, batch: Batch, dropped: list[str], prefix: str = "") -> Batch:
+        """`batch` without the dicts whose fields were all `dropped`, as if they had been None."""
+        if not (isinstance(batch, dict) and any(x.startswith(prefix) for x in dropped)):
+            return batch
+        kept = {}
+        for key, value in batch.items():
+            name = f"{prefix}{key}"
+            value = self._without_dicts_of_text(value, dropped, f"{name}/")
+            is_empty = isinstance(value, dict) and not value
+            if is_empty and any(x.startswith(f"{name}/") for x in dropped):
+                self.left_out.setdefault(name, self._not_numeric(name))
+            else:
+                kept[key] = value
+        return kept
 
 
 def _have_one_structure(values: Sequence[Any], name: str = "") -> bool:

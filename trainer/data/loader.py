@@ -61,6 +61,7 @@ class Loader:
         self.source, self.fields, self.shards = source, fields.for_a_pass(), shards
         self.cancelled = threading.Event()
         self._position, self._keep, stored = position, keep, stored or {}
+        self._is_shuffled_stream = training and source.is_stream and source.raw.shuffle > 1
         self._hosts = hosts.Channel(self.cancelled)
         self._places: dict[int, Json] = {}
         self._cursor: Cursor | None = None
@@ -72,6 +73,7 @@ class Loader:
             self._order = _order_of(source, config, training, stored.get("mix"))
         self._take = None if keep else self._whole_batch_reader()
         count, processes = 0 if self._take else config.loader.workers, config.loader.processes
+        source = source.as_stored() if keep else source
         self._workers = Workers(source, fields.split, config.seed, count, processes, keep)
         self._read_ahead: dict[int, Example] = {}
 
@@ -246,6 +248,8 @@ class Loader:
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         """What errors call the examples."""
+        if self._is_shuffled_stream:
+            return np.array([f"{index} after shuffling" for index in indices.tolist()], object)
         if not self.source.mixture:
             return indices
         return np.array([self.source.label(index) for index in indices.tolist()], object)

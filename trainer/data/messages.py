@@ -24,9 +24,11 @@ def plain(value: object, feature: object = None) -> Any:
         own = ("content",) if "role" in feature else ()  # A call of a tool may have no words.
         kept = {key: x for key, x in value.items() if x is not None or key in own}
         return {key: plain(x, feature.get(key)) for key, x in kept.items()}
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        return value.item()
     if isinstance(value, list | tuple | np.ndarray):
         return [plain(x, getattr(feature, "feature", None)) for x in value]
-    return value.item() if isinstance(value, np.generic) else value
+    return value
 
 
 def from_json(value: object, what: str) -> Any:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from meshfit.configs import values
-from meshfit.data.batched import Dataset, is_instance
+from meshfit.data.batched import Dataset, column_reader, is_instance, unformatted
 from meshfit.data.fields import UNNAMED, Fields, is_numeric, refuse_dataclass, where
 from meshfit.data.mixtures import Drawn, MixedOrder, Mixture
 from meshfit.data.streams import Stream
@@ -111,6 +112,12 @@ class Source:
         own = int(MixedOrder(self.mixture, 0, False)[np.array(index)]) if self.mixture else index
         return self.transformed(raw[own], 0, abs(index))
 
+    def as_stored(self) -> "Source":
+        """This source, whose single rows have the values that `column_reader` gives for many."""
+        if self.transforms or not column_reader(self.raw):
+            return self
+        return dataclasses.replace(self, raw=unformatted(self.raw))
+
     def label(self, index: int) -> int | str:
         """How an error names the example at `index`: in a mixture, by part and index there."""
         if self.mixture is None:
@@ -153,7 +160,12 @@ def open_source(source: Dataset, split: str) -> Source:
         raw = Table(raw, split)
     elif is_instance(raw, "torch.utils.data", "IterableDataset") and not isinstance(raw, Iterator):
         raw = Stream.of(raw)  # It inherits a `__getitem__` that only raises.
-    elif isinstance(raw, Iterator | str | bytes) or _is_batched(raw):
+    elif isinstance(raw, str | bytes | os.PathLike):
+        raise UsageError(
+            f"{where(split)} is a {type(raw).__name__}, not a dataset. Read files with the "
+            "datasets library, as in datasets.Dataset.from_json(path), or give a list of examples."
+        )
+    elif isinstance(raw, Iterator) or _is_batched(raw):
         raise UsageError(
             f"{where(split)} is a {type(raw).__name__}, which cannot be read again from a given "
             "example. Give the dataset itself, or meshfit.data.from_stream(function)."

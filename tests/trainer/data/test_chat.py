@@ -215,11 +215,13 @@ def test_a_template_for_tools_is_tried_with_the_conversations_own():
     assert answers(own, source) == sorted(expected)
 
 
-def test_the_nulls_that_a_table_adds_do_not_reach_the_template():
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_the_nulls_that_a_table_adds_do_not_reach_the_template(form):
     import datasets
 
     own, rows = tokenizer(CALLS), [{"messages": calling({name: 1})} for name in "ab"]
-    said = [x for _, x in answers(own, chat(datasets.Dataset.from_list(rows), own))]
+    table = datasets.Dataset.from_list(rows).with_format(form)
+    said = [x for _, x in answers(own, chat(table, own))]
     assert said == ['add{"a": 1}<end>', 'add{"b": 1}<end>']
 
 

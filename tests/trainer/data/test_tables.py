@@ -132,3 +132,60 @@ def test_ids_that_no_device_could_hold_do_not_hinder_training():
 def test_what_cannot_be_kept_is_refused(keep, message):
     with pytest.raises(meshfit.UsageError, match=message):
         predicted(ROWS, lambda m, b, c: {"x": b["x"]}, keep)
+
+
+TEXT = {
+    "lists": [["a"], [], ["b", "c"], None, [], [], [], [], ["d"]],
+    "lists that begin empty": [[], [], [], [], ["a"], [], ["b", "c"], [], []],
+    "structs": [{"url": "a"}] * 5 + [None, {"url": "b"}, None, None],
+}
+
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list], ids=["rows", "table"])
+@pytest.mark.parametrize("notes", TEXT.values(), ids=TEXT)
+def test_text_may_be_empty_or_missing_in_some_rows(notes, form):
+    source = form([{"x": x, "notes": own} for x, own in enumerate(notes)])
+    config = configure(devices=1, batch_size=2, steps=4, steps_per_call=1, shuffle=False)
+    assert w(fit(config, zero_weight, source, product)) == -(0.5 + 2.5 + 4.5 + 6.5)
+
+
+def test_the_parts_of_a_mixture_may_differ_in_their_text():
+    parts = {"a": ([{"x": 1, "url": "a"}], 1), "b": ([{"x": 2, "meta": {"path": "b"}}], 1)}
+    assert_same(predicted(data.take(data.mix(parts), 4)), {"x": np.array([1, 2, 1, 2])})
+
+
+def test_reading_a_struct_of_text_is_explained():
+    with pytest.raises(meshfit.UsageError, match="field 'meta' is not numeric"):
+        predicted([{"x": 1, "meta": {"url": "a"}}], lambda m, b, c: b["meta"]["url"])
+
+
+def test_a_tables_format_neither_rounds_kept_ids_nor_hides_a_gap():
+    table = datasets.Dataset.from_dict({"id": [2**60 + 1, None, 3], "x": [1, 2, 3]})
+    source = data.take(table.with_format("numpy"), [0, 1])
+    assert predicted(source, lambda m, b, c: b["x"], ["id"])["id"].tolist() == [2**60 + 1, None]
+    with pytest.raises(meshfit.UsageError, match=r"field 'id', index 1: .* is missing"):
+        predicted(source, lambda m, b, c: b["id"], ["x"])
+
+
+def test_one_row_of_a_table_for_pandas_is_read_as_several_are():
+    table = datasets.Dataset.from_dict({"x": range(5)}).with_format("pandas")
+    assert predicted(table)["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_palettes_indices_do_not_pass_for_greys():
+    from PIL import Image
+
+    images = [Image.new("RGB", (2, 2), "red").convert(mode) for mode in "LLLLP"]
+    with pytest.raises(meshfit.UsageError, match="index 4: the image has mode 'P'"):
+        predicted([{"image": image} for image in images])
+
+
+def test_a_path_is_no_source():
+    with pytest.raises(meshfit.UsageError, match="Read files with the datasets library"):
+        predicted("rows.csv")
+
+
+def test_an_error_in_a_shuffled_stream_does_not_pass_its_place_for_a_row():
+    source = data.from_stream(lambda: [{"x": 1.0}] * 3 + [{"x": "one"}], shuffle=2)
+    with pytest.raises(meshfit.UsageError, match=r"index \d after shuffling"):
+        fit(configure(devices=1, batch_size=4), zero_weight, source, product)

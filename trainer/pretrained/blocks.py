@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from meshfit.layers import Experts, attention
+from meshfit.model import site as sites
 from meshfit.pretrained import parts
 from meshfit.pretrained.decoder_sizes import DecoderSizes
 from meshfit.pretrained.parts import COLUMNS, ROWS, linear, recomputed
@@ -56,6 +57,12 @@ class Carry(NamedTuple):
     layer: Array
     cache: Cache | None
 
+    @property
+    def number(self) -> Array:
+        """The layer's number. A sketch gets 0, since reading one row would look like mixing them."""
+        site = sites.current.value
+        return jnp.zeros((), self.layer.dtype) if site and site.is_sketch else self.layer[0]
+
 
 class Norm(nnx.RMSNorm):
     """RMSNorm, whose scale some families store less 1."""
@@ -94,7 +101,7 @@ class Attention(nnx.Module):
     def __call__(
         self, carry: Carry, rope: Rotation, segments: Array | None, drop: nnx.Dropout
     ) -> tuple[Array, Cache | None]:
-        size, (x, layer, cache) = self.size, carry
+        size, (x, _, cache) = self.size, carry
         q, k, v = (
             project(x).reshape(*x.shape[:2], -1, size.head_dim)
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -103,12 +110,12 @@ class Attention(nnx.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (rotated(each, *rope).astype(v.dtype) for each in (q, k))
         if cache is not None:
-            attended, cache = cache.attend(q, k, v, size, layer[0])
+            attended, cache = cache.attend(q, k, v, size, carry.number)
         elif parts.is_on(drop):
-            seen = _seen(size, x.shape[1], segments, layer[0])
+            seen = _seen(size, x.shape[1], segments, carry.number)
             attended = parts.attend_with_dropout((q, k, v), seen, size.attention_scale, drop)
         else:
-            attended = _attend((q, k, v), segments, size, layer[0])
+            attended = _attend((q, k, v), segments, size, carry.number)
         return self.o_proj(attended.reshape(*x.shape[:2], -1)), cache
 
 
@@ -162,7 +169,7 @@ class DecoderBlock(nnx.Module):
         """`ropes` has a second one if the layers with a window have their own."""
         size, (x, layer, _), rope = self.size, carry, ropes[0]
         if size.window_rope:
-            slides = jnp.array([w is not None for w in size.windows])[layer[0]]
+            slides = jnp.array([w is not None for w in size.windows])[carry.number]
             rope = jax.tree.map(functools.partial(jnp.where, slides), ropes[1], rope)
         normed = carry._replace(hidden=self.input_layernorm(x))
         attended, cache = self.self_attn(normed, rope, segments, self.dropout)

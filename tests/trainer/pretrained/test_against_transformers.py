@@ -10,7 +10,7 @@ from flax import nnx
 from support import assert_close
 
 import meshfit
-from meshfit.export import writing as writing
+from meshfit.export import drafts
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -176,7 +176,7 @@ def test_adapters_learn_as_pefts_do_and_both_exports_load(saved, tmp_path, monke
     agree(ours, their_logits(three_steps(theirs)), 1e-3)
 
     agree(ours, their_logits(load_adapter(export(trainer, tmp_path / "a", "adapter"))), 2e-4)
-    monkeypatch.setattr(writing, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(drafts, "SHARD_BYTES", 8000)
     merged = export(trainer, tmp_path / "merged", "hub")
     agree(ours, their_logits(load(merged)), 2e-4)
     sizes = [file.stat().st_size for file in merged.glob("*.safetensors")]

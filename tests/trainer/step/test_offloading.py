@@ -14,7 +14,9 @@ BOTH = {"offload": ("activations", "optimizer"), "remat": "MLP"}
 
 
 def kinds(tree):
-    return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim}
+    """Of all but the counters and rates."""
+    arrays = (x for x in jax.tree.leaves(tree) if x.ndim and x.dtype.kind == "f")
+    return {x.sharding.memory_kind for x in arrays}
 
 
 @pytest.mark.slow

@@ -98,8 +98,9 @@ class Analysis:
         if self._spec.quantized and not cutting:
             kernels = {f"{path}/{CODES}": path for path in self._spec.quantized}
             refuse_reading_codes(trace.jaxpr, [*map(kernels.get, sorted(given[1])), None, None])
-        if self._spec.adapted and not cutting:
-            layers = {trees.path_of(layer, "kernel"): layer for layer in self._spec.adapted}
+        if self._spec.adapted and not cutting and (call.training or call.method == "outputs"):
+            own = set(self._spec.adapted) - set(self._spec.tied)
+            layers = {trees.path_of(layer, "kernel"): layer for layer in own}
             owners = [layers.get(self._spec.whole_path(name)) for name in sorted(given[1])]
             refuse_direct_reads(jaxprs.without_dead_code(trace.jaxpr.jaxpr), [*owners, None, None])
         return trace

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from meshfit.errors import UsageError, some_of
 from meshfit.export.pieces import Pieces
+from meshfit.model.lora import UP
 from meshfit.pretrained import weight_files
 from meshfit.pretrained.architecture import Architecture
 from meshfit.pretrained.decoder import stop_tokens
@@ -34,6 +35,12 @@ class Model:
 def find_model(pieces: Pieces, paths: list[str]) -> Model:
     """The one that has the arrays at `paths`. Raises if an array that trained is not in it."""
     spec = pieces.spec
+    if tied := [layer for layer in spec.tied if path_of(layer, UP) in paths]:
+        raise UsageError(
+            f"The kernel of {some_of(tied)} is tied to another layer, which its adapter does not "
+            "change, so no published model can hold both. Use --format safetensors, or train with "
+            "that layer out of lora.targets."
+        )
     adapters = {path for pair in pieces.adapters.values() for path in pair}
     own = [path for path in paths if path not in adapters]
     tables = {at: spec.names_in(at) for at in spec.published}

@@ -30,23 +30,31 @@ class Linear(Weight):
     """A linear layer. `adapt(adapter, settings)` gives it a LoRA adapter."""
 
     adapt: Callable[[lora.Adapter, lora.Settings], None]
+    is_tied: bool = False  # Whether something else holds its kernel too, as an `Embed` may.
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Linear]:
-    """The layers, by path, on which an adapter is the same as a change to the kernel.
+    """The layers that can take an adapter, by path.
 
-    That leaves out kernels that are normalised before use, or that anything else holds too, as a
-    tied `Embed` does.
+    That leaves out kernels that are shared between them, or normalised before use.
     """
     holders = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Pytree)]
     attributes = [value for holder in holders for value in vars(holder).values()]
-    uses = collections.Counter(map(id, jax.tree.leaves(attributes, is_nnx_object)))
-    return {path: layer for path, layer in _walk(model) if uses[id(layer.kernel)] == 1}
+    held = collections.Counter(map(id, jax.tree.leaves(attributes, is_nnx_object)))
+    found = dict(_walk(model))
+    uses = collections.Counter(id(layer.kernel) for layer in found.values())
+    return {
+        path: dataclasses.replace(layer, is_tied=held[id(layer.kernel)] > 1)
+        for path, layer in found.items()
+        if uses[id(layer.kernel)] == 1
+    }
 
 
 def kernels_of(model: nnx.Module, layers: Mapping[str, Linear]) -> dict[str, Weight]:
-    """The kernels of the model's linear `layers` and of its `Experts`, by their own paths."""
-    found: dict[str, Weight] = {path_of(path, "kernel"): layer for path, layer in layers.items()}
+    """The kernels of the model's linear `layers`, if not tied, and of its `Experts`, by path."""
+    found: dict[str, Weight] = {
+        path_of(path, "kernel"): layer for path, layer in layers.items() if not layer.is_tied
+    }
     holders, matrix = dict(nnx.iter_modules(model)), lora.Matrix(1, 1)
     for keys, x in nnx.iter_graph(model):
         if isinstance(x, nnx.Param) and x.has_metadata(EXPERT_AXES) and keys[:-1] in holders:

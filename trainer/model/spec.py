@@ -68,12 +68,14 @@ class ModelSpec:
         slots: Every array. `parameters`, `trainable`, `variables` and `overwritten` list some.
         quantized: The encoding of each quantised kernel. Its slots are its codes and its scales.
         adapted: The paths of the layers that have LoRA adapters.
+        tied: Those of them whose kernel something else holds too.
         statistics: The batch statistics that training moves.
         initial_arrays: A jitted function that gives the arrays that `make_model` makes.
     """
 
     slots: dict[str, Slot]
     adapted: Sequence[str] = ()
+    tied: Sequence[str] = ()
 
     def __init__(
         self,

@@ -99,6 +99,7 @@ class PretrainedSpec(ModelSpec):
         self._kernels = {path: weight.matrix for path, weight in kernels.items()}
         if self.config.lora.rank:
             self.adapted, self._frozen = adapting.adapt(model, layers, self.published, self.config)
+            self.tied = [path for path in self.adapted if layers[path].is_tied]
         if self.config.quantize:
             named = {path for path in kernels if is_selected(self.config.freeze, path)}
             frozen = self._frozen if self.config.lora.rank else named

@@ -1,17 +1,27 @@
+import numpy as np
 import pytest
 from flax import nnx
+from support import assert_close, configure, make
 
-from meshfit.model.linear_layers import linear_layers
+import meshfit
 
 
 @pytest.mark.parametrize("name", ["head", "unembed"])
-def test_a_kernel_that_anything_else_holds_is_left_out(name):
-    rngs, model = nnx.Rngs(0), nnx.Module()
-    model.tokens, tied = nnx.Embed(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
-    tied.kernel = model.tokens.embedding
-    setattr(model, name, tied)
-    model.listed = nnx.Linear(8, 8, rngs=rngs)
-    model.kernels = nnx.data([model.listed.kernel])
-    # A layer that is shared as a whole is still its kernel's only holder.
-    model.first = model.second = nnx.Linear(8, 8, rngs=rngs)
-    assert list(linear_layers(model)) == ["first"]
+def test_a_tied_kernel_is_neither_quantised_nor_merged_with_its_adapter(name, tmp_path):
+    def model(rngs):
+        made = nnx.Dict(tokens=nnx.Embed(8, 8, rngs=rngs), inner=nnx.Linear(8, 8, rngs=rngs))
+        made[name] = nnx.Linear(8, 8, rngs=rngs)
+        made[name].kernel = made.tokens.embedding
+        return made
+
+    def loss(model, batch, ctx):
+        return model[name](model.inner(model.tokens(batch))) ** 2
+
+    config = configure("jit", 1, steps=1, steps_per_call=1, lora__rank=2, quantize="nf4")
+    trainer = make(config, model, np.arange(16) % 8, loss)
+    trainer.fit()
+    assert_close(
+        trainer.model.tokens.embedding[...], model(nnx.Rngs(0)).tokens.embedding[...], 1e-6
+    )
+    with pytest.raises(meshfit.UsageError, match=f"kernel of {name} is tied"):
+        trainer.export(tmp_path / "out", "hub")

@@ -59,7 +59,7 @@ class Carry(NamedTuple):
 
     @property
     def number(self) -> Array:
-        """The layer's number. A sketch gets 0, since reading one row would look like mixing them."""
+        """The layer's number. A sketch gets 0, as reading one row would look like mixing them."""
         site = sites.current.value
         return jnp.zeros((), self.layer.dtype) if site and site.is_sketch else self.layer[0]
 

@@ -11,8 +11,8 @@ from meshfit.model.quantization import Quantized
 from meshfit.pretrained import published, weight_files
 from meshfit.pretrained.architecture import Architecture, architecture_of
 from meshfit.pretrained.pretrained_spec import PretrainedSpec
-from meshfit.trees import Json, named
-from meshfit.weights import hub, origins, placing, quantizing
+from meshfit.trees import Json, is_in, named
+from meshfit.weights import adapters, hub, origins, placing, quantizing
 from meshfit.weights.lazy import Lazy
 
 _WAY_OUT = "Use --format hub, which has the whole model."
@@ -33,15 +33,18 @@ def base_of(
             f"{_WAY_OUT}"
         )
     size, origin = (None, None) if model is None else spec.published[model]
-    if base := spec.origin_of_weights():
-        pass
-    elif (
-        origin
-        and spec.promised.keys() >= relied_on.keys()
-        and (not _was_given(spec, recorded) or _has_these(spec, origin, size, relied_on))
-    ):
-        base = origin
-    else:
+    base = spec.origin_of_weights()
+    if not base and origin and spec.promised.keys() >= relied_on.keys():
+        given = _given(spec, recorded)
+        is_alike = not given or _has_these(spec, origin, size, relied_on)
+        if is_alike is False and adapters.is_from_peft(given):
+            raise UsageError(
+                "The adapter that the run began from was merged into the weights of "
+                f"{origin.name}, or replaced some, so the new adapter alone would give another "
+                f"model. {_WAY_OUT}"
+            )
+        base = origin if is_alike else None
+    if not base:
         notice(
             "The adapter names no base model, as the run did not begin from a published one. Load "
             "it onto the same weights, or use --format hub."
@@ -59,8 +62,9 @@ def base_of(
     return base
 
 
-def _was_given(spec: PretrainedSpec, recorded: Json) -> bool:
-    return bool(recorded["given"] if "given" in recorded else spec.given_weights())
+def _given(spec: PretrainedSpec, recorded: Json) -> Mapping[str, object]:
+    """What `make_weights` gave the run, by name."""
+    return (recorded["given"] if "given" in recorded else spec.given_weights()) or {}
 
 
 def _has_these(
@@ -68,13 +72,16 @@ def _has_these(
     model: hub.Origin,
     size: Architecture | None,
     arrays: Mapping[str, jax.Array],
-) -> bool:
-    """Whether `model` has the weights that came by another way, as from an earlier LoRA run."""
+) -> bool | None:
+    """Whether `model` has the weights that came by another way, as from an earlier LoRA run.
+
+    None if it is gone, or has no weights.
+    """
     try:
         now = model.source if isinstance(model, origins.Kept) else model
         return not _differences(spec, model, now, size, arrays)
-    except UsageError:  # It is gone, or has no weights.
-        return False
+    except UsageError:
+        return None
 
 
 def _changed_in_training(recorded: Json, arrays: Mapping[str, jax.Array]) -> list[str]:
@@ -102,10 +109,11 @@ def _differences(
         return [hub.CONFIG]
     found = weight_files.open_weights(now, size) if size else now.weights()
     # Not what the adapter replaces, which may have another shape.
-    table = spec.own_names | {p: x for at in spec.published for p, x in spec.names_in(at).items()}
+    models = [at for at in spec.published if any(is_in(at, path) for path in arrays)]
+    table = spec.own_names | {p: x for at in models for p, x in spec.names_in(at).items()}
     others = {one for path, name in table.items() if path not in arrays for one in name.published}
     others -= {one for path in arrays if path in table for one in table[path].published}
-    weights = spec.by_path({name: x for name, x in found.items() if name not in others})
+    weights = spec.by_path({name: x for name, x in found.items() if name not in others}, models)
     return [path for path, array in arrays.items() if not _is_the_same(weights.get(path), array)]
 
 

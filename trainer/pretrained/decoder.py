@@ -61,7 +61,9 @@ class Decoder(Published):
         features = self.features(tokens, positions, segments)
         if not self.size.labels:
             return self.head(features)
-        is_real = jnp.ones(features.shape[:2], bool) if segments is None else segments != 0
+        is_real = jnp.ones(features.shape[:2], bool)
+        if segments is not None:
+            is_real &= jnp.asarray(segments) != 0
         if self.size.pad_token is not None:
             is_real &= jnp.asarray(tokens) != self.size.pad_token
         places = jnp.arange(features.shape[1])
@@ -99,7 +101,11 @@ class Decoder(Published):
             )
         segments = batch.get("segments")
         features = self.features(batch["inputs"], batch.get("positions"), segments)
-        losses = cross_entropy(self.head, features, batch["targets"])
+        drop = getattr(getattr(self, "lm_head", None), "lora_dropout", None)
+        if drop and parts.is_on(drop):  # A head that draws cannot be run a chunk at a time.
+            losses = cross_entropy(lambda logits: logits, self.head(features), batch["targets"])
+        else:
+            losses = cross_entropy(self.head, features, batch["targets"])
         return losses if segments is None else jnp.where(jnp.asarray(segments) == 0, 0, losses)
 
     def generate(

@@ -52,7 +52,12 @@ def applied(given: Mapping[str, Any], base: Mapping[str, Any], target: Target) -
             "from_hub the adapter's base model, with its labels, or name those layers in "
             "weight_names."
         )
-    weights, merged = dict(base) | names.renamed(others, target.names, target.shapes), {}
+    try:
+        weights, merged = dict(base) | names.renamed(others, target.names, target.shapes), {}
+    except UsageError as error:
+        raise UsageError(
+            f"{error} With from_hub, give the labels and the vocabulary that the adapter has."
+        ) from None
     for path, name in target.names.items():
         if not any(layers := list(map(factors.get, name.published))):
             continue

@@ -1,7 +1,7 @@
 """The user's model with its adapters, and where its starting weights come from."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from meshfit.cluster import hosts
 from meshfit.configs.patterns import is_selected
 from meshfit.configs.roles import lora_scale
+from meshfit.errors import UsageError, some_of
 from meshfit.model.linear_layers import kernels_of, linear_layers
 from meshfit.model.lora import Matrix
 from meshfit.model.quantization import CODES
@@ -22,7 +23,7 @@ from meshfit.pretrained import adapting, from_peft, promises, weight_files
 from meshfit.pretrained.architecture import Architecture, Published
 from meshfit.pretrained.decoder import Decoder
 from meshfit.pretrained.decoder_sizes import DecoderSizes
-from meshfit.trees import path_of
+from meshfit.trees import is_in, path_of
 from meshfit.weights import adapters, hub, names, placing, quantizing
 from meshfit.weights.from_runs import PrunedError
 from meshfit.weights.lazy import Lazy
@@ -145,26 +146,52 @@ class PretrainedSpec(ModelSpec):
         with self.origins.applied():
             return hub.around(self.config.init_from) if self.config.init_from else None
 
-    def _names(self) -> tuple[dict[str, Name], dict[str, str]]:
-        """The published name of each array that has one, and the other forms of those names."""
-        table = {p: name for at in self.published for p, name in self.names_in(at).items()}
+    def _recipients(self, given: Collection[str]) -> list[str]:
+        """The published models that weights with the `given` names are for.
+
+        Copies of one model all take them. Of different ones with those names, the one that trains.
+        """
+        sources = {at: (x.name, x.commit) for at, (_, x) in self.published.items()}
+        if len(set(sources.values())) < 2:
+            return list(sources)
+        found = {
+            at: weight_files.aliases(x).keys() & given for at, (x, _) in self.published.items()
+        }
+        rivals = [
+            at
+            for at in sources
+            if any(found[at] & found[x] for x in sources if sources[x] != sources[at])
+        ]
+        trained = {sources[at] for at in rivals if any(is_in(at, x) for x in self.trainable)}
+        if rivals and len(trained) != 1:
+            raise UsageError(
+                f"The starting weights have names that fit {some_of(rivals)}, which are different "
+                "published models. Freeze all but the one that they are for. Or unset init_from, "
+                "and give from_hub a folder with that model's own weights."
+            )
+        return [at for at in sources if at not in rivals or sources[at] in trained]
+
+    def _names(self, models: Collection[str]) -> tuple[dict[str, Name], dict[str, str]]:
+        """The names that `weight_names` and these published `models` give, and their aliases."""
+        table = {p: name for at in models for p, name in self.names_in(at).items()}
         table = {path: name for path, name in table.items() if path in self.shapes}
         taken = {*self.shapes, *(one for name in self.own_names.values() for one in name.published)}
-        each = (weight_files.aliases(size).items() for size, _ in self.published.values())
+        each = (weight_files.aliases(self.published[at][0]).items() for at in models)
         return table | self.own_names, {a: b for pairs in each for a, b in pairs if a not in taken}
 
-    def by_path(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Renames weights from their published names to the model's paths."""
-        table, aliases = self._names()
+    def by_path(self, given: Mapping[str, Any], models: Collection[str]) -> dict[str, Any]:
+        """Renames weights for these published `models` from their names to the model's paths."""
+        table, aliases = self._names(models)
         usual = {aliases.get(name, name): array for name, array in given.items()}
         return placing.by_path(names.renamed(usual, table, self.shapes), self.shapes)
 
     def _with_adapter(self, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
         rounded = {*self.quantized, *(n for n, x in self._arrays.items() if x.dtype.itemsize < 4)}
-        sizes = [size for size, _ in self.published.values() if isinstance(size, DecoderSizes)]
-        is_tied = any(size.is_tied and not size.labels for size in sizes)
+        models = self._recipients([name for each in adapters.taken_apart(given) for name in each])
+        sizes = [self.published[at][0] for at in models]
+        is_tied = any(isinstance(x, DecoderSizes) and x.is_tied and not x.labels for x in sizes)
         scale = lora_scale(self.config.lora)
-        target = from_peft.Target(*self._names(), self.shapes, scale, rounded, is_tied)
+        target = from_peft.Target(*self._names(models), self.shapes, scale, rounded, is_tied)
         return from_peft.applied(given, base, target)
 
     def as_stored(self, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,7 +211,7 @@ class PretrainedSpec(ModelSpec):
         if named is None and not self.promised:
             return StartingWeights({}, {})
         plain = {n: x for n, x in (named or {}).items() if not n.startswith(adapters.PREFIX)}
-        given, scale = self.by_path(plain), lora_scale(self.config.lora)
+        given, scale = self.by_path(plain, self._recipients(plain)), lora_scale(self.config.lora)
         paths = {name.removesuffix(f"/{CODES}") for name in given}  # A run's may be quantised.
         if not given or paths & self.shapes.keys():  # Or else they are refused below.
             due = {path: promise for path, promise in self.promised.items() if path not in paths}

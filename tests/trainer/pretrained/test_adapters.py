@@ -1,11 +1,13 @@
 """`config.lora` on users' own models. The reference merges each adapter into its kernel."""
 
 import contextlib
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from decoders import tiny_llama, tiny_weights, tuner
 from flax import linen as nn
 from flax import nnx
@@ -220,3 +222,76 @@ def test_a_head_that_trained_outside_the_published_model_is_not_left_out(tmp_pat
             trainer.export(tmp_path / kind, kind)
     trainer.export(tmp_path / "hub", "hub", only="body")
     assert meshfit.read_weights(tmp_path / "hub").keys() == tiny_weights().keys()
+
+
+def adapter_for_queries(folder):
+    """As `peft` saves one. Returns what it adds to the first layer's kernel."""
+    down, up = np.random.default_rng(0).normal(size=(2, 2, 16)).astype("f")
+    name = "base_model.model.model.layers.0.self_attn.q_proj"
+    arrays = {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up.T.copy()}
+    folder.mkdir()
+    safetensors.numpy.save_file(arrays, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 2}')
+    return down.T @ up
+
+
+@pytest.mark.parametrize("kind", ["adapter", "whole"])
+def test_starting_weights_leave_another_published_model_alone(kind, tmp_path):
+    student = tiny_llama(tmp_path / "student")
+    teacher = tiny_llama(tmp_path / "teacher", tiny_weights(1))
+    query = [tiny_weights(i)["model.layers.0.self_attn.q_proj.weight"].T for i in range(3)]
+    if kind == "adapter":
+        query[2] = query[0] + adapter_for_queries(tmp_path / kind)
+    else:
+        tiny_llama(tmp_path / kind, tiny_weights(2))
+
+    def model(rngs):
+        folders = {"student": student, "copy": student, "teacher": teacher}
+        return nnx.Dict({name: meshfit.from_hub(x, rngs=rngs) for name, x in folders.items()})
+
+    start = str(tmp_path / kind)
+    found = arrays(tuner(None, model=model, init_from=start, freeze=("copy", "teacher")))
+    for name, expected in {"student": query[2], "copy": query[2], "teacher": query[1]}.items():
+        assert_close(found[f"{name}/layers/self_attn/q_proj/kernel"][0], expected)
+    with pytest.raises(meshfit.UsageError, match="different published models"):
+        arrays(tuner(None, model=model, init_from=start))
+
+
+def test_a_students_adapter_is_exported_beside_a_teacher_of_another_size(tmp_path):
+    student = tiny_llama(tmp_path / "student")
+    teacher = tiny_llama(tmp_path / "teacher", num_hidden_layers=3)
+
+    def model(rngs):
+        larger = meshfit.from_hub(teacher, rngs=rngs, pretrained=False)
+        return nnx.Dict(student=meshfit.from_hub(student, rngs=rngs), teacher=larger)
+
+    tuner(None, model=model, lora__rank=2, freeze=("teacher",)).export(tmp_path / "out", "adapter")
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(student)
+
+
+def test_an_adapter_on_top_of_a_merged_one_is_not_exported_alone(tmp_path):
+    adapter_for_queries(tmp_path / "first")
+    trainer = tuner(tiny_llama(tmp_path / "base"), lora__rank=3, init_from=str(tmp_path / "first"))
+    with pytest.raises(meshfit.UsageError, match="was merged.*--format hub"):
+        trainer.export(tmp_path / "second", "adapter")
+
+
+def test_an_adapter_with_dropout_trains_on_a_large_output_head(tmp_path):
+    base = tiny_llama(tmp_path, vocab_size=2**14)
+
+    def model(rngs):
+        return meshfit.from_hub(base, rngs=rngs, pretrained=False)
+
+    lora = {"rank": 2, "dropout": 0.5, "targets": "lm_head"}
+    trainer = tuner(None, model=model, lora=lora, steps=1)
+    trainer.fit()
+    # Small random weights find all tokens about as likely.
+    assert trainer.history[0]["loss"] == pytest.approx(np.log(2**14), abs=0.05)
+    assert arrays(trainer)["lm_head/lora_b"].any()
+
+
+def test_a_decoder_classifies_before_the_padding_of_a_mask_that_is_a_list(tmp_path):
+    model = meshfit.from_hub(tiny_llama(tmp_path), rngs=nnx.Rngs(0), labels=2, pretrained=False)
+    both = jax.jit(lambda model: (model([[4, 5, 6]], segments=[[1, 1, 0]]), model([[4, 5]])))
+    assert_close(*both(model))

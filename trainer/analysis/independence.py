@@ -254,6 +254,10 @@ class Proof:
         if name in ("div", "convert_element_type") and not jnp.issubdtype(dtype, jnp.inexact):
             is_widened = name != "div" and np.can_cast(jaxprs.aval(equation.invars[0]).dtype, dtype)
             return first if is_widened else self._blamed(first)
+        is_per_count = name == "div" and operands[0].kind is Kind.SHARED and operands[1].is_count
+        if is_per_count and self._is_in_batch_norm():  # As an unbiased variance needs.
+            self.is_mappable = False  # A device would count only its own rows.
+            return dataclasses.replace(_shared(operands[:1]), is_statistic=True)
         if name == "div" and [fact.kind for fact in operands] == [Kind.SUM, Kind.SUM]:
             if self._is_in_batch_norm():
                 self.is_mappable &= operands[1].is_count  # A mask leaves devices unequal counts.

@@ -152,6 +152,18 @@ def test_a_family_computes_learns_to_classify_and_goes_back(saved, family, tmp_p
     agree(after, theirs(load(export(trainer, tmp_path / "out", "hub")), arrays), 2e-4)
 
 
+def test_a_resnet_keeps_the_statistics_of_each_microbatch(saved):
+    trainer = classifier(
+        saved["resnet"], "resnet", devices=2, microbatches=2, steps=1, shuffle=False
+    )
+    trainer.fit()
+    reference = load(saved["resnet"]).train()
+    for first in range(2):
+        their_call(reference, (IMAGES[first::2],))
+    expected = reference.resnet.encoder.stages[1].layers[0].layer[2].normalization.running_var
+    assert_close(trainer.model.stages[1][0].layer[2].normalization.var[...], expected.numpy())
+
+
 @pytest.mark.parametrize("family", ["bert", "roberta", "vit", "llama"])
 def test_adapters_and_a_new_head_go_to_peft_and_come_back(saved, family, tmp_path):
     import peft

@@ -42,8 +42,9 @@ class BatchNorm(nnx.BatchNorm):
         kept = self.momentum * self.var[...]
         y = nnx.BatchNorm.__call__(self, x, use_running_average, **options)
         if not (self.use_running_average if use_running_average is None else use_running_average):
-            count = x.size // x.shape[-1]
-            self.var[...] += (self.var[...] - kept) / max(count - 1, 1)
+            # 1 / (count - 1), in the one form that is proven to be a statistic of a microbatch.
+            share = jax.lax.div(1.0, float(x.size // x.shape[-1]))
+            self.var[...] += (self.var[...] - kept) * share / jax.lax.max(1 - share, share)
         return y
 
 

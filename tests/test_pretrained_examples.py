@@ -158,7 +158,6 @@ def test_the_sentence_encoder_comes_back_whole_in_sentence_transformers(minilm, 
     assert np.abs(SentenceTransformer(minilm).encode(texts) - theirs.encode(texts)).max() > 1e-3
 
 
-@pytest.mark.skipif("not config.getoption('every_arrangement')", reason="downloads 1.5 GB")
 @pytest.mark.parametrize(
     "name",
     [
@@ -169,7 +168,9 @@ def test_the_sentence_encoder_comes_back_whole_in_sentence_transformers(minilm, 
         "microsoft/resnet-50",
     ],
 )
-def test_real_weights_give_the_outputs_of_transformers(name):
+def test_real_weights_give_the_outputs_of_transformers(name, request):
+    if not request.config.getoption("every_arrangement"):
+        pytest.skip("downloads 1.5 GB")
     import torch
     import transformers
 

@@ -1,6 +1,7 @@
 """Every layer that the installed Flax has, NNX and Linen, against a plain loop."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,11 @@ def batches(microbatches):
     return ([x[i::microbatches] for i in range(microbatches)] for x in X.reshape(STEPS, 8, 3, 4))
 
 
+def once_a_step(path, first, latest):
+    """Only BatchNorm's variables pass from one microbatch to the next, and not SpectralNorm's."""
+    return latest if re.search(r"'(mean|var)'", jax.tree_util.keystr(path)) else first
+
+
 def plain_nnx(names, microbatches):
     graph, params, rest = nnx.split(jax.jit(lambda: AllNnx(names, nnx.Rngs(0)))(), nnx.Param, ...)
 
@@ -181,8 +187,9 @@ def plain_nnx(names, microbatches):
 
     gradient = jax.jit(jax.grad(loss, has_aux=True), static_argnums=3)
     for parts in batches(microbatches):
-        before = params
+        before, first = params, rest
         for x in parts:
+            rest = jax.tree.map_with_path(once_a_step, first, rest)
             grads, rest = gradient(before, rest, x, True)
             params = jax.tree.map(lambda p, g: p - 0.05 * g / microbatches, params, grads)
     return nnx.to_pure_dict(params), loss(params, rest, X, False)[0]
@@ -214,8 +221,9 @@ def plain_linen(names, microbatches, state):
 
     gradient = jax.jit(jax.grad(loss, has_aux=True), static_argnums=3)
     for parts in batches(microbatches):
-        each = []
+        each, first = [], rest
         for x in parts:
+            rest = jax.tree.map_with_path(once_a_step, first, rest)
             grads, rest = gradient(train.params, rest, x, True)
             each.append(grads)
         train = train.apply_gradients(grads=jax.tree.map_with_path(combine, *each))

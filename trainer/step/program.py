@@ -155,7 +155,8 @@ class Program:
 
         def read(state: State, block: Batch, index: jax.Array) -> tuple[None, PyTree]:
             given = state, block, index
-            return None, call_rewritten(lambda x: results(*x), given, rules_for(objective.site))
+            rules = rules_for(objective.site, rows=len(rows))
+            return None, call_rewritten(lambda x: results(*x), given, rules)
 
         def results(state: State, block: Batch, index: jax.Array) -> PyTree:
             batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), block)

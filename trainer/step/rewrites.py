@@ -24,7 +24,9 @@ def rules_for(site: Site, for_cpu: bool = False, rows: int = 0) -> list[Rule]:
     one_summed_axis = functools.partial(_one_summed_axis, rows if site.mesh else 0)
     rules: list[Rule] = [_mirror_matmul, one_summed_axis, _channels_last] if for_cpu else []
     rules = [_narrow_sum, *rules] if site.axes.tensor else rules
-    return [*rules, _int32_indices] if site.mesh and jax.__version_info__ < (0, 12) else rules
+    if site.mesh and jax.__version_info__ < (0, 12):
+        rules += [functools.partial(_even_scatter, site, rows), _int32_indices]
+    return rules
 
 
 def call_rewritten(
@@ -69,6 +71,32 @@ def _rewrite(value: Any, rule: Rule) -> Any:
         items = tuple(_rewrite(item, rule) for item in value)
         return value if all(map(operator.is_, items, value)) else items
     return value
+
+
+def _even_scatter(site: Site, rows: int, equation: Any, _: Makers) -> JaxprEqn | None:
+    """Before jax 0.12, XLA gets an embedding's gradient wrong if its table is split one way and
+    its rows or positions unevenly another. So zeros are added to the updates to make them even."""
+    if equation.primitive.name != "scatter-add":
+        return None
+    numbers, shape = equation.params["dimension_numbers"], equation.invars[2].aval.shape
+    axes = [axis for axis in range(len(shape)) if axis not in numbers.update_window_dims]
+    extra = dict.fromkeys(range(len(axes)), 0)
+    for i, axis in enumerate(axes):
+        width = site.shards if rows and shape[axis] % rows == 0 else 1
+        width *= site.axes.sequence.width if i or len(axes) == 1 else 1
+        if shape[axis] > 1 and i not in numbers.scatter_indices_batching_dims:
+            extra[i] = -shape[axis] % width
+    if not any(extra.values()):
+        return None
+
+    def scatter(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        by_axis = dict(zip(axes, extra.values(), strict=True))
+        indices = jnp.pad(indices, [(0, extra.get(i, 0)) for i in range(indices.ndim)])
+        updates = jnp.pad(updates, [(0, by_axis.get(i, 0)) for i in range(updates.ndim)])
+        params = equation.params | {"unique_indices": False, "indices_are_sorted": False}
+        return equation.primitive.bind(operand, indices, updates, **params)
+
+    return _call_of(scatter, equation)
 
 
 def _int32_indices(equation: Any, _: Makers) -> JaxprEqn | None:

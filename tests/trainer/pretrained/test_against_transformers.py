@@ -46,7 +46,7 @@ def saved(tmp_path_factory):
         config = transformers.AutoConfig.for_model(family, **SIZES, **fields, eos_token_id=7)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for name, weight in model.named_parameters():  # Biases and norms start out trivial.
-            torch.nn.init.normal_(weight, float("norm" in name), 0.3)
+            torch.nn.init.normal_(weight, float("norm" in name and "gemma" not in family), 0.3)
         folders[family] = tmp_path_factory.mktemp(family)
         model.save_pretrained(
             folders[family],

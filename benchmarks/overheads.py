@@ -1,4 +1,4 @@
-"""Start-up, and growth with the length of a run, each as a ratio."""
+"""Start-up, growth with the length of a run, and the cost of watching it, each as a ratio."""
 
 import argparse
 import multiprocessing
@@ -110,8 +110,31 @@ def growth(folder, rounds=7, steps=1000, counts=(60_000, 600_000)):
     )
 
 
+def watching(folder, rounds=11, steps=8):
+    import contenders
+    from workloads import WORKLOADS, seconds
+
+    workload = WORKLOADS["transformer256"]
+    data = workload.data()
+    ways = {"defaults": {}, "log_norms": {"log_norms": True}, "skip_spikes": {"skip_spikes": 10}}
+    trains = [
+        contenders.with_meshfit(workload, data, "jit", **changes) for changes in ways.values()
+    ]
+    for train in trains:
+        train(steps)
+    times = np.zeros((rounds, len(trains)))
+    for turn in range(rounds):
+        for i in np.roll(range(len(trains)), turn):  # So that none always goes first.
+            times[turn, i] = seconds(trains[i], steps)
+    each = np.median(times[:, 0]) / steps
+    print(f"Speed on transformer256; with the defaults a step takes {each:.2f} s")
+    for name, ratios in zip(list(ways)[1:], (times[:, :1] / times[:, 1:]).T, strict=True):
+        low, middle, high = np.percentile(ratios, [25, 50, 75])
+        print(f"  {name:22} {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, growth)}
+    parts = {part.__name__: part for part in (startup, growth, watching)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

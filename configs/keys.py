@@ -162,7 +162,18 @@ KEYS = {
     "skip_nonfinite": Key(
         0, v.whole(0), "Steps with a non-finite loss or gradient to skip before the run stops."
     ),
+    "skip_spikes": Key(
+        None,
+        v.optional(v.above(1)),
+        "[Skip a step](logging.md#skipping-spikes) whose gradient norm is over this many times "
+        "the recent median.",
+    ),
     "log_every": Key(100, v.whole(1), "Steps between log lines; each gives their mean."),
+    "log_norms": Key(
+        False,
+        v.flag,
+        "Log [each array's](logging.md#norms-by-layer) weight, gradient and update norms.",
+    ),
     "eval_every": Key(
         1000,
         v.optional(v.whole(0)),

@@ -11,7 +11,7 @@ from meshfit.errors import UsageError
 # Each entry is a key, or a whole section.
 _BOOKKEEPING = (
     *("workdir", "steps", "epochs", "steps_per_call", "log_every", "eval_every", "writers"),
-    *("stall_seconds", "checkpoint", "loader", "profile"),
+    *("log_norms", "stall_seconds", "checkpoint", "loader", "profile"),
 )
 _LAYOUT = ("strategy", "microbatches", "remat", "remat_policy", "offload")
 _MODEL = (

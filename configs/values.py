@@ -56,6 +56,15 @@ def number(*, zero: bool = False, below: float = math.inf) -> Reader[float]:
     return read
 
 
+def above(least: float) -> Reader[float]:
+    def read(value: Any) -> float:
+        if not (_is_number(value) and value > least):
+            raise ValueError(f"a number above {least}")
+        return float(value)
+
+    return read
+
+
 def optional(reader: Reader[T]) -> Reader[T | None]:
     def read(value: object) -> T | None:
         try:

@@ -5,6 +5,7 @@ import uuid
 import weakref
 
 import jax
+import numpy as np
 
 from meshfit import trees
 from meshfit.checkpoints import restoring, steps
@@ -16,6 +17,7 @@ from meshfit.console import notice
 from meshfit.engine.snapshot import Snapshot
 from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
+from meshfit.step import spikes
 from meshfit.step.program import Program
 from meshfit.trees import Json
 
@@ -91,12 +93,14 @@ def moved(progress: Progress, program: Program) -> Progress:
         {name: (x.shape, x.dtype) for name, x in trees.named(state).items()}
         for state in (progress.state, program.layout)
     )
-    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+    differing = (name for name in old | new if old.get(name) != new.get(name))
+    if changed := [name for name in differing if not spikes.is_history(name)]:
         raise UsageError(
             f"The config now gives other arrays than this trainer holds: {some_of(changed)}. "
             "Undo the change, or make a new trainer."
         )
     arrays = trees.named(progress.state)
+    arrays |= {name: program.replicate(np.zeros(*new[name])) for name in new.keys() - old.keys()}
     state = trees.map_named(
         lambda n, like: jax.device_put(arrays[n], like.sharding), program.layout
     )

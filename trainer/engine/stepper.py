@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -39,6 +39,15 @@ class Clock:
     waiting: float = 0.0  # For data; part of `seconds`.
 
 
+class SkippedStep(NamedTuple):
+    """A step that `skip_spikes` has left out."""
+
+    step: int
+    phase: str
+    norm: float
+    median: float  # Of the phase's recent gradient norms.
+
+
 class BadStepError(NonFiniteError):
     """The guard has stopped the run, which stands at the step before."""
 
@@ -58,6 +67,7 @@ class Stepper:
         self.clock = Clock()
         self.window: Window | None = None  # Made when the first report says what is in it.
         self.stored_window: Any = None  # Its state in the checkpoint, until then.
+        self.on_spike: Callable[[SkippedStep], None] | None = None
         self._fields, self._read_by_shapes = fields, dict[object, set[str]]()
         # The last step whose report has been read, and the mean loss of its call.
         self.reported_step, self.reported_loss = engine.progress.step, np.nan
@@ -123,7 +133,7 @@ class Stepper:
 
     def close(self) -> None:
         """Lets go of the batch on the devices, which hooks would otherwise keep alive."""
-        self._block = self.last_report = None
+        self._block = self.last_report = self.on_spike = None
         self._in_flight.clear()
         self._span.cache_clear()
 
@@ -157,8 +167,14 @@ class Stepper:
         rows = report.columns.split(report.values)
         is_sound = rows.status.is_sound
         self.window.add(report, is_sound)
+        self.window.note_largest(rows, self.reported_step + 1)
         for row in np.flatnonzero(~is_sound & (rows.status.overflowed == 0)).tolist():
-            self._refuse(self.reported_step + row + 1, Status(*(x[row] for x in rows.status)))
+            step, status = self.reported_step + row + 1, Status(*(x[row] for x in rows.status))
+            if (phase := int(status.spike)) < 0:
+                self._refuse(step, status)
+            elif self.on_spike:
+                name, norm = report.columns.phases[phase], float(rows.grad_norms[row, phase])
+                self.on_spike(SkippedStep(step, name, norm, float(status.median)))
         self.reported_step += len(is_sound)
         if rows.ran[is_sound, 0].any():
             (terms, _) = report.columns.entries[0][0].shape

@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from meshfit.metrics.totals import Accumulator
 from meshfit.step.phases import prefixed
-from meshfit.step.reports import Columns, Report
+from meshfit.step.reports import Columns, Report, Rows
 
 
 class Window:
@@ -26,6 +27,11 @@ class Window:
         self._metrics = [Accumulator(entries, is_for_log=True) for entries in columns.entries]
         self._steps, self._grad_norms = np.zeros((2, len(columns.phases)))
         self._rates: Any = ()
+        # The largest gradient norm, and its step.
+        self._largest: list[tuple[float, int] | None] = [None] * len(columns.phases)
+        # The arrays' norms have counts of their own, since a resume may turn them on.
+        self._norms = [np.zeros(len(names)) for names in columns.norms]
+        self._norm_steps = np.zeros(len(columns.phases))
 
     def add(self, report: Report, counts: np.ndarray) -> None:
         """Adds the steps of a report, on the host, for which `counts` is true."""
@@ -36,29 +42,55 @@ class Window:
                 own = {name: report.collected[name] for name in metrics.collections}
                 collected = jax.tree.map(lambda x, steps=steps: np.concatenate(x[steps]), own)
                 metrics.add(row.totals[phase][steps].sum(0), collected)
+                self._norms[phase] += row.norms[phase][steps].sum(0)
+                self._norm_steps[phase] += len(steps)
         self._steps += row.ran[counts].sum(0)
         self._grad_norms += row.grad_norms[counts].sum(0)
         self._rates = row.rates[-1]
 
+    def note_largest(self, rows: Rows, first_step: int) -> None:
+        """Takes note of the largest gradient norm in some steps, be it that of a skipped spike."""
+        is_sound = rows.status.is_sound
+        for phase, before in enumerate(self._largest):
+            counts = (is_sound & (rows.ran[:, phase] > 0)) | (rows.status.spike == phase)
+            norms = np.where(counts, rows.grad_norms[:, phase], -1)
+            if (norm := float(norms.max())) > (before[0] if before else -1):
+                self._largest[phase] = norm, first_step + int(norms.argmax())
+
     @property
     def is_empty(self) -> bool:
+        """Whether it has no step to make a line of."""
         return not np.any(self._steps)
+
+    @property
+    def has_state(self) -> bool:
+        return not self.is_empty or any(self._largest)
 
     def values(self) -> dict[str, Any]:
         """The values of a log line. A phase that has not run gives none."""
         values: dict[str, Any] = {}
         rates = iter(self._rates)
-        for i, (phase, _, names) in enumerate(zip(*self._columns, strict=True)):
-            known = list(zip(names, rates, strict=False))
+        for i, phase in enumerate(self._columns.phases):
+            known = list(zip(self._columns.rates[i], rates, strict=False))
             if self._steps[i]:
                 values |= self._metrics[i].values()
                 values[prefixed(phase, "grad_norm")] = float(self._grad_norms[i] / self._steps[i])
-                for name, rate in known:
-                    values.setdefault(prefixed(phase, name), float(rate))
+            if largest := self._largest[i]:
+                values.setdefault(prefixed(phase, "grad_norm_max"), largest[0])
+                values.setdefault(prefixed(phase, "grad_norm_max_step"), largest[1])
+            for name, rate in known if self._steps[i] else ():
+                values.setdefault(prefixed(phase, name), float(rate))
+        for i in np.flatnonzero(self._norm_steps):
+            means = (self._norms[i] / self._norm_steps[i]).tolist()
+            for name, mean in zip(self._columns.norms[i], means, strict=True):
+                values.setdefault(name, mean)
         return values
 
     def _signature(self) -> list[list[Any]]:
         return [[x.name, *x.shape] for entries in self._columns.entries for x in entries]
+
+    def _norms_signature(self) -> int:
+        return zlib.crc32(repr(self._columns.norms).encode())
 
     def get_state(self) -> list[Any]:
         """The sums so far, for a checkpoint, so that the log reads as if it had not stopped."""
@@ -68,11 +100,16 @@ class Window:
             for metrics in self._metrics
             for name, collection in metrics.collections.items()
         }
-        return [self._signature(), totals, self._steps, self._grad_norms, collected]
+        later = {
+            "largest": self._largest,
+            "norms": [self._norms_signature(), self._norm_steps, self._norms],
+        }
+        return [self._signature(), totals, self._steps, self._grad_norms, collected, later]
 
     def set_state(self, state: list[Any]) -> None:
         """Takes back what `get_state` gave, unless the loss now has other metrics."""
-        signature, totals, steps, grad_norms, *collected = state
+        # Earlier versions stored only the first four items, or five.
+        signature, totals, steps, grad_norms, collected, later, *_ = *state, {}, {}
         if signature != self._signature():
             return
         self._steps, self._grad_norms = np.array([steps, grad_norms], float).reshape(2, -1)
@@ -81,7 +118,13 @@ class Window:
             self._metrics, np.split(np.array(totals), ends[:-1]), self._steps, strict=True
         ):
             if count:
-                metrics.add(own, jax.tree.map(_decode, dict(*collected)))
+                metrics.add(own, jax.tree.map(_decode, collected))
+        if later:
+            self._largest = [pair and (pair[0], pair[1]) for pair in later["largest"]]
+            names, counts, sums = later["norms"]
+            if names == self._norms_signature():
+                self._norm_steps = np.array(counts, float)
+                self._norms = [np.array(own, float) for own in sums]
 
 
 def _encode(array: np.ndarray) -> str:

@@ -88,18 +88,23 @@ class Run:
             raise UsageError(f"Cannot log a value called {taken.pop()!r}. Call it something else.")
         values = {name: loggable(name, value) for name, value in values.items()}
         self.metrics.setdefault(split, {}).update(values)
-        for writer in self._writers:
-            try:
-                writer.write(self.step, split, values)
-            except OSError as error:
-                raise RunError(
-                    f"Writing the log of step {self.step} failed: {error}. The checkpoints are "
-                    "intact. Fix the cause and run the same command again."
-                ) from error
+        write_line(self, self.step, split, values)
 
     def stop(self) -> None:
         """Ends the run at this step, with a checkpoint. It is enough for one host to call it."""
         self._decision.ask_to_stop()
+
+
+def write_line(run: Run, step: int, split: str, values: Mapping[str, Any]) -> None:
+    """Sends values to a run's writers. Reports are read late, so `step` may be an earlier one."""
+    for writer in run._writers:
+        try:
+            writer.write(step, split, values)
+        except OSError as error:
+            raise RunError(
+                f"Writing the log of step {step} failed: {error}. The checkpoints are intact. Fix "
+                "the cause and run the same command again."
+            ) from error
 
 
 class Callback:

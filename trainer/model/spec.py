@@ -59,6 +59,8 @@ class Slot:
     layer_axis: int | None = None
     expert_axis: int | None = None
     stacked_axes: int = 0  # How many of its first axes are layers or experts.
+    stacks: tuple[int, ...] = ()  # For each `Stack` that it is in, how many keys lead to that.
+    is_plain: bool = False  # Whether it is a bare array, which no `nnx.Variable` holds.
 
 
 class ModelSpec:
@@ -138,11 +140,12 @@ class ModelSpec:
             if isinstance(holder, nnx.Variable) and isinstance(holder.get_raw_value(), Quantized):
                 self.quantized[name.rpartition("/")[0]] = holder.get_raw_value().encoding
             array = strong(leaf)
-            layers = len(stacks.intersection(_parents(keys)))
+            depths = tuple(len(parent) for parent in _parents(keys) if parent in stacks)
             expert_axis = array.ndim - 3 if EXPERT_AXES in _metadata(holder) else None
-            axes = 0 if layers else None, expert_axis, layers + (expert_axis is not None)
+            axes = 0 if depths else None, expert_axis, len(depths) + (expert_axis is not None)
+            is_plain = isinstance(holder, jax.Array | np.ndarray)
             self.slots[name] = Slot(
-                keys, kind, array.shape, array.dtype, annotation_of(holder), *axes
+                keys, kind, array.shape, array.dtype, annotation_of(holder), *axes, depths, is_plain
             )
             if kind not in (Kind.KEY, Kind.COUNT):
                 arrays[name] = array

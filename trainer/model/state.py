@@ -22,9 +22,11 @@ class State:
     learning_rate_scale: jax.Array  # Multiplies every update.
     loss_scale: jax.Array  # Multiplies the loss under `precision="float16"`.
     overflows: jax.Array  # Steps left out because that was too large.
+    spikes: jax.Array  # Steps left out by `skip_spikes`.
     remainders: PyTree  # What rounding has left out of the 16-bit weights, or None.
     # The batch statistics that go with `ema`, or with a schedule-free optimizer's own weights.
     ema_variables: PyTree = None
+    spike_history: PyTree = None  # The recent gradient norms, while `skip_spikes` is set.
 
     def model_arrays(self) -> dict[str, jax.Array]:
         """The parameters and the variables, by path."""
@@ -33,4 +35,4 @@ class State:
     @property
     def sound_steps(self) -> jax.Array:
         """The steps that were not left out, which is what schedules count."""
-        return self.step - self.skipped - self.overflows
+        return self.step - self.skipped - self.overflows - self.spikes

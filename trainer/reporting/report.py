@@ -18,15 +18,19 @@ from meshfit.checkpoints import steps
 from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import credentials, stored
-from meshfit.errors import UsageError
+from meshfit.errors import UsageError, some_of
 from meshfit.export.owning import Claim
 from meshfit.export.writing import replace_file
+from meshfit.reporting import heatmaps
+from meshfit.reporting.writers import SPIKES, is_step_number
+from meshfit.step.array_norms import is_norm
 from meshfit.trees import Json
 from meshfit.units import format_bytes
 
 _SPEED = ("examples_per_second", "data_wait", "mfu")
 _NOT_CURVES = ("step", "split", "examples", "straggler")
 _MOST_POINTS = 1000
+_MOST_SPIKES = 200
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>meshfit report</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -43,7 +47,8 @@ th, td { text-align: left; vertical-align: top; padding: 4px 20px 4px 0; white-s
          border-bottom: 1px solid #e3e6eb }
 i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin-right: 6px }
 summary { cursor: pointer; margin: 6px 0 } p { color: #5a6474; margin: 4px 0 }
-</style><h1>meshfit report</h1>"""
+"""
+_HEAD += f"{heatmaps.STYLE}</style><h1>meshfit report</h1>"
 
 
 class _Markup(str):
@@ -112,7 +117,7 @@ def write_report(workdirs: Sequence[str], out: Path, overwrite: bool = False) ->
     runs = [_Run(folder, names[i], i) for i, folder in enumerate(folders)]
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out {out} must end in .html.")
-    sections = [_overview, _curves, _latest, _resumes, _config, _memory]
+    sections = [_overview, _curves, _norms, _spikes, _latest, _resumes, _config, _memory]
     claim = Claim("report", "a report", overwrite)
     parts = [_HEAD, *(section(runs) for section in sections), f"</html><!-- {claim.stamp} -->"]
     replace_file(
@@ -146,10 +151,11 @@ def _logged(runs: Sequence[_Run], kinds: type | UnionType) -> list[tuple[str, st
         (line.get("split", ""), name)
         for run in runs
         for line in run.lines
+        if line.get("split") != SPIKES
         for name, value in line.items()
         if name not in _NOT_CURVES and isinstance(value, kinds)
     )
-    return list(dict.fromkeys(found))
+    return [key for key in dict.fromkeys(found) if not (key[0] == "train" and is_norm(key[1]))]
 
 
 def _curves(runs: Sequence[_Run]) -> str:
@@ -158,7 +164,8 @@ def _curves(runs: Sequence[_Run]) -> str:
         svg = _draw_svg(curves, is_share=name in _SPEED[1:], from_zero=name in _SPEED)
         return f"<figure><figcaption>{escape(f'{split}/{name}')}</figcaption>{svg}</figure>"
 
-    keys = sorted(_logged(runs, int | float), key=lambda k: k[1] in ("grad_norm", "learning_rate"))
+    keys = [key for key in _logged(runs, int | float) if not is_step_number(key[1])]
+    keys.sort(key=lambda key: key[1] in ("grad_norm", "grad_norm_max", "learning_rate"))
     if not keys:
         return "<h2>Curves</h2><p>Nothing has been logged yet.</p>"
     learning, speed = (
@@ -169,6 +176,33 @@ def _curves(runs: Sequence[_Run]) -> str:
         f'<h2>Curves</h2><p>Dotted lines mark resumes.</p><div class="charts">{learning}</div>'
         f'<h2>Speed and data wait</h2><div class="charts">{speed}</div>'
     )
+
+
+def _norms(runs: Sequence[_Run]) -> str:
+    drawn = [f"<h3>{run.label}</h3>{html}" for run in runs if (html := heatmaps.draw(run.lines))]
+    if not drawn:
+        return ""
+    return (
+        "<h2>Norms by layer</h2><p>Each band is one array, with its first layer at the top. The "
+        f"colours are on a log scale, and orange is exactly zero.</p>{''.join(drawn)}"
+    )
+
+
+def _spikes(runs: Sequence[_Run]) -> str:
+    def row(run: _Run, line: Json) -> tuple[object, ...]:
+        norms = (line.get(name) for name in ("grad_norm", "median"))
+        batch = some_of(line.get("examples", ()), 32)
+        if "positions" in line:
+            batch = f"positions {' to '.join(map(str, line['positions']))}"
+        shown = (f"{x:.4g}" if isinstance(x, float) else "not finite" for x in norms)
+        return run.label, line["step"], line.get("phase", ""), *shown, batch
+
+    rows = [row(run, x) for run in runs for x in run.lines if x.get("split") == SPIKES]
+    if not rows:
+        return ""
+    head = ("run", "step", "phase", "gradient norm", "recent median", "examples")
+    rest = f"<p>metrics.jsonl has all {len(rows):,}.</p>" if len(rows) > _MOST_SPIKES else ""
+    return f"<h2>Skipped spikes</h2>{_table(head, rows[:_MOST_SPIKES])}{rest}"
 
 
 def _latest(runs: Sequence[_Run]) -> str:

@@ -18,8 +18,22 @@ from meshfit.checkpoints.workdir import Workdir
 from meshfit.configs import credentials
 from meshfit.data.tfrecord import checksum
 from meshfit.errors import UsageError
+from meshfit.step.array_norms import is_norm
 from meshfit.store import store_of
 from meshfit.trees import Json
+
+# The split of the lines that tell of the steps which `skip_spikes` has left out.
+SPIKES = "skipped_spikes"
+
+
+def is_step_number(name: str) -> bool:
+    """Whether a logged value names a step, and so would make no curve."""
+    return name.endswith("grad_norm_max_step")
+
+
+def _tag(split: str, name: str) -> str:
+    """A chart's name. Charts are grouped by its first part, and norms would bury the loss."""
+    return name if split == "train" and is_norm(name) else f"{split}/{name}"
 
 
 class Writer(Protocol):
@@ -152,16 +166,19 @@ class TensorBoard:
 
         if self._file is None:
             self._open()
+        scalars = []
         for name, value in values.items():
-            tag = f"{split}/{name}"
+            tag = _tag(split, name)
             if isinstance(value, np.ndarray):
                 self._add(step, summary=summary.image(tag, value, dataformats="HWC"))
             elif isinstance(value, str | list):
                 # Indented, so that TensorBoard shows it as it is and not as Markdown.
                 lines = value.splitlines() if isinstance(value, str) else map(str, value)
                 self._add(step, summary=summary.text(tag, "\n".join(f"    {x}" for x in lines)))
-            else:
-                self._add(step, summary={"value": [{"tag": tag, "simple_value": float(value)}]})
+            elif not is_step_number(name):
+                scalars.append({"tag": tag, "simple_value": float(value)})
+        if scalars:
+            self._add(step, summary={"value": scalars})
 
     def _add(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
@@ -207,7 +224,7 @@ class WeightsAndBiases:
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         row = {
-            f"{split}/{name}": self._wandb.Image(value) if isinstance(value, np.ndarray) else value
+            _tag(split, name): self._wandb.Image(value) if isinstance(value, np.ndarray) else value
             for name, value in values.items()
         }
         self._run.log({"step": step, **row})

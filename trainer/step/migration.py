@@ -11,7 +11,7 @@ import numpy as np
 from meshfit import trees
 from meshfit.errors import some_of
 from meshfit.model.spec import Arrays
-from meshfit.step import aliases, cohorts, half_precision
+from meshfit.step import aliases, cohorts, half_precision, spikes
 from meshfit.step.optimizers import group_of
 from meshfit.step.phases import ONLY, PhaseSpec
 from meshfit.trees import Json
@@ -40,8 +40,12 @@ class Migration:
     phases: Sequence[PhaseSpec]
 
     def __post_init__(self) -> None:
-        self.to_read, self.to_drop, self.restarted = dict(self.wanted), set[str](), list[str]()
-        self._copies, self._fresh = dict[str, str](), set[str]()
+        self.to_read, self.restarted = dict(self.wanted), list[str]()
+        self._copies = dict[str, str]()
+        # A run may turn `skip_spikes` on or off at any resume.
+        self.to_drop = set(filter(spikes.is_history, self.stored.keys() - self.wanted.keys()))
+        lacking = self.wanted.keys() - self.stored.keys()
+        self._fresh = {name for name in lacking if name == "spikes" or spikes.is_history(name)}
         is_older = not _FIRST_VALUES.keys() <= self.stored.keys()
         is_same = all(self.old_options[key] == self.options[key] for key in ("name", "options"))
         if is_older and is_same and aliases.works_by_layer(self.options):

@@ -16,7 +16,7 @@ from meshfit import trees
 from meshfit.model.site import Site
 from meshfit.model.spec import Arrays, ModelSpec
 from meshfit.model.state import State
-from meshfit.step import half_precision, wrapped
+from meshfit.step import half_precision, spikes, wrapped
 from meshfit.step.compiled import CompiledFunctions, digest
 from meshfit.step.forms import form_for
 from meshfit.step.gradients import first_rows
@@ -210,7 +210,9 @@ class Program:
             learning_rate_scale=jnp.ones((), jnp.float32),
             loss_scale=jnp.full((), half_precision.FIRST_LOSS_SCALE, jnp.float32),
             overflows=jnp.zeros((), jnp.int32),
+            spikes=jnp.zeros((), jnp.int32),
             remainders=spec.nest(remainders, remainders) or None,
+            spike_history=spikes.no_history(self.phases) if self.config.skip_spikes else None,
         )
 
     def _creator(self) -> Any:

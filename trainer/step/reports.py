@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshfit.metrics.totals import Collected, Entry, Totals
+from meshfit.model.spec import Arrays
 
 
 class Outcome(NamedTuple):
@@ -20,19 +21,22 @@ class Outcome(NamedTuple):
     ran: jax.Array
     grad_norm: jax.Array
     faults: jax.Array  # A flag for each gradient and each variable.
+    grad_norms: Arrays  # Each gradient's `array_norms.by_layer`, under `log_norms`.
 
 
 class Status(NamedTuple):
-    """What the non-finite guard found in a step."""
+    """What the guard found in a step."""
 
     fault: Any  # The first gradient or variable that is not finite, over all phases, or -1.
     bad_loss: Any  # The first phase whose loss is not finite, or -1.
     halted: Any
     overflowed: Any  # Whether the fault is only that the loss scale was too large.
+    spike: Any = -1  # The phase whose gradient norm had the step skipped, or -1.
+    median: Any = 0  # Of that phase's recent norms.
 
     @property
     def is_sound(self) -> Any:
-        return (self.bad_loss < 0) & (self.fault < 0) & (self.halted == 0)
+        return (self.bad_loss < 0) & (self.fault < 0) & (self.halted == 0) & (self.spike < 0)
 
 
 class Rows(NamedTuple):
@@ -42,6 +46,7 @@ class Rows(NamedTuple):
     ran: np.ndarray  # This and the next have a column for each phase.
     grad_norms: np.ndarray
     rates: np.ndarray
+    norms: list[np.ndarray]  # By phase, a column for each name of `Columns.norms`.
     status: Status
 
 
@@ -51,12 +56,14 @@ class Columns(NamedTuple):
     phases: tuple[str, ...]
     entries: tuple[tuple[Entry, ...], ...]
     rates: tuple[tuple[str, ...], ...]
+    norms: tuple[tuple[str, ...], ...]  # Empty unless `log_norms` is set.
 
     def split(self, values: Any) -> Rows:
         sizes = [sum(math.prod(entry.shape) for entry in own) for own in self.entries]
-        sizes += [len(self.phases), len(self.phases), sum(map(len, self.rates))]
-        *totals, ran, grad_norms, rates, status = np.split(values, np.cumsum(sizes), axis=1)
-        return Rows(totals, ran, grad_norms, rates, Status(*status.T))
+        count = len(self.phases)
+        sizes += [*map(len, self.norms), count, count, sum(map(len, self.rates))]
+        *parts, ran, grad_norms, rates, status = np.split(values, np.cumsum(sizes), axis=1)
+        return Rows(parts[:count], ran, grad_norms, rates, parts[count:], Status(*status.T))
 
 
 @jax.tree_util.register_dataclass
@@ -74,8 +81,13 @@ class Report:
         return dataclasses.replace(found, values=found.values.astype(np.float64))
 
 
-def pack(outcomes: dict[str, Outcome], rates: Sequence[dict[str, Any]], status: Status) -> Report:
-    """One step's report, from the outcome and the learning rates of each phase."""
+def pack(
+    outcomes: dict[str, Outcome],
+    rates: Sequence[dict[str, Any]],
+    norms: dict[str, tuple[tuple[str, ...], jax.Array]],
+    status: Status,
+) -> Report:
+    """One step's report, from the outcome, the learning rates and any named norms of each phase."""
     each = list(outcomes.values())
     numbers = [
         *(outcome.ran for outcome in each),
@@ -83,10 +95,11 @@ def pack(outcomes: dict[str, Outcome], rates: Sequence[dict[str, Any]], status: 
         *(rate for own in rates for rate in own.values()),
         *status,
     ]
-    totals = [outcome.totals.values for outcome in each]
+    vectors = [*(outcome.totals.values for outcome in each), *(x for _, x in norms.values())]
+    names = tuple(norms[phase][0] if norms else () for phase in outcomes)
     entries = tuple(outcome.totals.entries for outcome in each)
     return Report(
-        jnp.concatenate([*totals, jnp.array(numbers, totals[0].dtype)]),
+        jnp.concatenate([*vectors, jnp.array(numbers, vectors[0].dtype)]),
         {name: arrays for outcome in each for name, arrays in outcome.collected.items()},
-        Columns(tuple(outcomes), entries, tuple(map(tuple, rates))),
+        Columns(tuple(outcomes), entries, tuple(map(tuple, rates)), names),
     )

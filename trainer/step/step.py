@@ -12,7 +12,7 @@ from meshfit import trees
 from meshfit.metrics.totals import Totals
 from meshfit.model.spec import Arrays
 from meshfit.model.state import State
-from meshfit.step import half_precision, norms, offloading, reports, wrapped
+from meshfit.step import array_norms, half_precision, norms, offloading, reports, spikes, wrapped
 from meshfit.step.forms import Form
 from meshfit.step.gradients import Differentiator, Gradients, normalise
 from meshfit.step.objective import Objective
@@ -30,7 +30,7 @@ Pending = Callable[[State], Changes]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """Takes the gradients of each phase, and updates the state unless one is not finite."""
+    """Takes the gradients of each phase, and updates the state unless the guard objects."""
 
     objective: Objective
     strategy: Strategy
@@ -46,25 +46,35 @@ class Step:
         key = random_key(config.seed, Purpose.TRAIN, state.step)
         done, outcomes = Changes.of({}), {}
         for phase in self.phases:
-            attempt = self._attempt if phase.every == 1 else self._attempt_if_due
+            attempt = self.attempt if phase.every == 1 else self._attempt_if_due
             pending, outcomes[phase.name] = attempt(phase, state, done, shards, key)
             # The last update is left for the guard, so that it can be made in place.
             if phase is not self.phases[-1]:
                 done = done.then(pending(state))
         bad_losses = jnp.stack([~jnp.isfinite(_loss(x.totals)) for x in outcomes.values()])
         faults = jnp.concatenate([outcome.faults for outcome in outcomes.values()])
+        status = Status(
+            _first(faults), _first(bad_losses), state.halted, self._has_overflowed(state, outcomes)
+        )
         bad = bad_losses.any() | faults.any()
-
-        def updated(old: State) -> State:
-            return commit(self.objective, old, done.then(pending(old)))
-
         sound = ~(bad | state.halted)
-        new = offloading.in_turns(functools.partial(self._only_if, sound, updated), stored, sound)
+        if config.skip_spikes:
+            sizes = jnp.stack([outcome.grad_norm for outcome in outcomes.values()])
+            faulty = bad_losses | jnp.stack([x.faults.any() for x in outcomes.values()])
+            spike = spikes.find(state, self.phases, sizes, faulty, config.skip_spikes)
+            is_spike = spike.phase >= 0
+            skipped = Status(-1, -1, state.halted, False, *spike)
+            status = jax.tree.map(functools.partial(jnp.where, is_spike), skipped, status)
+            bad, sound = bad & ~is_spike, sound & ~is_spike
+
+        new, update_norms = self._updated(stored, lambda old: done.then(pending(old)), sound)
+        if config.skip_spikes:
+            new = spikes.noted(new, self.phases, sizes, spike, sound)
         if new.ema is None and new.ema_variables is not None:
             new = dataclasses.replace(new, ema_variables=self._statistics(new, shards, key, sound))
 
-        overflowed = self._has_overflowed(state, outcomes)
         if self._scales_loss:
+            overflowed = status.overflowed
             scale = half_precision.next_loss_scale(state.loss_scale, state.step, sound, overflowed)
             new = dataclasses.replace(new, loss_scale=scale, overflows=state.overflows + overflowed)
             bad &= ~overflowed
@@ -75,8 +85,31 @@ class Step:
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
-        status = Status(_first(faults), _first(bad_losses), halted, overflowed)
-        return new, reports.pack(outcomes, rates, status)
+        logged = {
+            phase.name: (
+                array_norms.names(self.objective.spec, phase),
+                array_norms.in_a_row(phase, outcomes[phase.name].grad_norms, own),
+            )
+            for phase in self.phases
+            if (own := update_norms.get(phase.name))
+        }
+        return new, reports.pack(outcomes, rates, logged, status._replace(halted=halted))
+
+    def _updated(
+        self, state: State, pending: Pending, sound: jax.Array
+    ) -> tuple[State, dict[str, Arrays]]:
+        """The state after a step that is `sound`, or else as it was, and `Changes.norms`."""
+
+        def updated(old: State) -> State:
+            new = commit(self.objective, old, changes := pending(old))
+            if isinstance(new, array_norms.Measured):
+                return dataclasses.replace(new, norms=changes.norms)
+            return new
+
+        if self.objective.config.log_norms:
+            state = array_norms.Measured.of(state, self.objective.spec, self.phases)
+        new = offloading.in_turns(functools.partial(self._only_if, sound, updated), state, sound)
+        return (new.state(), new.norms) if isinstance(new, array_norms.Measured) else (new, {})
 
     @property
     def _scales_loss(self) -> bool:
@@ -106,10 +139,11 @@ class Step:
         )
         return differentiate(arrays, state.step, shards, key)
 
-    def _attempt(
+    def attempt(
         self, phase: PhaseSpec, state: State, done: Changes, shards: Batch, key: jax.Array
     ) -> tuple[Pending, Outcome]:
-        spec = self.objective.spec
+        """One phase's gradients, after the changes `done` by those before it, and its update."""
+        spec, logs_norms = self.objective.spec, self.objective.config.log_norms
         dtypes = {name: spec.slots[name].dtype for name in sorted(phase.trained)}
         dtypes |= dict.fromkeys(widened_names(spec, phase), np.dtype("float32"))
 
@@ -125,19 +159,20 @@ class Step:
         norm, is_finite = self._measure(list(grads.values()))
         nans = [_has_nan(written.get(name)) for name in spec.variables]
         faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
+        each = {n: array_norms.by_layer(spec.slots[n], x) for n, x in grads.items() if logs_norms}
 
         def pending(old: State) -> Changes:
-            moved = optimize(spec, phase, old, done, grads, _loss(totals), again)
+            moved = optimize(spec, phase, old, done, grads, _loss(totals), again, logs_norms)
             return Changes.of(written).then(moved)
 
-        return pending, Outcome(totals, collected, jnp.ones((), bool), norm, faults)
+        return pending, Outcome(totals, collected, jnp.ones((), bool), norm, faults, each)
 
     def _attempt_if_due(
         self, phase: PhaseSpec, state: State, done: Changes, shards: Batch, key: jax.Array
     ) -> tuple[Pending, Outcome]:
         @jax.jit  # So that it is traced once.
         def take() -> tuple[Changes, Outcome]:
-            pending, outcome = self._attempt(phase, state, done, shards, key)
+            pending, outcome = self.attempt(phase, state, done, shards, key)
             changes = pending(state)
             updated = changes.updated[phase.name]
             flag = outcome.ran if updated is None else updated
@@ -150,7 +185,7 @@ class Step:
             remainders = trees.named(state.remainders) | done.remainders
             left = {name: remainders[name] for name in like.remainders}
             opt_states = {phase.name: phase.state_in(state.opt_state)}
-            return Changes(same, left, opt_states, like.updated), outcome
+            return Changes(same, left, opt_states, like.updated, like.norms), outcome
 
         changes, outcome = jax.lax.cond((state.step + 1) % phase.every == 0, take, leave)
         return lambda _: changes, outcome

@@ -11,7 +11,7 @@ import optax
 from meshfit import trees
 from meshfit.model.spec import Arrays, ModelSpec, strong
 from meshfit.model.state import State
-from meshfit.step import half_precision, phases
+from meshfit.step import array_norms, half_precision, phases
 from meshfit.step.objective import Objective
 from meshfit.step.phases import PhaseSpec
 from meshfit.step.wrapped import has_updated
@@ -26,10 +26,11 @@ class Changes(NamedTuple):
     opt_states: dict[str, PyTree]
     # By phase, whether it moved the weights. None if it always does.
     updated: dict[str, jax.Array | None]
+    norms: dict[str, Arrays]  # By phase, its `array_norms.of_update`, under `log_norms`.
 
     @classmethod
     def of(cls, arrays: Arrays) -> "Changes":
-        return cls(arrays, {}, {}, {})
+        return cls(arrays, {}, {}, {}, {})
 
     def then(self, later: "Changes") -> "Changes":
         return Changes(
@@ -37,6 +38,7 @@ class Changes(NamedTuple):
             self.remainders | later.remainders,
             self.opt_states | later.opt_states,
             self.updated | later.updated,
+            self.norms | later.norms,
         )
 
 
@@ -54,6 +56,7 @@ def optimize(
     grads: Arrays,
     loss: jax.Array,
     again: Callable[[Arrays], tuple[jax.Array, Arrays]],
+    logs_norms: bool,
 ) -> Changes:
     """One phase's update, after those `done`. `again` gives `loss` and `grads` elsewhere."""
     arrays, before = state.model_arrays() | done.arrays, phase.state_in(state.opt_state)
@@ -77,10 +80,13 @@ def optimize(
         scale=state.learning_rate_scale,
     )
     moved, left = trees.named(optax.apply_updates(params, updates)), {}
+    norms = {}
+    if logs_norms:
+        norms[phase.name] = array_norms.of_update(spec, moved, trees.named(updates))
     for name in halves:
         moved[name], left[name] = half_precision.narrowed(moved[name], arrays[name].dtype)
     updated = has_updated(before, after, params)
-    return Changes(moved, left, {phase.name: after}, {phase.name: updated})
+    return Changes(moved, left, {phase.name: after}, {phase.name: updated}, norms)
 
 
 def commit(objective: Objective, state: State, changes: Changes) -> State:

@@ -9,6 +9,8 @@ from meshfit.console import Bar, in_notebook, say
 from meshfit.engine.engine import UNKNOWN_STEPS
 from meshfit.engine.stepper import Stepper
 from meshfit.loop.run import Callback, Run
+from meshfit.reporting.writers import SPIKES
+from meshfit.step.array_norms import is_norm
 from meshfit.units import format_speed
 
 
@@ -50,9 +52,11 @@ class Display(Callback):
         self.close()
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
-        if split == "train" and self._wants_bar:
+        if split == SPIKES or (split == "train" and self._wants_bar):
             return
         shown = {k: v for k, v in values.items() if isinstance(v, int | float | str)}
+        if split == "train" and self._stepper.program.config.log_norms:
+            shown = {name: value for name, value in shown.items() if not is_norm(name)}
         tail = self._pace(step, values) if split == "train" else []
         if tail:
             del shown["examples_per_second"], shown["data_wait"]

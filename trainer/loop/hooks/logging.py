@@ -1,5 +1,6 @@
-"""Logs the mean of each training metric since the last line, and the speed."""
+"""Logs the mean of each training metric since the last line, the speed, and skipped spikes."""
 
+import functools
 import statistics
 import warnings
 from typing import Any
@@ -11,6 +12,7 @@ from meshfit.data.mixtures import counts_at
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import Clock, Stepper
 from meshfit.loop.decision import Decision
+from meshfit.loop.hooks.skipping import log_spike
 from meshfit.loop.run import Callback, Run
 
 
@@ -19,12 +21,16 @@ class Logging(Callback):
         """`source` is the training split, or None in a user's own loop."""
         self.every = engine.config.log_every
         self._engine, self._stepper, self._decision = engine, stepper, decision
-        self._mixture = source and source.mixture
+        self._source, self._mixture = source, source and source.mixture
         devices = stepper.program.strategy.devices
         peak = peak_flops(devices[0].device_kind)
         # With buckets, the arithmetic varies from step to step.
         self._peak = peak * len(devices) if peak and not (source and source.buckets) else None
         self._named: set[int] = set()
+
+    def on_start(self, run: Run) -> None:
+        # Not `between_calls`: a save reads the last reports, and their lines must come before it.
+        self._stepper.on_spike = functools.partial(log_spike, self._engine, self._source, run)
 
     def next_step(self, run: Run) -> int | None:
         return min(super().next_step(run) or run.steps, run.steps)
@@ -78,7 +84,7 @@ class Logging(Callback):
         window = self._stepper.window
         if window is None:
             return self._stepper.stored_window
-        return None if window.is_empty else window.get_state()
+        return window.get_state() if window.has_state else None
 
     def set_state(self, state: Any) -> None:
         self._stepper.stored_window = state

@@ -17,11 +17,13 @@ from jax.extend.core import ClosedJaxpr
 from ml_collections import ConfigDict
 
 from meshfit import trees
+from meshfit.analysis import broadcasts, reach
 from meshfit.analysis.adapter_reads import refuse_direct_reads, refuse_unreached
 from meshfit.analysis.cutting import Cutting
 from meshfit.analysis.independence import KEY, ROWS, SHARED, Cause, Fact, Kind, prove
 from meshfit.analysis.quantized_reads import refuse_reading_codes
 from meshfit.analysis.survey import Survey, refuse_repeated_draws, survey
+from meshfit.configs.patterns import is_selected
 from meshfit.errors import UsageError, some_of
 from meshfit.metrics.totals import Entry, Tally
 from meshfit.model.lora import UP
@@ -42,6 +44,7 @@ class _Results(NamedTuple):
     tally: Tally | None
     written: list[Arrays]  # By phase, in training.
     outputs: PyTree
+    sums: Sequence[Any] = ()  # By phase, the terms of its loss.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +93,8 @@ class Analysis:
             tallies, written = zip(
                 *(x.loss(arrays, inputs) for x in objective.phases()), strict=True
             )
-            return _Results(side_by_side(list(tallies)), list(written), None)
+            sums = [tally.sums for tally in tallies]
+            return _Results(side_by_side(list(tallies)), list(written), None, sums)
 
         given = call.batch(), self._spec.abstract_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
         key = jax.eval_shape(jax.random.key, 0)
@@ -108,15 +112,21 @@ class Analysis:
     def _whole(self, call: Call) -> _Trace:
         return self._trace(call.alone())
 
+    def _changed_by_loss(self, call: Call) -> list[list[str]]:
+        """By phase, the arrays that it changes. Flax's transforms write others back unchanged."""
+        trace = self._whole(call)
+        names = dict(enumerate(sorted(self._spec.abstract_arrays()), len(call.fields)))
+        copies = [names.get(i, "") if i else "" for i in jaxprs.copied_inputs(trace.jaxpr)]
+        written = trace.like_results(copies).written
+        return [[name for name, source in each.items() if source != name] for each in written]
+
     def _refuse_written_parameters(self, call: Call) -> None:
-        """Raises if the loss changes a parameter. Flax's transforms write them back unchanged."""
+        """Raises if the loss changes a parameter."""
         trace, parameters = self._whole(call), set(self._spec.parameters)
         if not any(parameters.intersection(written) for written in trace.shapes.written):
             return
-        names = dict(enumerate(sorted(self._spec.abstract_arrays()), len(call.fields)))
-        copies = [names.get(i, "") if i else "" for i in jaxprs.copied_inputs(trace.jaxpr)]
-        for written in trace.like_results(copies).written:
-            if changed := [n for n, source in written.items() if n in parameters and source != n]:
+        for written in self._changed_by_loss(call):
+            if changed := [name for name in written if name in parameters]:
                 raise UsageError(
                     f"loss() wrote to the parameter {some_of(changed)}, which only the optimizer "
                     "and after_update may do. Do it in after_update, or keep the value in an "
@@ -150,7 +160,50 @@ class Analysis:
             trace.jaxpr,
             trace.findings,
             self.entries(call),
+            [*self._idle_arrays(call), *(x.describe() for x in self._broadcasts(call))],
         )
+
+    def _idle_arrays(self, call: Call) -> Iterator[str]:
+        """Warns of the arrays that look as if they will learn, and will not."""
+        trace, spec, phases = self._whole(call), self._spec, self._methods.make_phases()
+        names = dict(enumerate(sorted(spec.abstract_arrays()), len(call.fields)))
+        outputs = trace.like_results(range(len(trace.jaxpr.out_avals))).sums
+        patterns = [phase.trains for phase in phases.values()] if phases else [None]
+        trained, learning, used = set[str](), set[str](), set[str | None]()
+        for output, trains in zip(outputs, patterns, strict=True):
+            own = {name for name in spec.trainable if trains is None or is_selected(trains, name)}
+            reached = set(map(names.get, reach.inputs_reached(trace.jaxpr, [output])))
+            trained, learning, used = trained | own, learning | (own & reached), used | reached
+        bare = (name for name in spec.variables if spec.slots[name].is_plain and name in used)
+        idle, plain = trained - learning, set(filter(self._would_train, bare))
+        moved = self._assigned(call) if idle or plain else set()
+        return reach.describe(sorted(idle - moved), sorted(plain - moved))
+
+    def _would_train(self, path: str) -> bool:
+        """Whether the config would train a parameter at `path`."""
+        config = self._config
+        if config.lora.rank:
+            return is_selected(config.lora.train, path)
+        return not is_selected(config.freeze, path)
+
+    def _assigned(self, call: Call) -> set[str]:
+        """The arrays that the user's code moves by itself, as it does a target network's."""
+        objective = Objective(self._methods, self._spec, self._config, SKETCH)
+        arrays, step = self._spec.abstract_arrays(), jax.ShapeDtypeStruct((), jnp.int32)
+        after_update = jax.eval_shape(objective.after_update, arrays, step)
+        return set(after_update).union(*self._changed_by_loss(call))
+
+    def _broadcasts(self, call: Call) -> list[broadcasts.Broadcast]:
+        """Where rows are paired by mistake. A second trace tells rows from as many features."""
+        found = dict.fromkeys(broadcasts.find(self._whole(call).jaxpr, call.rows))
+        if not found:
+            return []
+        try:
+            doubled = self._whole(dataclasses.replace(call, rows=2 * call.rows))
+        except Exception:  # The loss takes only its own batch size, so the guess has to do.
+            return [x for x in found if x.size == call.rows]
+        again = set(broadcasts.find(doubled.jaxpr, call.rows))
+        return [x for x in found if x._replace(size=2 * x.size) in again]
 
     def entries(self, call: Call) -> tuple[Entry, ...]:
         """The metrics that the loss gives."""

@@ -46,7 +46,7 @@ class Survey:
     handed: dict[str, int]
     # Arrays that the model or the loss closes over, which are baked into the program.
     constants: list[trees.Shaped]
-    # Settings that do not do what their user will think.
+    # Settings and code that do not do what their user will think.
     surprises: list[str]
 
     @property
@@ -77,8 +77,12 @@ def survey(
     trace: ClosedJaxpr,
     findings: Sequence[Findings],
     entries: tuple[Entry, ...],
+    mistakes: Iterable[str],
 ) -> Survey:
-    """`trace` is of the loss on a whole batch, and `findings` has an item for each phase."""
+    """`trace` is of the loss on a whole batch, and `findings` has an item for each phase.
+
+    `mistakes` are the warnings of what would keep the model from learning.
+    """
     _refuse_unused_remat(config, findings)
     if "activations" in config.offload:
         _refuse_offloading_in_a_derivative(trace)
@@ -92,7 +96,7 @@ def survey(
         attention=frozenset().union(*(found.attention for found in findings)),
         handed=dict(sum((found.handed for found in findings), collections.Counter[str]())),
         constants=[*trace.consts, *spec.constants],
-        surprises=list(_surprises(config, findings, trace.jaxpr)),
+        surprises=[*mistakes, *_surprises(config, findings, trace.jaxpr)],
     )
 
 

@@ -39,6 +39,12 @@ def defines_the_model(key: str) -> bool:
     return is_under(key, *_MODEL)
 
 
+def defines_a_step(key: str) -> bool:
+    """Whether a replay of a step needs the key as it was. A schedule may end at `steps`."""
+    is_free = is_under(key, *_BOOKKEEPING, *_LAYOUT, "trainer")
+    return not is_free or key in ("steps", "epochs", "microbatches")
+
+
 def changes_in_learning(old: Mapping[str, Any], new: Mapping[str, Any], has_stats: bool) -> Changes:
     """The differences between two saved configs that would make a run learn something else.
 

@@ -10,7 +10,7 @@ FLOORS = [
     ["trees", "units", "console", "errors", "store", "configs"],
     ["model", "metrics", "cluster", "strategies"],
     ["step", "data", "checkpoints", "weights", "layers"],
-    ["planning", "diagnosis", "reporting", "pretrained", "export", "analysis"],
+    ["planning", "diagnosis", "reporting", "pretrained", "export", "analysis", "debugging"],
     ["engine"],
     ["loop"],
     ["trainer", "callbacks", "__init__"],

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from meshfit.pretrained.published import from_hub
     from meshfit.reporting.writers import Writer
     from meshfit.step.phases import Phase
-    from meshfit.trainer import Trainer, plan, verify
+    from meshfit.trainer import Trainer, debug, plan, verify
     from meshfit.weights.reading import read_weights
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Writer",
     "callbacks",
     "data",
+    "debug",
     "default_config",
     "from_hub",
     "from_linen",
@@ -57,6 +58,7 @@ _MODULES = {
     "Trainer": "trainer",
     "UsageError": "errors",
     "Writer": "reporting.writers",
+    "debug": "trainer",
     "default_config": "configs",
     "from_hub": "pretrained.published",
     "from_linen": "model.linen.bridge",

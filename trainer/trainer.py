@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,7 +12,6 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from meshfit import trees
-from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
 from meshfit.cluster.failures import failing_together
@@ -21,14 +21,16 @@ from meshfit.configs.class_names import resolve
 from meshfit.configs.defaults import is_complete
 from meshfit.configs.validation import complete, read_key
 from meshfit.console import say
+from meshfit.debugging.diagnosis import Diagnosis
 from meshfit.diagnosis import placement, verification
 from meshfit.diagnosis.verification import Verification
-from meshfit.engine import inference, loading
+from meshfit.engine import inference, loading, replaying
 from meshfit.engine.engine import Engine
 from meshfit.engine.watch import default, read_attribute
 from meshfit.errors import UsageError
 from meshfit.export import exporting
 from meshfit.export.parquet import write_parquet
+from meshfit.loop import retracing
 from meshfit.loop.fitting import fitting
 from meshfit.loop.run import Callback, Run
 from meshfit.model.context import Context
@@ -265,10 +267,36 @@ def verify(trainer: Trainer) -> Verification:
     verification.require_comparable(engine.devices)
     with engine.working(), engine.data.reading():
         now, survey = engine.progress, engine.analysis.survey(engine.example())
-        data = engine.splits.state(now.hooks.get(DATA_KEY, {}), now.position)
+        data = replaying.data_state(engine)
         return verification.verify(
             engine.program, now.state, engine.splits, now.position, data, survey
         )
+
+
+def debug(trainer: Trainer, *, eager: bool = False) -> Diagnosis:
+    """Replays the next step, and finds where a NaN or an infinity began. It changes nothing and
+    writes nothing. Every host must call it.
+
+    With `eager`, `loss` runs once on real arrays instead, so `print` and `breakpoint()` work.
+    """
+    engine = engine_of(trainer)
+    with engine.working(), engine.data.reading():
+        return replaying.debug(engine, eager)
+
+
+def debug_step(
+    make: Callable[[Json | None, bool], Trainer], workdir: Workdir | None, step: int, eager: bool
+) -> Diagnosis:
+    """`debug` for an earlier step of a run. `make(config, has_checkpoint)` gives a trainer for
+    the saved config of that step, which starts afresh unless it has a checkpoint to start from."""
+    past = retracing.past_of(workdir, step)
+    trainer = make(past.config, past.checkpoint is not None)
+    engine = engine_of(trainer)
+    engine.loaded_step = past.checkpoint
+    with engine.working(), engine.data.reading():
+        notes = retracing.retrace(engine, step, past)
+        found = replaying.debug(engine, eager)
+    return dataclasses.replace(found, notes=[*notes, *found.notes])
 
 
 def at_step(make: Callable[[Json | None], T], workdir: Workdir, step: int | str) -> T:

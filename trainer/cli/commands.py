@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 import meshfit
 from meshfit.cluster.launch import run_job
+from meshfit.configs import roles
 from meshfit.configs.overrides import apply_override, parse_value
 from meshfit.configs.validation import read_key
 from meshfit.console import say
@@ -45,7 +46,7 @@ def _make_trainer(config: ConfigDict) -> "Trainer":
 def _load_trainer(config: ConfigDict, arguments: Namespace) -> "Trainer":
     """At the step that was asked for, as the model that was trained there."""
     from meshfit.checkpoints.workdir import Workdir
-    from meshfit.engine.loading import with_the_model_of
+    from meshfit.engine.loading import as_it_was
     from meshfit.trainer import at_step
 
     if not (workdir := read_key("workdir", config.workdir)):
@@ -53,7 +54,8 @@ def _load_trainer(config: ConfigDict, arguments: Namespace) -> "Trainer":
     overridden = [key for key, _ in arguments.overrides]
 
     def make(saved: "Json | None") -> "Trainer":
-        return _make_trainer(with_the_model_of(saved, config, overridden) if saved else config)
+        own = as_it_was(saved, config, roles.defines_the_model, overridden) if saved else config
+        return _make_trainer(own)
 
     return at_step(make, Workdir(workdir), arguments.step)
 
@@ -114,6 +116,27 @@ def verify(arguments: Namespace) -> int:
     result = meshfit.verify(trainer)
     say(str(result))
     return 0 if result.ok else 1
+
+
+def debug(arguments: Namespace) -> int:
+    config = _read_config(arguments)
+    if arguments.step is None:
+        say(str(meshfit.debug(_make_trainer(config), eager=arguments.eager)))
+        return 0
+    from meshfit.checkpoints.workdir import Workdir
+    from meshfit.engine.loading import as_it_was
+    from meshfit.trainer import debug_step
+
+    path, overridden = read_key("workdir", config.workdir), [key for key, _ in arguments.overrides]
+
+    def make(saved: "Json | None", has_checkpoint: bool) -> "Trainer":
+        own = as_it_was(saved, config, roles.defines_a_step, overridden) if saved else config
+        if not has_checkpoint:
+            own.workdir = None
+        return _make_trainer(own)
+
+    say(str(debug_step(make, Workdir(path) if path else None, arguments.step, arguments.eager)))
+    return 0
 
 
 def plan(arguments: Namespace) -> int:

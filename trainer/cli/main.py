@@ -19,6 +19,7 @@ _CONFIG_COMMANDS = {
     "train": "Train, or resume from the workdir.",
     "evaluate": "Print the metrics of a checkpoint, one JSON line per split.",
     "verify": "Check that every strategy computes the same step. Exits 1 if not.",
+    "debug": "Replay a step, and name the layer, the line and the examples of a NaN or a spike.",
     "plan": "Show what fits on a device, without allocating anything.",
     "predict": "Write a checkpoint's outputs for a split, as Parquet.",
     "export": "Write a checkpoint's model, for transformers, peft or serving.",
@@ -81,6 +82,11 @@ def _add_flags(command: str, parser: argparse.ArgumentParser) -> None:
         add("--out", required=True, metavar="FILE.parquet")
         add(
             "--keep", action="append", default=[], metavar="FIELD", help="a field to copy, as an id"
+        )
+    elif command == "debug":
+        add("--step", type=_whole, metavar="N", help="default: the next, as after a NaN stop")
+        add(
+            "--eager", action="store_true", help="run loss on real arrays, for print and breakpoint"
         )
     elif command == "plan":
         add("--memory", metavar="SIZE", help="per device, as in 16GiB")

@@ -189,11 +189,11 @@ class Loader:
     def close(self) -> None:
         self._workers.close()
 
-    def name_next_batch(self) -> tuple[list[int | str], list[str]]:
-        """The names of a batch's examples, and of those with a value that is not finite."""
+    def suspects(self) -> list[str]:
+        """The examples of the next batch that have a value which is not finite."""
         positions = self._position + np.arange(self.shards.batch_size)
         names = self._labels(self._order[positions]).tolist()
-        return names, [
+        return [
             f"{name} (field {fields[0]!r})" if fields[0] else str(name)
             for name, example in zip(
                 names, self._workers.prepare(self._jobs(positions)), strict=True
@@ -270,6 +270,17 @@ class Loader:
             examples = buckets.pad(examples, sequences, longest)
         batch = self.fields.stack(examples, indices)
         return self.fields.finish(batch, indices, varying=buckets is not None)
+
+
+def example_names(
+    source: Source, config: ConfigDict, stored: Json, positions: np.ndarray
+) -> list[int | str]:
+    """What messages call the examples at some positions of training: their indices, or in a stream
+    the positions themselves. `stored` is the run's `Splits.state`. No example is read."""
+    if source.has_stream:
+        return positions.tolist()
+    indices = _order_of(source, config, True, stored.get("mix"))[positions].tolist()
+    return list(map(source.label, indices)) if source.mixture else indices
 
 
 def _order_of(

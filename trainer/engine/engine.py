@@ -537,6 +537,7 @@ class Engine:
             is_saved=False,
             config=self.snapshot.saved if held.step + count else None,
             parent=None,
+            bad_batch=None,
         )
 
     def note_start(self, data: Json) -> None:
@@ -549,6 +550,9 @@ class Engine:
 
     def note_saved(self, record: Record) -> None:
         self._note(is_saved=True, record=record)
+
+    def note_bad_batch(self, batch: Batch | None) -> None:
+        self._note(bad_batch=batch)
 
     def note_hooks(self, states: Json) -> None:
         self._note(hooks=states)

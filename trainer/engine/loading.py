@@ -1,6 +1,6 @@
 """Takes the config of a checkpoint from the checkpoint itself."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 from ml_collections import ConfigDict
@@ -33,13 +33,15 @@ def config_at(workdir: Workdir, which: int | str) -> Json | None:
     return hosts.from_lead(read)
 
 
-def with_the_model_of(saved: Json, config: ConfigDict, overridden: Collection[str]) -> ConfigDict:
-    """A copy of `config` whose keys that define the model are as `saved`, unless `overridden`."""
+def as_it_was(
+    saved: Json, config: ConfigDict, is_taken: Callable[[str], bool], overridden: Collection[str]
+) -> ConfigDict:
+    """A copy of `config` in which each key that `is_taken` is as `saved`, unless `overridden`."""
     known = stored.flat_values(saved).keys() | KEYS.keys()
     taken = {
         key: pair
         for key, pair in stored.differences(stored.to_json(validate(config)), saved).items()
-        if roles.defines_the_model(key) and key in known and not roles.is_under(key, *overridden)
+        if is_taken(key) and key in known and not roles.is_under(key, *overridden)
     }
     result = complete(config)
     stored.take_keys(result, saved, taken)

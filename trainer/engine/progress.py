@@ -19,7 +19,7 @@ from meshfit.errors import UsageError, some_of
 from meshfit.model.state import State
 from meshfit.step import spikes
 from meshfit.step.program import Program
-from meshfit.trees import Json
+from meshfit.trees import Batch, Json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Progress:
     log: list[Json] = dataclasses.field(default_factory=list)  # Without a workdir.
     identity: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # Without one too.
     source: object = None  # What an untrained state was made from, to compare.
+    bad_batch: Batch = None  # The next step's, if it stopped a loop of the user's own.
 
     @property
     def is_lost(self) -> bool:

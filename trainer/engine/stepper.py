@@ -22,7 +22,7 @@ from meshfit.metrics.mean import add_means
 from meshfit.step.reports import Report, Status
 from meshfit.step.routes import Call, example_in
 from meshfit.step.step import describe_faults
-from meshfit.trees import Example
+from meshfit.trees import Batch, Example
 
 # Also the guard against a deadlock in jax 0.10 on CPU, at about 16 calls in flight.
 MOST_IN_FLIGHT = 4
@@ -51,6 +51,18 @@ class SkippedStep(NamedTuple):
 class BadStepError(NonFiniteError):
     """The guard has stopped the run, which stands at the step before."""
 
+    def __init__(self, message: str, block: Batch, index: int) -> None:
+        """The bad step's batch is at `index` in `block`."""
+        super().__init__(message)
+        self._block, self._index = block, index
+
+    def block(self) -> Batch:
+        """A block of the bad step's batch alone."""
+        own = slice(self._index, self._index + 1)
+        return jax.tree.map(
+            lambda x: jax.jit(lambda x: x[:, own], out_shardings=x.sharding)(x), self._block
+        )
+
 
 class Stepper:
     def __init__(
@@ -75,7 +87,7 @@ class Stepper:
         self._blocks = blocks
         self._block: Any = None
         self._used = self._length = 0
-        self._in_flight: collections.deque[tuple[Report, slice]] = collections.deque()
+        self._in_flight: collections.deque[tuple[Report, slice, Batch]] = collections.deque()
         self._span = functools.cache(
             lambda *ends: engine.program.replicate(np.array(ends, np.int32))
         )
@@ -106,7 +118,7 @@ class Stepper:
             with jax.profiler.StepTraceAnnotation("train", step_num=step + 1):
                 self.last_report = self._engine.take_steps(self._block, ends, count)
             self._used += count
-            self._in_flight.append((self.last_report, span))
+            self._in_flight.append((self.last_report, span, self._block))
         if is_new or self._is_slow:
             # Not read yet: hosts may differ in what is slow, and must read at the same calls.
             with self._activity(Doing.DEVICES):
@@ -158,7 +170,7 @@ class Stepper:
         self._is_slow |= seconds > SLOW_SECONDS
         self._activity.longest_wait = max(self._activity.longest_wait or 0, seconds)
 
-    def _add(self, report: Report, span: slice) -> None:
+    def _add(self, report: Report, span: slice, block: Batch) -> None:
         report = report.on_host(span)
         if self.window is None:
             self.window = Window(report.columns)
@@ -171,7 +183,7 @@ class Stepper:
         for row in np.flatnonzero(~is_sound & (rows.status.overflowed == 0)).tolist():
             step, status = self.reported_step + row + 1, Status(*(x[row] for x in rows.status))
             if (phase := int(status.spike)) < 0:
-                self._refuse(step, status)
+                self._refuse(step, status, block, span.start + row)
             elif self.on_spike:
                 name, norm = report.columns.phases[phase], float(rows.grad_norms[row, phase])
                 self.on_spike(SkippedStep(step, name, norm, float(status.median)))
@@ -182,7 +194,7 @@ class Stepper:
                 rows.totals[0][is_sound, : 2 * terms].sum(0).reshape(-1, 2)
             )
 
-    def _refuse(self, step: int, status: Status) -> None:
+    def _refuse(self, step: int, status: Status, block: Batch, index: int) -> None:
         faults = describe_faults(status, self.program.phases, self.program.spec.variables)
         what = f"Step {step}: {' and '.join(faults)} became NaN or infinite"
         if not status.halted:
@@ -193,8 +205,4 @@ class Stepper:
         self._in_flight.clear()
         self._engine.take_back(self._engine.step - step + 1)
         self.reported_step = self._engine.step
-        raise BadStepError(
-            f"{what}. Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or "
-            f"raise skip_nonfinite (now {self.program.config.skip_nonfinite}) to skip such steps. "
-            f"The weights are those of step {step - 1}."
-        )
+        raise BadStepError(what, block, index)

@@ -22,6 +22,7 @@ from meshfit.model.interception import has_statistics, is_closed_over
 from meshfit.model.routing import Routing
 from meshfit.model.site import Site
 from meshfit.model.stacked import Stacked
+from meshfit.step.microbatches import Turns
 from meshfit.trees import PyTree
 
 _FIXED = (nnx.Param, nnx.RngKey)
@@ -71,7 +72,8 @@ def run(stack: Stacked, layers: Callable, x: PyTree, per_row: PyTree, site: Site
     # An idle stage works on real rows, since zeros could give a block a NaN gradient.
     idle = jax.tree.map(lambda a: a[0], fed)
     start = jax.lax.stop_gradient(_by_stage(idle, site)), moving
-    (_, moving), (results, sown) = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))
+    with Turns(count, padded // count, 0, stages, rows).scope():
+        (_, moving), (results, sown) = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))
     if not is_closed_over(stack):
         nnx.update(stack, jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), moving))
     nnx.update(stack, _as_sown_by_a_scan(earlier, sown, count, padded, rows))

@@ -18,8 +18,7 @@ from meshfit.data.shards import Shards
 from meshfit.engine.engine import UNKNOWN_STEPS, Engine
 from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.errors import NonFiniteError, RunError, UsageError
-from meshfit.loop import changes, checkpointing, starting
-from meshfit.loop.bad_batch import describe_bad_batch
+from meshfit.loop import bad_batch, changes, checkpointing, starting
 from meshfit.loop.best import Best
 from meshfit.loop.checkpointing import Saving
 from meshfit.loop.decision import Decision
@@ -68,7 +67,7 @@ def fitting(
         stack.enter_context(interrupts.held())
         stack.enter_context(watchdog.watching())
         loop = _make_loop(trainer, engine, stack, callbacks, answers, interrupts, is_fed)
-        with _keeping_progress(loop, engine, watchdog, is_fed):
+        with _keeping_progress(loop, engine, watchdog, interrupts, is_fed):
             loop.start()
             with doing(Doing.OWN_LOOP) if is_fed else contextlib.nullcontext():
                 yield loop
@@ -133,7 +132,7 @@ def _make_loop(
 
 @contextlib.contextmanager
 def _keeping_progress(
-    loop: Loop, engine: Engine, watchdog: Watchdog, is_fed: bool
+    loop: Loop, engine: Engine, watchdog: Watchdog, interrupts: Interrupts, is_fed: bool
 ) -> Iterator[None]:
     """However the block ends, saves what can be saved."""
     try:
@@ -148,14 +147,12 @@ def _keeping_progress(
             watchdog.note_saved(f"It is at step {engine.step}. {_saved(engine.workdir)}")
         raise
     except BadStepError as error:
-        parts = [str(error)]
+        is_saved = False
         # This step may be past saving too, so it displaces no older one.
         with contextlib.suppress(RunError):
-            if loop.save_now(prune=False):
-                parts.append("They are saved, beside the older checkpoints.")
-        if not is_fed:
-            parts.append(hosts.from_lead(lambda: describe_bad_batch(engine)))
-        raise NonFiniteError(" ".join(parts)) from None
+            is_saved = loop.save_now(prune=False)
+        text = bad_batch.explain(engine, error, is_saved, is_fed, lambda: bool(interrupts.signal))
+        raise NonFiniteError(text) from None
     except BaseException as error:
         # Other hosts may be anywhere by now, so only a lone one can wait for its devices.
         if hosts.count() == 1:

@@ -8,7 +8,7 @@ from typing import Any
 from meshfit import trees
 from meshfit.analysis.survey import Survey, choose_steps_per_call
 from meshfit.checkpoints.lines import add_lines, read_lines
-from meshfit.checkpoints.record import DATA_KEY, refuse_colliding_names
+from meshfit.checkpoints.record import refuse_colliding_names
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import agreement, failures, hosts, roll_call
 from meshfit.cluster.heartbeat import Heartbeat
@@ -19,6 +19,7 @@ from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.engine import beginning, inference
 from meshfit.engine.engine import Engine
+from meshfit.engine.replaying import data_state
 from meshfit.engine.stepper import Stepper
 from meshfit.errors import RunError
 from meshfit.loop.changes import report_changes
@@ -50,16 +51,11 @@ def enter(
     return answers, heartbeat
 
 
-def _data_state(engine: Engine) -> Json:
-    progress = engine.progress
-    return engine.data.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
-
-
 def start_reading(
     engine: Engine, stack: contextlib.ExitStack, shards: Shards, callbacks: Sequence[Callback]
 ) -> tuple[Stepper, Loader]:
     """A stepper on the training split, and the loader that feeds it."""
-    step, position, stored = engine.step, engine.progress.position, _data_state(engine)
+    step, position, stored = engine.step, engine.progress.position, data_state(engine)
     # For a stream on each host, in a run that has stored no place of its own.
     is_streamed = position and engine.splits["train"][0].is_stream
     if is_streamed and (count := summary.hosts_in(engine.last_start().get("devices", ""))):
@@ -130,7 +126,7 @@ def announce(
     say(summary.describe_start(engine.program, shards, answers, per_call, survey))
     parent = f" of {other.path}" if (other := engine.progress.parent) else ""
     changes = report_changes(engine, f"Resuming from step {step}{parent}." if step else "")
-    engine.note_start(_data_state(engine))
+    engine.note_start(data_state(engine))
     if workdir:
         start = summary.start_record(
             engine.program,
@@ -140,6 +136,7 @@ def announce(
             revisions=engine.origins.revisions,
             steps_per_call=per_call,
             call_basis=_call_basis(engine),
+            own_loop=survey is None,
         )
         hosts.from_lead(lambda: _record_start(engine, workdir, start))
 

@@ -26,6 +26,8 @@ def intercepted(model: nnx.Module, policy: Policy) -> Iterator[None]:
     The methods are replaced on their classes. A patch on the instance would not survive `nnx.scan`
     or `nnx.vmap`, and a subclass would show in `type(module)`.
     """
+    if policy.observer:
+        policy.observer.meet(model)
     modules = list(nnx.iter_modules(model))
     policy.paths.update((id(module), path_of(*keys)) for keys, module in modules)
     classes = {type(module) for _, module in modules}

@@ -63,6 +63,18 @@ class Cutter(Protocol):
         """Raises if a BatchNorm `layer` would measure the whole batch in `x`, not a microbatch."""
 
 
+class Observer(Protocol):
+    """Sees every call of a module. `debugging/observing.py` has it."""
+
+    def meet(self, model: nnx.Module) -> None:
+        """Is shown the model, before its first call."""
+
+    def call(
+        self, module: Module, method: str, run: Method, /, *args: Any, **kwargs: Any
+    ) -> PyTree:
+        """Returns `run(*args, **kwargs)`, the named method of `module`."""
+
+
 class AttentionCall(NamedTuple):
     """What one call of `layers.attention` asks of a kernel."""
 
@@ -123,6 +135,7 @@ class Policy:
     # Intercept every module even with nothing to do, so that `findings.calls` is complete.
     lists_calls: bool = False
     cutter: Cutter | None = None
+    observer: Observer | None = None
     # How many module calls this code is inside, and how often a `Stack` runs it.
     depth: int = 0
     repeats: int = 1
@@ -138,7 +151,8 @@ class Policy:
     def intercepts(self, cls: type) -> bool:
         """Whether there is anything to do around the calls of a module class."""
         settings = self.half is not None, self.remat, self.pins_rows, self.lists_calls, self.cutter
-        return any(settings) or issubclass(cls, (*_BATCH_NORMS, *_REPARAMETERISING))
+        is_special = issubclass(cls, (*_BATCH_NORMS, *_REPARAMETERISING))
+        return any(settings) or self.observer is not None or is_special
 
     def wants_remat(self, module: Module, method: str) -> bool:
         names = self.remat.intersection(cls.__name__ for cls in type(module).__mro__)
@@ -161,7 +175,7 @@ class Policy:
             is_activation = array.ndim > 1 and jnp.issubdtype(array.dtype, jnp.inexact)
             return ad_checkpoint.checkpoint_name(array, _BLOCK_INPUT) if is_activation else array
 
-        return _map_arrays(one, tree) if self.offloads else tree
+        return map_arrays(one, tree) if self.offloads else tree
 
     def call(self, module: Module, method: str, run: Method, args: Args, kwargs: Kwargs) -> PyTree:
         """Returns `run(*args, **kwargs)`, the named method of `module`, under this policy."""
@@ -175,11 +189,13 @@ class Policy:
                 run = functools.partial(self._batch_norm, module, run)
             elif isinstance(module, _REPARAMETERISING):
                 run = _keeping_weights(module.layer_instance)(run)
+        if self.observer:
+            run = functools.partial(self.observer.call, module, method, run)
         with changed(depth=self.depth + 1), overridden(module, dtype):
             result = run(*args, **kwargs)
         # What leaves the model goes into the loss, whose softmax and sums need float32.
         if self.half is not None and (self.depth == 0 or (self.widen_layers and dtype)):
-            result = _map_arrays(self._widened, result)
+            result = map_arrays(self._widened, result)
         return self.pinned(result)
 
     def _listed(self, module: Module, run: Method, /, *args: Any, **kwargs: Any) -> PyTree:
@@ -206,7 +222,7 @@ class Policy:
             self.findings.shapes.add(array.shape)
             return sites.current.value.pin_rows(array) if self.pins_rows else array
 
-        return _map_arrays(one, tree)
+        return map_arrays(one, tree)
 
     def _batch_norm(
         self, layer: nnx.BatchNorm | nn.BatchNorm, run: Method, /, *args: Any, **kwargs: Any
@@ -306,7 +322,7 @@ def _offloading(keeps_matmuls: bool, primitive: Primitive, *args: Any, **params:
     return keeps_matmuls and _is_weights_matmul(primitive, *args, **params)
 
 
-def _map_arrays(function: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:
+def map_arrays(function: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:
     """Maps the JAX arrays outside any module. If none changes, returns the very same `tree`."""
     leaves, structure = jax.tree.flatten(tree, is_nnx_object)
     mapped = [function(x) if isinstance(x, jax.Array) else x for x in leaves]

@@ -4,6 +4,7 @@ They lean on things that JAX does not document: the params of its loops and call
 tracebacks of equations. `tests/trainer/step/test_jaxprs.py` fails if those change.
 """
 
+import contextlib
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -22,6 +23,7 @@ from meshfit import trees
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal  # An operand of an equation.
 MATMULS = ("dot_general", "conv_general_dilated")
+CALLS = ("jit", "closed_call", "remat2")  # They run their body once, on their own operands.
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
 
 
@@ -49,13 +51,27 @@ def walk(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
             yield from walk(body)
 
 
+@contextlib.contextmanager
+def standing_for(equation: JaxprEqn) -> Iterator[None]:
+    """What is traced in the `with` block gets the named scopes and the line of `equation`."""
+    source = equation.source_info
+    scope = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scope):
+        yield
+
+
+def apply(equation: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Applies an equation's primitive to arrays."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
 def bind(equation: JaxprEqn, operands: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
     """Applies an equation's primitive to arrays, under the name and the line that it had."""
-    primitive, source = equation.primitive, equation.source_info
-    scope = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=scope), equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+    with standing_for(equation):
+        return apply(equation, operands, params)
 
 
 def scanned(scan: JaxprEqn) -> tuple[slice, int]:
@@ -90,15 +106,27 @@ def pullback(call: JaxprEqn) -> tuple[ClosedJaxpr, list[int], list[int]]:
     return jax.make_jaxpr(backward)(*shapes), results, operands
 
 
+def frames(equation: JaxprEqn) -> Sequence[Any]:
+    """The Python calls that made an equation, from the innermost out to where its trace began."""
+    traceback: Any = equation.source_info.traceback
+    return traceback.frames if traceback else ()
+
+
+def is_users(frame: Any) -> bool:
+    """Whether a frame is outside Python itself, JAX, Flax, Optax and meshfit."""
+    is_python = os.path.dirname(frame.file_name) == os.path.dirname(os.__file__)
+    return not (is_python or frame.file_name.startswith(_LIBRARIES))
+
+
 def users_line(calls: Sequence[JaxprEqn]) -> str | None:
     """The "file:line" of the user's code that made the last of some nested equations."""
-    for equation in reversed(calls):
-        traceback: Any = equation.source_info.traceback
-        for frame in traceback.frames if traceback else ():
-            is_python = os.path.dirname(frame.file_name) == os.path.dirname(os.__file__)
-            if not (is_python or frame.file_name.startswith(_LIBRARIES)):
-                return f"{frame.file_name}:{frame.line_num}"
-    return None
+    own = (x for equation in reversed(calls) for x in frames(equation) if is_users(x))
+    return next((f"{frame.file_name}:{frame.line_num}" for frame in own), None)
+
+
+def name_of(call: JaxprEqn) -> str:
+    """The name of the Python function that was traced for a call's body."""
+    return opened(bodies(call)[0])[0].debug_info.func_name
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:

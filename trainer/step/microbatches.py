@@ -6,6 +6,7 @@ device. If k does not divide the rows, the first microbatches have one row more 
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 Carry = TypeVar("Carry")
+_TURNS = "meshfit_turns"
 
 
 class RowAxis(NamedTuple):
@@ -24,6 +26,26 @@ class RowAxis(NamedTuple):
 
     axis: int = 0
     inner: int = 1
+
+
+class Turns(NamedTuple):
+    """Which rows each turn of a loop over microbatches has. The debugger reads it off the trace."""
+
+    count: int  # The microbatches in all.
+    size: int  # The rows in each of this loop's.
+    first: int = 0  # The number of the one in its first turn.
+    stages: int = 1  # In a pipeline, each later stage is one microbatch behind.
+    rows: int = 0  # That a pipeline was given, before padding.
+
+    def scope(self) -> Any:
+        """The named scope to trace the loop in."""
+        return jax.named_scope("_".join([_TURNS, *map(str, self)]))
+
+
+def turns_in(scopes: str) -> Turns | None:
+    """The `Turns` of a loop that was traced in these named scopes."""
+    found = re.search(rf"{_TURNS}_([\d_]+)", scopes)
+    return Turns(*map(int, found[1].split("_"))) if found else None
 
 
 def part_sizes(rows: int, count: int) -> dict[int, range]:
@@ -71,7 +93,8 @@ def scan_parts(
         ]
         given = jnp.arange(numbers.start, numbers.stop), stacks
         turn_once = jax.checkpoint(functools.partial(turn, size), prevent_cse=False)
-        carry, found = jax.lax.scan(turn_once, carry, given)
+        with Turns(count, size, numbers.start).scope():
+            carry, found = jax.lax.scan(turn_once, carry, given)
         results.append(
             [
                 _with_rows(x, at.axis + 1, at.inner, size, longest)

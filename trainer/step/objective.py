@@ -20,7 +20,7 @@ from meshfit.model import constraints
 from meshfit.model import site as sites
 from meshfit.model.context import Context
 from meshfit.model.interception import intercepted
-from meshfit.model.policy import Cutter, Findings, Policy
+from meshfit.model.policy import Cutter, Findings, Observer, Policy
 from meshfit.model.routing import IMBALANCE, Imbalance, routings
 from meshfit.model.site import Site
 from meshfit.model.spec import Arrays, ModelSpec
@@ -72,6 +72,7 @@ class Objective:
     phase: str = ONLY
     # If given, it gains what each call of the user's code did, with every module intercepted.
     record: list[Findings] | None = None
+    observer: Observer | None = None
 
     def phases(self) -> list["Objective"]:
         """Itself, for each phase."""
@@ -143,6 +144,7 @@ class Objective:
                 pins_rows=self.pins_rows,
                 lists_calls=self.record is not None,
                 cutter=cutter,
+                observer=self.observer,
             )
             try:
                 with (

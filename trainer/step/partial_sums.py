@@ -35,7 +35,6 @@ _LINEAR = (
 )
 # What is done to a weight before its layer uses it. The parts are added up before these.
 _ELEMENTWISE = ("mul", "div", "select_n")
-_CALLS = ("jit", "closed_call", "remat2")
 
 
 class Spread(NamedTuple):
@@ -120,7 +119,8 @@ class PartialSums:
                     carry = jaxprs.scanned(equation)[0]
                     ready, operands[carry] = jax.lax.optimization_barrier((ready, operands[carry]))
                     sent |= ready
-            results = step.run(*operands)
+            with jaxprs.standing_for(equation):
+                results = step.run(*operands)
             for out, x, old, new in zip(equation.outvars, results, step.gives, own, strict=True):
                 values[id(out)] = self._convert(x, old, new, out)
         outputs = enumerate(zip(jaxpr.outvars, wanted, strict=True))
@@ -168,7 +168,7 @@ class PartialSums:
     def _step(self, equation: JaxprEqn, wanted: Spreads) -> "_Step":
         kind, operands = equation.primitive.name, len(equation.invars)
         if any(wanted):
-            if kind in _CALLS:
+            if kind in jaxprs.CALLS:
                 return self._call(equation, wanted)
             if kind == "scan":
                 return self._scan(equation, wanted)
@@ -349,7 +349,7 @@ def _summed_axes(equation: JaxprEqn) -> Iterator[tuple[int | None, ...]]:
 
 
 def _bind(equation: JaxprEqn, params: dict[str, Any], *operands: Array) -> list[Array]:
-    return list(jaxprs.bind(equation, operands, params))
+    return jaxprs.apply(equation, operands, params)
 
 
 def _widely(equation: JaxprEqn, *operands: Array) -> list[Array]:

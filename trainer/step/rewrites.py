@@ -211,4 +211,5 @@ def _channels_last(equation: Any, _: Makers) -> JaxprEqn | None:
 
 def _call_of(function: Callable[..., jax.Array], equation: Any) -> Any:
     (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+    ends = {"invars": equation.invars, "outvars": equation.outvars}
+    return call.replace(**ends, source_info=equation.source_info)

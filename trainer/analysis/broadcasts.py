@@ -87,7 +87,7 @@ def _are_of_one_call(a: JaxprEqn, b: JaxprEqn) -> bool:
 def _is_deliberate(
     column: Atom, vector: Atom, line: str, makers: dict[int, JaxprEqn], calls: Sequence[JaxprEqn]
 ) -> bool:
-    """Whether the column was made for it: on that line, as in `a[:, None] - b`, or of the vector."""
+    """Whether the column was made on that line, as in `a[:, None] - b`, or from the vector."""
     maker = makers.get(id(column))
     if not (maker and _reshapes_a_vector(maker)):
         return False

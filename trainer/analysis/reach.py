@@ -1,4 +1,4 @@
-"""Finds the arrays that will not learn: the loss has no gradient for them, or nothing trains them."""
+"""Finds the arrays that a loss has a gradient for, and warns of those that will not learn."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -11,8 +11,6 @@ from meshfit.step import jaxprs
 from meshfit.step.jaxprs import AnyJaxpr, Atom
 
 _NO_GRADIENT = ("stop_gradient", "sign", "floor", "ceil", "round")
-# Their operands and results are those of their body, one for one.
-_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "shard_map")
 
 
 def inputs_reached(body: AnyJaxpr, outputs: Collection[int]) -> set[int]:
@@ -45,7 +43,7 @@ def _operands(equation: JaxprEqn, results: set[int]) -> Iterable[int]:
         return ()
     if kind == "optimization_barrier":
         return results
-    if kind in _CALLS:
+    if kind in (*jaxprs.CALLS, "shard_map"):
         return inputs_reached(inner[0], results)
     if kind == "cond":
         return {1 + i for branch in inner for i in inputs_reached(branch, results)}

@@ -39,7 +39,8 @@ def _figure(kind: str, names: list[str], lines: Sequence[Json]) -> str:
     start = lines[has_any[0] - 1]["step"] if has_any[0] else 0
     lines = lines[has_any[0] : has_any[-1] + 1]
     values = np.array([[_number(line.get(name)) for line in lines] for name in names])
-    columns = np.array_split(np.arange(len(lines)), min(len(lines), _MOST_COLUMNS))
+    each = math.ceil(len(lines) / _MOST_COLUMNS)
+    columns = np.split(np.arange(len(lines)), range(each, len(lines), each))
     # The largest, since a mean would hide a spike.
     values = np.stack([np.fmax.reduce(values[:, own], axis=1) for own in columns], axis=1)
     steps = np.array([start, *(lines[own[-1]]["step"] for own in columns)])

@@ -85,11 +85,9 @@ class Step:
         new = dataclasses.replace(
             new, step=state.step + ~halted, skipped=state.skipped + (bad & ~halted), halted=halted
         )
+        spec = self.objective.spec
         logged = {
-            phase.name: (
-                array_norms.names(self.objective.spec, phase),
-                array_norms.in_a_row(phase, outcomes[phase.name].grad_norms, own),
-            )
+            phase.name: array_norms.of_phase(spec, phase, outcomes[phase.name].grad_norms, own)
             for phase in self.phases
             if (own := update_norms.get(phase.name))
         }
@@ -159,7 +157,7 @@ class Step:
         norm, is_finite = self._measure(list(grads.values()))
         nans = [_has_nan(written.get(name)) for name in spec.variables]
         faults = jnp.concatenate([~is_finite, jnp.array(nans, bool)])
-        each = {n: array_norms.by_layer(spec.slots[n], x) for n, x in grads.items() if logs_norms}
+        each = array_norms.by_layer(spec, grads) if logs_norms else {}
 
         def pending(old: State) -> Changes:
             moved = optimize(spec, phase, old, done, grads, _loss(totals), again, logs_norms)

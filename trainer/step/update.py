@@ -26,7 +26,7 @@ class Changes(NamedTuple):
     opt_states: dict[str, PyTree]
     # By phase, whether it moved the weights. None if it always does.
     updated: dict[str, jax.Array | None]
-    norms: dict[str, Arrays]  # By phase, its `array_norms.of_update`, under `log_norms`.
+    norms: dict[str, Arrays]  # By phase, those of its updates, under `log_norms`.
 
     @classmethod
     def of(cls, arrays: Arrays) -> "Changes":
@@ -80,12 +80,10 @@ def optimize(
         scale=state.learning_rate_scale,
     )
     moved, left = trees.named(optax.apply_updates(params, updates)), {}
-    norms = {}
-    if logs_norms:
-        norms[phase.name] = array_norms.of_update(spec, moved, trees.named(updates))
     for name in halves:
         moved[name], left[name] = half_precision.narrowed(moved[name], arrays[name].dtype)
     updated = has_updated(before, after, params)
+    norms = {phase.name: array_norms.by_layer(spec, trees.named(updates))} if logs_norms else {}
     return Changes(moved, left, {phase.name: after}, {phase.name: updated}, norms)
 
 

@@ -40,8 +40,8 @@ def through_a_ref(a, b, c):
     return ref[...]
 
 
-def swap(carry, x):
-    return (carry[1] * x, carry[2], stop(carry[0])), None
+def hand_on(carry, x):
+    return (carry[0] + carry[1] * x, carry[1] + carry[2], carry[2]), None
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,8 @@ def swap(carry, x):
         lambda a, b, c: jax.jit(lambda *x: (x[0], x[1] * x[2]))(a, b, c)[1],
         lambda a, b, c: jax.checkpoint(lambda x, y: x * stop(y))(a, b),
         lambda a, b, c: jax.lax.cond(c[0] > 0, lambda x, y: x * stop(y), lambda x, y: -x, a, b),
-        lambda a, b, c: jax.lax.scan(swap, (a, a, b), c[:1] * jnp.ones((3, 1)))[0][0],
-        lambda a, b, c: jax.lax.scan(swap, (a, b, b), stop(c))[0][0],
+        lambda a, b, c: jax.lax.scan(hand_on, (a, a, b), c)[0][0],
+        lambda a, b, c: jax.lax.scan(hand_on, (a, b, b), c)[0][1],
         lambda a, b, c: jax.lax.scan(lambda x, y: (x * b, x), a, c)[1],
         lambda a, b, c: jax.lax.optimization_barrier((a, b))[0],
         lambda a, b, c: jax.grad(lambda x: jnp.sin(x * a).sum() + c.sum())(b),

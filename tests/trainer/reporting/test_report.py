@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from support import mlp, run, trained
 import meshfit
 from meshfit.callbacks import Sample
 from meshfit.reporting.report import write_report
+from meshfit.reporting.writers import SPIKES
 
 HOSTILE = "<img src=x onerror=alert(1)>$\\frac$&amp;"
 
@@ -41,7 +43,7 @@ def report(tmp_path_factory):
 
 
 def check(page):
-    assert page.tags.count("svg") == 6
+    assert page.tags.count("svg") == 7
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
     assert {"<script>&", HOSTILE, f"samples/{HOSTILE}", "steps: 4 -> 6", "axis 1 over data"} <= set(
         page.texts
@@ -53,6 +55,29 @@ def test_the_page_is_whole_and_text_stays_text(report):
     html = report.read_text("utf-8")
     check(Page(html))
     assert not re.search(r'(src|href)="(?!#)', html)
+
+
+def test_norms_are_a_picture_of_layers_against_steps(tmp_path):
+    trained(devices=1, steps=1, workdir=tmp_path)
+    by_layer = {10: [1, 1, 100, None], 2: [0, 1, 1, 1]}
+    lines = [
+        {"step": 5 * (i + 1), "split": "train", "loss": 1.0, f"grad_norm/{HOSTILE}": 10}
+        | {f"grad_norm/layers/{layer}/kernel": norms[i] for layer, norms in by_layer.items()}
+        for i in range(4)
+    ]
+    spike = {"step": 12, "split": SPIKES, "grad_norm": 9.0, "median": 1.0, "examples": [3, HOSTILE]}
+    (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in [*lines, spike]))
+    write_report([str(tmp_path)], tmp_path / "out.html")
+    page = Page(html := (tmp_path / "out.html").read_text("utf-8"))
+    assert {HOSTILE, f"3, {HOSTILE}", "layers/*/kernel × 2", "100", "20"} <= set(page.texts)
+    # The loss's curve, two bands and the scale.
+    assert "img" not in page.tags and page.tags.count("svg") == 4
+    band = html.partition("kernel × 2")[2].partition("</svg>")[0]
+    assert dict(re.findall(r'stroke="(.*?)" d="(.*?)"', band)) == {
+        "#d55e00": "M0 0H250",  # Zero, in layer 2 at the top.
+        "#440154": "M250 0H1000M0 1H500",  # The two ends of viridis.
+        "#fde725": "M500 1H750",
+    }
 
 
 @pytest.mark.slow

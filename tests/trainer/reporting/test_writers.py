@@ -23,6 +23,7 @@ def test_tensorboard_reads_the_log_with_each_step_once(tmp_path):
         "workdir": tmp_path,
         "writers": "tensorboard",
         "log_every": 1,
+        "log_norms": True,
         "checkpoint__every": 2,
     }
     mlp(steps=4, **options).fit()
@@ -34,6 +35,10 @@ def test_tensorboard_reads_the_log_with_each_step_once(tmp_path):
     assert [event.value for event in scalars] == pytest.approx(
         [x["loss"] for x in logged(tmp_path)]
     )
+    for tag in ("train/grad_norm_max", "weight_norm/up/bias", "update_norm/down/kernel"):
+        expected = [line[tag.removeprefix("train/")] for line in logged(tmp_path)]
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx(expected)
+    assert "train/grad_norm_max_step" not in events.Tags()["scalars"]
     (picture,) = events.Images("samples/picture")
     pixels = np.asarray(Image.open(io.BytesIO(picture.encoded_image_string)))
     assert picture.step == 6 and pixels[..., 0].tolist() == [[0, 128], [255, 255]]

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support import MLP, configure, logged, lowered, make, mlp, regression, squared_error
+from support import configure, logged, make, mlp, product, regression, zero_weight
 
 import meshfit
 from meshfit import layers, trees
@@ -44,10 +44,10 @@ def norms(line):
     return {name: value for name, value in line.items() if is_norm(name)}
 
 
-def measured(weights, grads, updates, prefix=""):
+def measured(weights, grads, updates):
     kinds = {"weight": weights, "grad": grads, "update": updates}
     return {
-        f"{prefix}{kind}_norm/{path}": np.linalg.norm(np.float64(x))
+        f"{kind}_norm/{path}": np.linalg.norm(np.float64(x))
         for kind, tree in kinds.items()
         for path, x in trees.named(tree).items()
     }
@@ -55,7 +55,7 @@ def measured(weights, grads, updates, prefix=""):
 
 @pytest.fixture(scope="module")
 def expected():
-    """The means over two steps of Adam, with each layer's kernel as an array of its own."""
+    """The line after two steps of Adam, with each layer's kernel as an array of its own."""
     model, optimizer = Deep(nnx.Rngs(0)), optax.adam(0.1)
     kernels = model.groups.inner.mix.kernel[...]
     params = {f"groups/{i}/inner/{j}/mix/kernel": kernels[i, j] for i, j in np.ndindex(2, 3)}
@@ -76,7 +76,8 @@ def expected():
     for rows in np.arange(32).reshape(2, 16):
         params, state, *rest = step(params, state, DATA["x"][rows], DATA["y"][rows])
         each.append(measured(params, *rest))
-    return {name: (each[0][name] + each[1][name]) / 2 for name in each[0]}
+    means = {name: (each[0][name] + each[1][name]) / 2 for name in each[0]}
+    return each[1] | {name: x for name, x in means.items() if not name.startswith("weight")}
 
 
 @pytest.mark.parametrize(
@@ -124,10 +125,10 @@ def test_a_phase_is_measured_over_the_steps_that_it_took(form):
         (trainer := type("Phased", (meshfit.Trainer,), members)(config)).fit()
     assert norms(trainer.history[0]) == pytest.approx(
         {
-            "one_weight_norm/a": (1 + 3 + 7) / 3,
+            "weight_norm/a": 1 + 2 + 4,
             "one_grad_norm/a": (2 + 4 + 8) / 3,
             "one_update_norm/a": (1 + 2 + 4) / 3,
-            "two_weight_norm/b": (4 + 12) / 2,
+            "weight_norm/b": 4 + 8,
             "two_grad_norm/b": (8 + 16) / 2,
             "two_update_norm/b": (4 + 8) / 2,
         }
@@ -142,25 +143,10 @@ def test_a_resume_between_two_lines_keeps_the_sums_or_starts_them(tmp_path):
 
     for is_on in (False, True, True, True):
         config = configure(devices=1, batch_size=1, steps=4, workdir=tmp_path, log_norms=is_on)
-        trainer = make(
-            config, lambda _: nnx.Dict(w=nnx.Param(0.0)), np.float32([1, 2, 4, 9]), product
-        )
+        trainer = make(config, zero_weight, {"x": np.float32([1, 2, 4, 9])}, product)
         try:
             trainer.fit([Crash()])
         except InterruptedError:
             assert trainer.step < 4
     (line,) = logged(tmp_path)
     assert (line["grad_norm"], line["grad_norm/w"]) == (4, 5)
-
-
-def product(model, batch, ctx):
-    return model.w * batch
-
-
-def test_measuring_holds_no_second_copy_of_the_weights():
-    def temporary_bytes(**changes):
-        config = configure(devices=1, batch_size=1, optimizer__name="adam", **changes)
-        trainer = make(config, lambda rngs: MLP(rngs, 2**15), DATA, squared_error)
-        return lowered(trainer).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(log_norms=True, skip_spikes=5) < 1.05 * temporary_bytes()

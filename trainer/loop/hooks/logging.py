@@ -7,6 +7,7 @@ from typing import Any
 
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.cluster import hosts
+from meshfit.cluster.activity import Doing, doing
 from meshfit.cluster.hardware import peak_flops
 from meshfit.data.mixtures import counts_at
 from meshfit.engine.engine import Engine
@@ -14,6 +15,7 @@ from meshfit.engine.stepper import Clock, Stepper
 from meshfit.loop.decision import Decision
 from meshfit.loop.hooks.skipping import log_spike
 from meshfit.loop.run import Callback, Run
+from meshfit.step import array_norms
 
 
 class Logging(Callback):
@@ -37,11 +39,19 @@ class Logging(Callback):
 
     def on_step(self, run: Run) -> None:
         if (window := self._stepper.window) and not window.is_empty:
-            values = window.values() | self._epochs() | self._speed(run)
+            values = window.values() | self._weight_norms() | self._epochs() | self._speed(run)
             if run.learning_rate_scale != 1:
                 values["learning_rate_scale"] = run.learning_rate_scale
             window.clear()
             run.log(values, "train")
+
+    def _weight_norms(self) -> dict[str, float]:
+        program = self._stepper.program
+        if not program.config.log_norms:
+            return {}
+        state, replicated = self._engine.progress.state, program.strategy.replicated
+        with doing(Doing.DEVICES):
+            return array_norms.of_weights(program.spec, state, program.trained, replicated)
 
     def _epochs(self) -> dict[str, float]:
         if not self._mixture:

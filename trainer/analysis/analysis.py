@@ -75,7 +75,7 @@ class Analysis:
         self._trace = functools.cache(self._make_trace)
         self._prove = functools.cache(self._find_proof)
         self._survey = functools.cache(self._make_survey)
-        self.route = functools.cache(self._choose_route)
+        self.route = functools.cache(self._find_route)
         self.rehearse = functools.cache(self._rehearse)
 
     # Traces.
@@ -247,6 +247,11 @@ class Analysis:
             proof.is_mappable and not any(found.has_own_batch_norm for found in whole.findings),
             tuple(dict.fromkeys(name for name, fact in written if fact.is_statistic)),
         )
+
+    def _find_route(self, call: Call) -> Route:
+        route = self._choose_route(call)
+        prints = call.training and bool(self._whole(call).jaxpr.effects)
+        return dataclasses.replace(route, prints=prints)
 
     def _choose_route(self, call: Call) -> Route:
         """The quickest route that is proven to give the whole batch's result on one device."""

@@ -96,6 +96,7 @@ class Proof:
         facts: One for each result.
         draws_rows: Whether it draws a random number for each row from a shared key.
         is_mappable: Whether BatchNorm can get its statistics by averaging those of the devices.
+        effect: Its first side effect, if it has any.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class Proof:
         self._rows, self._fewer = sizes
         self._checks_derivatives = self._trusts_batch_norm = training
         self.draws_rows, self.is_mappable = False, True
+        self.effect: Cause | None = None
         self._calls: tuple[JaxprEqn, ...] = ()
         self.facts = self._run(*traces, inputs)
 
@@ -163,14 +165,18 @@ class Proof:
             return [fault] * count if fault else results
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(whole, part, operands)
+        if whole.effects:  # Each device and each microbatch would have it, for its own rows.
+            what = (
+                "it prints, once a step" if name in jaxprs.PRINTS else f"{name} has a side effect"
+            )
+            self.effect = self.effect or Cause(what, self._calls)
+            return [self._mixed(what)] * count
         kinds = {fact.kind for fact in operands}
         if Kind.MIXED in kinds:
             # A mean has both a sum and a count. The sum is the one that a user will know.
             blamed = sorted(operands, key=lambda fact: fact.kind is not Kind.MIXED)
             known = (fact for fact in blamed if fact.cause and fact.cause.what != _COUNTED)
             return [self._blamed(next(known, blamed[0]))] * count
-        if whole.effects:
-            return [self._mixed(f"{name} has a side effect")] * count
         if Kind.ROWS in kinds:
             return self._on_rows(whole, part, operands)
         if kinds - {Kind.SHARED}:
@@ -393,7 +399,8 @@ def prove(
             return Cause(f"it fails on {plural(size, 'row')} ({type(error).__name__}: {text})")
     if fewer == 1 and not _does_the_same_on_one_row(traces[2], traces[1]):
         return Cause("a device would get one row at a time, and the code takes another form on one")
-    return Proof((traces[rows], traces[beside]), (rows, beside), inputs, training)
+    proof = Proof((traces[rows], traces[beside]), (rows, beside), inputs, training)
+    return proof.effect or proof
 
 
 def _ids(whole: object, part: object) -> tuple[int, int]:

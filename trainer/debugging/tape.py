@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
     @property
     def is_recomputed(self) -> bool:
-        return "rematted_computation" in self.scopes
+        return jaxprs.RECOMPUTED in self.scopes
 
     @property
     def is_backward(self) -> bool:

@@ -24,7 +24,7 @@ from meshfit.step.forms import Form
 from meshfit.step.microbatches import interleave
 from meshfit.step.objective import Inputs, Objective
 from meshfit.step.partial_sums import PartialSums, Spread
-from meshfit.step.rewrites import call_rewritten, rules_for, trace_rewritten
+from meshfit.step.rewrites import call_rewritten, print_once, rules_for, trace_rewritten
 from meshfit.step.routes import Route
 from meshfit.strategies import Strategy
 from meshfit.trees import Batch
@@ -128,6 +128,7 @@ class Differentiator:
         """`gradient(trained)`, with its first result, the gradients, held as `_spreads`."""
         site = self.objective.site
         rules = rules_for(site, self.form.rewrites, self._sums.rows)
+        rules += [print_once] if self.route.prints else []
         # In float16, whether a sum over rows is in range would depend on how they are split.
         has_float16 = self.loss_scale is not None or any(
             x.dtype == "float16" for x in trained.values()

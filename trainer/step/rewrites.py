@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn
 
 from meshfit.model.site import Site
-from meshfit.step.jaxprs import MATMULS
+from meshfit.step.jaxprs import MATMULS, PRINTS, RECOMPUTED
 from meshfit.trees import PyTree
 
 # Takes an equation, and those before it by the id of their result. Gives its replacement, if any.
@@ -71,6 +71,18 @@ def _rewrite(value: Any, rule: Rule) -> Any:
         items = tuple(_rewrite(item, rule) for item in value)
         return value if all(map(operator.is_, items, value)) else items
     return value
+
+
+def print_once(equation: Any, _: Makers) -> JaxprEqn | None:
+    """JAX prints again when it recomputes a block for the backward pass."""
+    if not (equation.effects and RECOMPUTED in str(equation.source_info.name_stack)):
+        return None
+
+    def silence(inner: Any, _: Makers) -> JaxprEqn | None:
+        return _call_of(lambda *_: [], inner) if inner.primitive.name in PRINTS else None
+
+    params = {key: _rewrite(value, silence) for key, value in equation.params.items()}
+    return silence(equation, {}) or equation.replace(params=params)
 
 
 def _even_scatter(site: Site, rows: int, equation: Any, _: Makers) -> JaxprEqn | None:
@@ -209,7 +221,7 @@ def _channels_last(equation: Any, _: Makers) -> JaxprEqn | None:
     return _call_of(convolve, equation)
 
 
-def _call_of(function: Callable[..., jax.Array], equation: Any) -> Any:
+def _call_of(function: Callable[..., PyTree], equation: Any) -> Any:
     (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
     ends = {"invars": equation.invars, "outvars": equation.outvars}
     return call.replace(**ends, source_info=equation.source_info)

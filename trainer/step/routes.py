@@ -58,6 +58,7 @@ class Route:
         carried: The variables that go from one of those to the next: the batch statistics.
         has_fixed_weights: Whether the loss's denominators follow from the batch's shape alone.
         cut: On the exact path, what cuts the model's calls into microbatches.
+        prints: Whether the code has side effects, which a step must have only once.
         note: Why the exact path is taken and what it costs, if a quicker one was wanted.
     """
 
@@ -68,3 +69,4 @@ class Route:
     has_fixed_weights: bool = False
     cut: Cut | None = None
     note: str = ""
+    prints: bool = False

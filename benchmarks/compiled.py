@@ -4,6 +4,7 @@ Needs the plan-cuda extra for GPUs, and the tpu extra for a TPU slice.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -21,6 +22,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import LLAMA_1B
 
 import meshfit
+from meshfit.data.shards import Shards
+from meshfit.debugging.replay import Replay
 from meshfit.planning.compiling import compile_alone, compiled_peak, lower_step
 from meshfit.planning.planner import Planner
 from meshfit.planning.topologies import absent_devices
@@ -144,8 +147,9 @@ def matmul_flops(text):
     )
 
 
-def llama_costs(case, size=LLAMA_1B, length=2048):
-    """One of `SENDING`'s steps: its transfers, the model's parameters, and its matmuls ÷ 6ND."""
+@contextlib.contextmanager
+def llama(case, size=LLAMA_1B, length=2048):
+    """A trainer for one of `SENDING`'s steps, and its topology."""
     nodes, rows, microbatches, strategy = SENDING[case]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(size))
@@ -164,9 +168,33 @@ def llama_costs(case, size=LLAMA_1B, length=2048):
         config = meshfit.default_config()
         config.update(batch_size=rows, microbatches=microbatches, strategy=strategy)
         config.update(precision="bfloat16", remat="DecoderBlock", steps_per_call=1)
-        text = compile_alone(
-            lowered_step(trainer := Llama(config), f"h100:{nodes}x8"), "gpu"
-        ).as_text()
+        yield Llama(config), f"h100:{nodes}x8"
+
+
+def step_and_replay(case, **sizes):
+    """The peaks of a step, and of `meshfit debug` on it. Both count the whole state."""
+    with llama(case, **sizes) as (trainer, topology):
+        planner = Planner(engine_of(trainer).subject(), None, topology)
+        program, config = planner.program(planner.own), trainer.config
+        block = Shards(program.strategy, config.batch_size, config.microbatches).abstract
+        step = compile_alone(lower_step(program, planner.example, 1), "gpu")
+        replay = Replay(program, program.layout, block(planner.example), 1).lowered
+        usage, state = compile_alone(replay, "gpu").memory_analysis(), step.memory_analysis()
+    added = usage.temp_size_in_bytes + usage.output_size_in_bytes
+    return compiled_peak(step, "gpu"), state.argument_size_in_bytes + added
+
+
+def replays(_):
+    for case in ("fsdp", "accumulating", "pipeline"):
+        step, replay = step_and_replay(case)
+        print(f"{case}: step {step / 2**20:,.0f}, replay {replay / 2**20:,.0f}", flush=True)
+
+
+def llama_costs(case, size=LLAMA_1B, length=2048):
+    """One of `SENDING`'s steps: its transfers, the model's parameters, and its matmuls ÷ 6ND."""
+    nodes, rows, *_ = SENDING[case]
+    with llama(case, size, length) as (trainer, topology):
+        text = compile_alone(lowered_step(trainer, topology), "gpu").as_text()
         parameters = sum(map(math.prod, engine_of(trainer).spec.shapes.values()))
     multiplied = parameters - size["vocab_size"] * size["hidden_size"]
     work = matmul_flops(text) * 8 * nodes / (6 * multiplied * rows * length)
@@ -284,7 +312,7 @@ def auto(_):
 
 
 def main():
-    parts = against_by_hand, examples, splits, large_models, traffic, auto
+    parts = against_by_hand, examples, splits, large_models, traffic, auto, replays
     parts = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--topology", default="h100:1x8")

@@ -61,7 +61,7 @@ class Blame(NamedTuple):
             field = f"the field {source.field!r}" if source.field else "the batch"
             text = f"{field} holds {value}{self._for(examples)}. Mend or drop it in the data."
             return Fault(text, examples=examples)
-        if origin.given in self.arrays:
+        if origin.given and origin.given in self.arrays:
             array = turns.numbered(origin.given, origin.position)
             text = (
                 f"{array} held {value} before the step began. It was made so, or an earlier update "
@@ -84,7 +84,8 @@ class Blame(NamedTuple):
         lookups = [x for x in self.lookups if x.operation.place.source is source]
         if origin.is_nan and lookups and operation.kind == "gather":
             return f"{self._out_of_range(lookups)},", ""
-        if is_gradient and (operation.place.is_backward or not _is_forward(operation, source)):
+        # A derivative may also add operations to the forward pass, for the backward one to use.
+        if is_gradient and (operation.place.is_backward or operation.kind != source.operation):
             return f"the derivative of {name} gave {value}", " The loss itself is finite."
         advice = ""
         if is_gradient:
@@ -140,13 +141,8 @@ def first_fault(blame: Blame, by_phase: Mapping[str, Results]) -> Fault | None:
     return next(filter(None, map(blame.fault, by_phase, by_phase.values())), None)
 
 
-def _is_forward(operation: Operation, source: Source) -> bool:
-    """Whether it is the source's own operation, and not one that its derivative has added."""
-    return operation.kind == source.operation
-
-
 def _identity(origin: Origin) -> tuple[object, ...]:
-    source = origin.operation and origin.operation.place.source
+    source = origin.operation.place.source if origin.operation else None
     if source is None:
         return ()
     return _module(source, origin.position), source.line, source.operation, source.field

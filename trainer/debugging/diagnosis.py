@@ -64,7 +64,7 @@ class ModuleRow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """The first value of a step that was not finite and reached a loss, a gradient or a variable."""
+    """A step's first value that was not finite and reached a loss, a gradient or a variable."""
 
     text: str
     culprit: str | None = None
@@ -133,8 +133,8 @@ class Diagnosis:
             if pairs := self.example_losses.get(phase):
                 cells = [(str(name), f"{x:.4g}") for name, x in pairs[:_MOST_LOSSES]]
                 median = np.median([x for _, x in pairs if math.isfinite(x)] or [math.nan])
-                heads = f"example {self.batch.wording.format('N')}", "loss"
-                parts.append(format_table([heads, *cells, ("the median", f"{median:.4g}")]))
+                top = f"example {self.batch.wording.format('N')}", "loss"
+                parts.append(format_table([top, *cells, ("the median", f"{median:.4g}")]))
         # A long table would scroll the result out of sight.
         return "\n\n".join([*parts, self.headline] if len(self.modules) > 30 else parts)
 

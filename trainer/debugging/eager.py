@@ -12,8 +12,8 @@ from meshfit import trees
 from meshfit.configs.validation import with_changes
 from meshfit.debugging import recording
 from meshfit.debugging.diagnosis import (
-    Examples,
     Diagnosis,
+    Examples,
     Fault,
     ModuleRow,
     Sizes,

@@ -134,7 +134,7 @@ class _Follower:
         if number not in self._codes:  # It has the operands' values, or it is no float.
             is_float = self._tape.types[number].dtype.name.startswith(("float", "bfloat", "comp"))
             return _joined(operands) if is_float else _SOUND
-        if number not in self._faulty or not (codes := self._codes[number][turn.index]).any():
+        if number not in self._faulty or not (codes := self._codes[number][turn.address]).any():
             return _SOUND
         rows = self._tape.rows.get(number) if codes.shape == turn.rows.shape else None
         cells = _Cells(node, turn, codes, rows is not None, bool(rows and rows.is_sure))

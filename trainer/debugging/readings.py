@@ -17,11 +17,10 @@ from meshfit.debugging.turns import NO_ROW, Position, Turn
 
 
 class Lookup(NamedTuple):
-    """The indices of a lookup that were out of range. `lowest` and `highest` are 0 if none is."""
+    """The indices of a lookup that were out of range. `highest` is 0 if all are below it."""
 
     operation: Operation
     position: Position
-    lowest: int
     highest: int
     rows: list[int]
 
@@ -35,7 +34,7 @@ class Readings:
         kinds = {n: kind for kind, n in records if kind != Kind.FAULTS}
         for operation, own in turns.runs(tape.body, turn):
             if operation.outputs and (kind := kinds.get(number := operation.outputs[0])):
-                self._found[kind].append((operation, own, records[kind, number][own.index]))
+                self._found[kind].append((operation, own, records[kind, number][own.address]))
 
     def _of(self, kind: Kind, phase: str) -> Iterator[tuple[Source, Operation, Turn, np.ndarray]]:
         for operation, turn, record in self._found[kind]:
@@ -66,10 +65,10 @@ class Readings:
 
         The share is what the row adds to each last sum over the batch, times that sum's cotangent.
         """
-        cotangents = {(s, t.index): x for s, _, t, x in self._of(Kind.COTANGENT, phase)}
+        cotangents = {(s, t.address): x for s, _, t, x in self._of(Kind.COTANGENT, phase)}
         spread, found = _spread_over_rows(self._tape), dict[bool, np.ndarray]()
         for source, operation, turn, sums in self._of(Kind.SUMS, phase):
-            cotangent = cotangents.get((source, turn.index))
+            cotangent = cotangents.get((source, turn.address))
             is_last = operation.outputs[0] not in spread and sums.shape == turn.rows.shape
             if cotangent is not None and is_last:
                 own = found.setdefault(source.module is None, np.zeros(self._rows))
@@ -81,11 +80,11 @@ class Readings:
 
     def lookups(self) -> Iterator[Lookup]:
         for operation, turn, record in self._found[Kind.INDICES]:
-            for lane in np.flatnonzero(record[:, 2:].any(1)).tolist():
-                has_rows = record[:, 2:].shape == turn.rows.shape
+            for lane in np.flatnonzero(record[:, 1:].any(1)).tolist():
+                has_rows = record[:, 1:].shape == turn.rows.shape
                 has_rows &= operation.inputs[1] in self._tape.rows
-                rows = turn.rows[lane][record[lane, 2:] > 0].tolist() if has_rows else []
-                yield Lookup(operation, turn.position(lane), *record[lane, :2].tolist(), rows)
+                rows = turn.rows[lane][record[lane, 1:] > 0].tolist() if has_rows else []
+                yield Lookup(operation, turn.position(lane), int(record[lane, 0]), rows)
 
 
 def _in_order(by_path: Mapping[str, trees.PyTree]) -> dict[str, trees.PyTree]:

@@ -32,12 +32,12 @@ class Kind(enum.IntEnum):
 
     FAULTS = enum.auto()  # For each row, or for the whole array: 0, `INFINITE` or `NAN`.
     SIZES = enum.auto()  # The values that are finite, and not; the largest; the squares over its.
-    INDICES = enum.auto()  # Of a lookup: the lowest, the highest, and each row's fault.
+    INDICES = enum.auto()  # Of a lookup: the highest that is too high, and each row's fault.
     SUMS = enum.auto()  # Each row's share of a sum over the batch.
     COTANGENT = enum.auto()  # How much that sum counts in the loss.
 
 
-Key = tuple[int, int]  # A `Kind`, and the number of an array on the tape.
+Key = tuple[Kind, int]  # With the number of an array on the tape.
 # Records of one shape, stacked on the third axis from the end. Loops add their axes in front.
 Stacks = dict[tuple[Key, ...], Array]
 Records = dict[Key, np.ndarray]
@@ -53,11 +53,11 @@ def run(tape: Tape, inputs: Sequence[Array]) -> tuple[list[Array], Stacks]:
     return results, stacks | _stacked(own)
 
 
-def unpack(stacks: dict[tuple[Key, ...], np.ndarray]) -> Records:
-    """Each record by its key, from stacks on the host that have a first axis of mapped devices."""
-    records = {}
+def unpack(stacks: Stacks) -> Records:
+    """Each record by its key, from stacks that have a first axis of mapped devices."""
+    records: Records = {}
     for keys, stack in stacks.items():
-        lanes = np.moveaxis(stack, 0, -3)
+        lanes = np.moveaxis(np.asarray(stack), 0, -3)
         lanes = lanes.reshape(*lanes.shape[:-3], -1, lanes.shape[-1])
         records |= {key: lanes[..., i, :, :] for i, key in enumerate(keys)}
     return records
@@ -72,11 +72,16 @@ class _Recorder:
         self, body: Body, around: dict[int, Any], inputs: Sequence[Array]
     ) -> tuple[list[Array], Stacks]:
         values = around | dict(zip(body.inputs, inputs, strict=True))
-        own, stacks = dict[Key, Array](), Stacks()
+        own, due, stacks = dict[Key, Array](), dict[Key, Array](), Stacks()
         for node in body.nodes:
             if isinstance(node, Operation):
                 results, records = self._operation(node, [values[x] for x in node.inputs])
-                own |= records
+                due |= records
+                # A record that is left for later keeps its array alive. A barrier anywhere else
+                # would keep XLA from rewriting as it does in the step, such as mask * NaN to 0.
+                if node.kind in jaxprs.MATMULS:
+                    results, taken = jax.lax.optimization_barrier((results, due))
+                    own, due = own | taken, {}
             else:
                 results, inner = (
                     self._loop(node, values)
@@ -85,7 +90,7 @@ class _Recorder:
                 )
                 stacks |= inner
             values.update(zip(node.outputs, results, strict=True))
-        return [values[x] for x in body.outputs], stacks | _stacked(own)
+        return [values[x] for x in body.outputs], stacks | _stacked(own | due)
 
     def _loop(self, loop: Loop, values: dict[int, Any]) -> tuple[list[Array], Stacks]:
         def turn(carry: list[Array], xs: list[Array]) -> tuple[list[Array], Any]:
@@ -161,8 +166,7 @@ class _Recorder:
         is_out = ((indices < 0) | (indices > last)).astype(jnp.int32)
         largest = functools.partial(jnp.max, initial=0)
         rows = self._by_row(largest, is_out, node.inputs[1], node.place)
-        ends = jnp.stack([indices.min(initial=0), largest(beyond)])
-        return jnp.concatenate([jnp.broadcast_to(ends, (len(rows), 2)), rows], axis=1)
+        return jnp.concatenate([jnp.full((len(rows), 1), largest(beyond)), rows], axis=1)
 
     def _lane_axis(self, x: Array, number: int | None, place: Place) -> int | None:
         rows = self._tape.rows.get(-1 if number is None else number)

@@ -12,7 +12,7 @@ import numpy as np
 from meshfit import trees
 from meshfit.debugging import origins, recording
 from meshfit.debugging.blame import Blame, Results, first_fault
-from meshfit.debugging.diagnosis import Examples, Diagnosis
+from meshfit.debugging.diagnosis import Diagnosis, Examples
 from meshfit.debugging.readings import Readings
 from meshfit.debugging.sources import Sources
 from meshfit.debugging.tape import Tape
@@ -44,7 +44,7 @@ class _Watched(Step):
 
     results: dict[str, Results] = dataclasses.field(default_factory=dict)
 
-    def gradients(self, phase: PhaseSpec, *args: Any) -> Gradients:  # type: ignore[override]
+    def gradients(self, phase: PhaseSpec, *args: Any) -> Gradients:
         found = super().gradients(phase, *args)
         loss = normalise(*found.totals.terms.T)
         written = {n: x for n, x in found.written.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
@@ -61,11 +61,11 @@ class _Found(NamedTuple):
 
 
 class Replay:
-    """The step after `state`, on a block of one batch. Making it traces the user's code."""
+    """Step `number`, from `state` and a block of one batch. Making it traces the user's code."""
 
-    def __init__(self, program: Program, state: State, block: trees.Batch) -> None:
+    def __init__(self, program: Program, state: State, block: trees.Batch, number: int) -> None:
         self._program, self._state, self._block = program, state, block
-        self._step, self._number = program.step(example_in(block)), int(state.step) + 1
+        self._step, self._number = program.step(example_in(block)), number
         self._phases = [x for x in program.phases if self._number % x.every == 0]
         self._function = self._step.strategy.compile(self._run, program.shardings, donate=False)
         self.lowered: jax.stages.Lowered = self._function.lower(state, block, None)
@@ -89,8 +89,8 @@ class Replay:
     def _trace(self, step: Step, given: tuple[State, trees.Batch]) -> tuple[Tape, Any]:
         """The tape from `given` to each phase's `Results`, and the structure of those."""
         sources = Sources(self._program.spec.parameters)
-        objective = _Labelled(**vars(step.objective) | {"observer": sources})
-        watched = _Watched(**vars(step) | {"objective": objective})
+        objective = dataclasses.replace(_Labelled(**vars(step.objective)), observer=sources)
+        watched = dataclasses.replace(_Watched(**vars(step)), objective=objective)
 
         def take(state: State, shards: trees.Batch) -> dict[str, Results]:
             key, done = random_key(objective.config.seed, Purpose.TRAIN, state.step), Changes.of({})
@@ -145,7 +145,7 @@ class Replay:
         return dataclasses.replace(unscaled, notes=notes)
 
     def _diagnose(self, state: State, batch: Examples, scale: float) -> Diagnosis:
-        found: _Found = jax.device_get(self._function(state, self._block, None)[1])
+        found = jax.device_get(self._function(state, self._block, None)[1])
         route, tape = self._step.route, self._tape
         lanes = self._step.strategy.shards if route.is_mapped else 1
         turn = Turn(np.arange(route.rows).reshape(lanes, -1))

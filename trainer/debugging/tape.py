@@ -162,7 +162,7 @@ class Tape:
     def _loop(self, scan: JaxprEqn, inputs: list[int], outputs: list[int], place: Place) -> Loop:
         carry, count = jaxprs.scanned(scan)[0], self._accumulates
         source = place.source if place.source and place.source.operation == "scan" else None
-        turns = source and source.turns
+        turns = source.turns if source else None
         if place.source is None and scan.params["length"] == count > 1:
             turns = Turns(count, place.rows // count)
         if turns:

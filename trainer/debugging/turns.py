@@ -18,7 +18,7 @@ class Turn(NamedTuple):
     """One run of a body of the tape."""
 
     rows: np.ndarray  # The numbers in the batch of the rows in hand, with the axes (lane, row).
-    index: tuple[int, ...] = ()  # Where it is in the records.
+    address: tuple[int, ...] = ()  # Where it is in the records.
     # As in `Position`, and how many turns further on each next lane is.
     loops: tuple[tuple[Source, int, int], ...] = ()
     is_staged: bool = False  # In a pipeline, and not yet in its loop over a stage's layers.
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
         """The turns of a loop in the order that they ran, each with its number."""
         length = loop.equation.params["length"]
         for i in range(length)[:: -1 if loop.equation.params["reverse"] else 1]:
-            turn = self._replace(index=(*self.index, i))
+            turn = self._replace(address=(*self.address, i))
             if loop.turns:
                 rows = self._rows_of(loop, i)
                 turn = turn._replace(rows=rows, is_staged=loop.turns.stages > 1)

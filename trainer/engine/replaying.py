@@ -24,7 +24,7 @@ def debug(engine: Engine, eager: bool) -> Diagnosis:
     program, state = engine.program, engine.progress.state
     if eager:
         return eagerly.diagnose(program, state, block, examples)
-    return Replay(program, state, block).diagnose(examples)
+    return Replay(program, state, block, engine.step + 1).diagnose(examples)
 
 
 def next_examples(engine: Engine, is_fed: bool) -> Examples:

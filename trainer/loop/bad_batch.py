@@ -67,7 +67,7 @@ def _replay(engine: Engine, block: Batch, examples: Examples, gives_up: Callable
     # Whatever goes wrong here must not hide the run's own error.
     with hosts.raising_together(_NoResultError):
         try:
-            replay = Replay(engine.program, engine.progress.state, block)
+            replay = Replay(engine.program, engine.progress.state, block, engine.step + 1)
             # The compiler cannot be interrupted, only left behind.
             threading.Thread(target=compile_it, name="meshfit-replay", daemon=True).start()
             while not (compiled.done() or gives_up() or time.monotonic() > deadline):

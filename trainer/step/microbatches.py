@@ -31,7 +31,7 @@ class RowAxis(NamedTuple):
 class Turns(NamedTuple):
     """Which rows each turn of a loop over microbatches has. The debugger reads it off the trace."""
 
-    count: int  # The microbatches in all.
+    microbatches: int  # In all.
     size: int  # The rows in each of this loop's.
     first: int = 0  # The number of the one in its first turn.
     stages: int = 1  # In a pipeline, each later stage is one microbatch behind.

@@ -118,11 +118,11 @@ def test_a_loop_of_ones_own_keeps_its_bad_batch(tmp_path):
     config = configure("pmap", 2, batch_size=4, steps=9, workdir=str(tmp_path))
     config.optimizer.learning_rate = 0.01
     Batch, buffer = collections.namedtuple("Batch", "x"), np.ones(4, np.float32)
-    with pytest.raises(meshfit.RunError, match=r"^Step 3: sqrt gave NaN .* in row 2 of the batch"):
-        with rooted(config).training() as loop:
-            while not loop.finished:
-                buffer[2] = -9 if loop.step == 2 else 1  # It is refilled before the stop is seen.
-                loop.train_on(Batch((buffer,)))
+    words = r"^Step 3: sqrt gave NaN .* in row 2 of the batch"
+    with pytest.raises(meshfit.RunError, match=words), rooted(config).training() as loop:
+        while not loop.finished:
+            buffer[2] = -9 if loop.step == 2 else 1  # It is refilled before the stop is seen.
+            loop.train_on(Batch((buffer,)))
     found = meshfit.debug(rooted(config))
     assert (found.step, found.operation, found.examples) == (3, "sqrt", [2])
 

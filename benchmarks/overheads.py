@@ -110,7 +110,7 @@ def growth(folder, rounds=7, steps=1000, counts=(60_000, 600_000)):
     )
 
 
-def watching(folder, rounds=11, steps=8):
+def watching(folder, rounds=15, steps=16):
     import contenders
     from workloads import WORKLOADS, seconds
 

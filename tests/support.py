@@ -24,6 +24,10 @@ from meshfit.planning.compiling import lower_step
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = ROOT / "tests" / "programs" / "small.py"
+# Fails a test in which the start warns that a model will not learn.
+no_false_alarm = pytest.mark.filterwarnings(
+    "error:.*(will not learn|never be trained|every row is paired)"
+)
 
 
 def configure(strategy="jit", devices=8, **changes):

@@ -7,11 +7,11 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, command, hazards, logged, run
+from support import ROOT, command, hazards, logged, no_false_alarm, run
 
 import meshfit
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, no_false_alarm]
 
 
 def example(name, workdir, **changes):
@@ -209,3 +209,11 @@ def test_the_accelerator_checks_run_on_a_cpu(tmp_path, quick_code):
 def test_no_example_draws_a_warning_where_the_layout_could_matter(name):
     trainer = example(name, None, microbatches=2, precision="bfloat16")
     assert hazards(trainer) == []
+
+
+@pytest.mark.parametrize("name", ["gan", "contrastive", "ppo"])
+def test_no_example_that_other_tests_run_in_a_process_draws_a_warning(name):
+    trainer = example(name, None)
+    engine = trainer._engine
+    move = np.float32([0] * 4), np.int32(0), *np.float32([0] * 3)
+    assert not list(engine.analysis.survey(move if name == "ppo" else engine.example()).hazards())

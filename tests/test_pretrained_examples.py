@@ -8,12 +8,22 @@ import numpy as np
 import pytest
 from decoders import tiny_llama, tiny_weights, tokenizer
 from flax import nnx
-from support import ROOT, assert_close, assert_same, command, logged, run, saved_steps, wait_until
+from support import (
+    ROOT,
+    assert_close,
+    assert_same,
+    command,
+    logged,
+    no_false_alarm,
+    run,
+    saved_steps,
+    wait_until,
+)
 
 import meshfit
 from meshfit.cli.main import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, no_false_alarm]
 
 
 @pytest.fixture

@@ -175,7 +175,8 @@ class Analysis:
             reached = set(map(names.get, reach.inputs_reached(trace.jaxpr, [output])))
             trained, learning, used = trained | own, learning | (own & reached), used | reached
         bare = (name for name in spec.variables if spec.slots[name].is_plain and name in used)
-        idle, plain = trained - learning, set(filter(self._would_train, bare))
+        idle = {name for name in trained - learning if all(spec.slots[name].shape)}
+        plain = set(filter(self._would_train, bare))
         moved = self._assigned(call) if idle or plain else set()
         return reach.describe(sorted(idle - moved), sorted(plain - moved))
 

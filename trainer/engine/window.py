@@ -80,7 +80,7 @@ class Window:
                 values.setdefault(prefixed(phase, "grad_norm_max_step"), largest[1])
             for name, rate in known if self._steps[i] else ():
                 values.setdefault(prefixed(phase, name), float(rate))
-        for i in np.flatnonzero(self._norm_steps):
+        for i in np.flatnonzero(self._norm_steps).tolist():
             means = (self._norms[i] / self._norm_steps[i]).tolist()
             for name, mean in zip(self._columns.norms[i], means, strict=True):
                 values.setdefault(name, mean)
@@ -109,7 +109,8 @@ class Window:
     def set_state(self, state: list[Any]) -> None:
         """Takes back what `get_state` gave, unless the loss now has other metrics."""
         # Earlier versions stored only the first four items, or five.
-        signature, totals, steps, grad_norms, collected, later, *_ = *state, {}, {}
+        padded: list[Any] = [*state, {}, {}]
+        signature, totals, steps, grad_norms, collected, later = padded[:6]
         if signature != self._signature():
             return
         self._steps, self._grad_norms = np.array([steps, grad_norms], float).reshape(2, -1)

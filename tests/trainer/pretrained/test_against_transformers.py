@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from decoders import SIZES, TEXT, TOKENS, export, tuner
 from flax import nnx
-from support import assert_close
+from support import assert_close, no_false_alarm
 
 import meshfit
 from meshfit.export import drafts
 
+pytestmark = no_false_alarm
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "rope_theta": 3.0, "factor": 4.0, "beta_fast": 4.0}

@@ -9,11 +9,11 @@ import pytest
 import safetensors.numpy
 from decoders import SIZES, export, tuner
 from flax import nnx
-from support import assert_close
+from support import assert_close, no_false_alarm
 
 import meshfit
 
-pytestmark = pytest.mark.libraries
+pytestmark = [pytest.mark.libraries, no_false_alarm]
 WIDTHS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 WIDTHS |= {"num_attention_heads": 4, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 TEXT = WIDTHS | {"vocab_size": 48, "max_position_embeddings": 12}

@@ -161,8 +161,7 @@ def test_the_command_needs_no_setting_up_and_python_is_told_what_it_needs(monkey
     assert "Set JAX_PLATFORMS=cpu" in run([words[0], "-c", code], status=1).stderr
 
 
-def test_a_replay_takes_about_the_memory_of_its_step(request):
-    if not request.config.getoption("every_arrangement"):
-        pytest.skip("takes a minute; runs with --every-arrangement")
+@pytest.mark.skipif("not config.getoption('every_arrangement')", reason="takes a minute")
+def test_a_replay_takes_about_the_memory_of_its_step():
     step, replay = steps.step_and_replay("fsdp")
     assert replay <= 1.15 * step

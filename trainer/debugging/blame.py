@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from meshfit import trees
 from meshfit.debugging import turns
 from meshfit.debugging.diagnosis import Examples, Fault, Name, describe_module, within
 from meshfit.debugging.origins import Faults, Origin, Origins
 from meshfit.debugging.readings import Lookup
+from meshfit.debugging.reordering import Owners
 from meshfit.debugging.sources import Source
 from meshfit.debugging.tape import Operation, Tape
 from meshfit.debugging.turns import NO_ROW, Position
@@ -30,6 +32,7 @@ class Blame(NamedTuple):
     batch: Examples
     arrays: Collection[str]
     lookups: Sequence[Lookup]
+    owners: Mapping[Source, Owners]
 
     def fault(self, phase: str, results: Results) -> Fault | None:
         """The fault in a phase. One in the forward pass comes before one in the gradient."""
@@ -54,7 +57,7 @@ class Blame(NamedTuple):
             return Fault(f"{what}{within(phase)}. Lower optimizer.learning_rate.")
         # Microbatches of two sizes are traced apart, and so is what is recomputed.
         own = (trail for other, trail in pairs if _identity(other) == _identity(origin))
-        examples = self._names(row for trail in own for row in trail.numbers())
+        examples = self._names(source, (row for trail in own for row in trail.numbers()))
         is_all = len(examples) == len(self.batch.names)
         module = _module(source, origin.position)
         if source.field is not None:
@@ -70,7 +73,11 @@ class Blame(NamedTuple):
             owner = array.rpartition("/")[0]
             return Fault(text, owner, source.line, None, () if is_all else examples)
         what, advice = self._deed(origin, origin.operation, source, aside is None)
-        if is_all and not origin.is_nan and not advice:
+        if origin.operation.kind == "convert_element_type" and not (origin.is_nan or advice):
+            dtype = self.tape.types[origin.operation.outputs[0]].dtype
+            what = f"a number was too large for {dtype} (over {float(jnp.finfo(dtype).max):.6g})"
+            advice = " Scale the inputs down, or use precision='bfloat16'." * (dtype == "float16")
+        elif is_all and not (origin.is_nan or advice) and source.operation not in ("log", "div"):
             advice = " If the weights have grown too large, lower optimizer.learning_rate."
         text = f"{what} {_where(source, origin.position)}{within(phase)}{self._for(examples)}."
         return Fault(text + (aside or "") + advice, module, source.line, source.operation, examples)
@@ -86,7 +93,8 @@ class Blame(NamedTuple):
             return f"{self._out_of_range(lookups)},", ""
         # A derivative may also add operations to the forward pass, for the backward one to use.
         if is_gradient and (operation.place.is_backward or operation.kind != source.operation):
-            return f"the derivative of {name} gave {value}", " The loss itself is finite."
+            masked = " If a mask hides it from the loss, mask its input too." * origin.is_nan
+            return f"the derivative of {name} gave {value}", f" The loss itself is finite.{masked}"
         advice = ""
         if is_gradient:
             advice = (
@@ -122,16 +130,21 @@ class Blame(NamedTuple):
             # The other modes are asked for, or give NaN. This one is that of `table[indices]`.
             if equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS:
                 clamped.setdefault((source.module, source.line), []).append(lookup)
-        return [
-            f"Also, {self._out_of_range(own)}, {_where(source, own[0].position)}"
-            f"{self._for(self._names(row for x in own for row in x.rows))}. JAX takes the nearest "
-            "entry instead."
-            for own in clamped.values()
-            if (source := own[0].operation.place.source)
-        ]
+        return list(map(self._clamped, clamped.values()))
 
-    def _names(self, rows: Iterable[int]) -> list[Name]:
-        return [self.batch.names[row] for row in sorted(set(rows) - {NO_ROW})]
+    def _clamped(self, lookups: Sequence[Lookup]) -> str:
+        source = lookups[0].operation.place.source
+        assert source
+        examples = self._names(source, [row for x in lookups for row in x.rows])
+        where = _where(source, lookups[0].position) + self._for(examples)
+        return f"Also, {self._out_of_range(lookups)}, {where}. JAX takes the nearest entry instead."
+
+    def _names(self, source: Source, rows: Iterable[int]) -> list[Name]:
+        """The examples in some rows of an operation's result. Empty if that cannot be told."""
+        own, owners = set(rows) - {NO_ROW}, self.owners.get(source)
+        found = {x for row in own for x in (owners[row] if owners else [row])}
+        known = sorted(row for row in found if row is not None)
+        return [self.batch.names[row] for row in known] if len(known) == len(found) else []
 
     def _for(self, examples: Sequence[Name]) -> str:
         return f", for {self.batch.describe(examples)}" if examples else ""

@@ -131,6 +131,10 @@ class Diagnosis:
                 width = 5 if any(row[3] or row[4] for row in rows) else 3
                 parts.append(format_table([row[:width] for row in (heads, *rows)]))
             if pairs := self.example_losses.get(phase):
+                # BatchNorm spreads one example's NaN over all.
+                pairs = sorted(
+                    pairs, key=lambda x: math.isfinite(x[1]) or x[0] not in self.examples
+                )
                 cells = [(str(name), f"{x:.4g}") for name, x in pairs[:_MOST_LOSSES]]
                 median = np.median([x for _, x in pairs if math.isfinite(x)] or [math.nan])
                 top = f"example {self.batch.wording.format('N')}", "loss"
@@ -154,5 +158,5 @@ def _cells(row: ModuleRow) -> tuple[str, ...]:
         return f"{sizes.not_finite:,} not finite" if sizes.not_finite else f"{sizes.rms:.3g}"
 
     norm = "" if row.grad_norm is None else f"{row.grad_norm:.3g}"
-    largest = f"{row.output.largest:.3g}"
+    largest = f"{row.output.largest:.3g}" if row.output.largest or not row.output.not_finite else ""
     return row.path or "(model)", rms(row.output), largest, rms(row.cotangent), norm

@@ -11,6 +11,7 @@ from meshfit import trees
 from meshfit.debugging import turns
 from meshfit.debugging.diagnosis import ModuleRow, Sizes
 from meshfit.debugging.recording import Kind, Records
+from meshfit.debugging.reordering import owners_by_source
 from meshfit.debugging.sources import Source
 from meshfit.debugging.tape import Body, Loop, Operation, Tape, bodies
 from meshfit.debugging.turns import NO_ROW, Position, Turn
@@ -29,9 +30,10 @@ class Readings:
     """The records of one run of a tape, whose cotangents were multiplied by `scale`."""
 
     def __init__(self, tape: Tape, records: Records, turn: Turn, scale: float) -> None:
+        self.owners = owners_by_source(tape, records, turn.rows.size)
         self._tape, self._rows, self._scale = tape, turn.rows.size, scale
         self._found = collections.defaultdict[int, list[tuple[Operation, Turn, np.ndarray]]](list)
-        kinds = {n: kind for kind, n in records if kind != Kind.FAULTS}
+        kinds = {n: kind for kind, n in records if kind not in (Kind.FAULTS, Kind.ORDER)}
         for operation, own in turns.runs(tape.body, turn):
             if operation.outputs and (kind := kinds.get(number := operation.outputs[0])):
                 self._found[kind].append((operation, own, records[kind, number][own.address]))
@@ -73,7 +75,14 @@ class Readings:
             if cotangent is not None and is_last:
                 own = found.setdefault(source.module is None, np.zeros(self._rows))
                 with np.errstate(all="ignore"):
-                    own[turn.rows] += sums.astype(float) * cotangent * self._rows / self._scale
+                    shares = sums.astype(float) * cotangent * self._rows / self._scale
+                    owners = self.owners.get(source)
+                    for row, share in zip(turn.rows.flat, shares.flat, strict=True):
+                        # Examples that are mixed in a row share its loss.
+                        for example in (mixed := owners[row] if owners else {row}):
+                            if example is None:
+                                return None
+                            own[example] += share / len(mixed)
         if len(found) == 2:  # The model adds a term of its own.
             return found[True] + found[False]
         return next(iter(found.values()), None)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from meshfit.debugging.tape import Body, Choice, Loop, Operation, Place, Tape
+from meshfit.debugging.tape import Body, Choice, Loop, Operation, Place, Tape, moved_axis
 from meshfit.step import jaxprs
 
 INFINITE, NAN = 1, 2
@@ -33,6 +33,7 @@ class Kind(enum.IntEnum):
     FAULTS = enum.auto()  # For each row, or for the whole array: 0, `INFINITE` or `NAN`.
     SIZES = enum.auto()  # The values that are finite, and not; the largest; the squares over its.
     INDICES = enum.auto()  # Of a lookup: the highest that is too high, and each row's fault.
+    ORDER = enum.auto()  # Of a lookup among the batch's rows: the one that each row takes.
     SUMS = enum.auto()  # Each row's share of a sum over the batch.
     COTANGENT = enum.auto()  # How much that sum counts in the loss.
 
@@ -137,7 +138,8 @@ class _Recorder:
             return {}
         number, first = node.outputs[0], node.inputs[0] if node.inputs else -1
         if node.kind == "gather" and source.operation == "gather" and not place.is_backward:
-            return {(Kind.INDICES, number): self._indices(node, operands[1])}
+            found = {(Kind.INDICES, number): self._indices(node, operands[1])}
+            return found | self._order(node, operands[1])
         if place.is_recomputed:
             return {}
         if source.is_probe and node.kind == "mul":
@@ -167,6 +169,14 @@ class _Recorder:
         largest = functools.partial(jnp.max, initial=0)
         rows = self._by_row(largest, is_out, node.inputs[1], node.place)
         return jnp.concatenate([jnp.full((len(rows), 1), largest(beyond)), rows], axis=1)
+
+    def _order(self, node: Operation, indices: Array) -> dict[Key, Array]:
+        axis = moved_axis(node, self._tape.rows)
+        if axis is None or node.inputs[1] not in self._tape.rows or not node.equation:
+            return {}
+        i = node.equation.params["dimension_numbers"].start_index_map.index(axis)
+        order = self._by_row(jnp.max, indices[..., i : i + 1], node.inputs[1], node.place)
+        return {(Kind.ORDER, node.outputs[0]): order}
 
     def _lane_axis(self, x: Array, number: int | None, place: Place) -> int | None:
         rows = self._tape.rows.get(-1 if number is None else number)

@@ -17,7 +17,7 @@ from meshfit.debugging.readings import Readings
 from meshfit.debugging.sources import Sources
 from meshfit.debugging.tape import Tape
 from meshfit.debugging.turns import Turn
-from meshfit.metrics.totals import Tally
+from meshfit.metrics.totals import Tally, Totals
 from meshfit.model.spec import Arrays
 from meshfit.model.state import State
 from meshfit.step.gradients import Gradients, normalise
@@ -35,7 +35,13 @@ class _Labelled(Objective):
 
     def loss(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
         assert isinstance(self.observer, Sources)
-        return self.observer.call_labelled(self.phase, super().loss, arrays, inputs)
+        return self.observer.call_labelled(self.phase, self._loss_alone, arrays, inputs)
+
+    def _loss_alone(self, arrays: Arrays, inputs: Inputs) -> tuple[Tally, Arrays]:
+        """Without the other metrics, whose NaNs would share an array with the loss's totals."""
+        (totals, _, sums, weights), written = super().loss(arrays, inputs)
+        own = Totals(jnp.stack([sums, weights], axis=1).ravel(), totals.entries[:1])
+        return Tally(own, {}, sums, weights), written
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -152,7 +158,8 @@ class Replay:
         records = recording.unpack(found.stacks)
         readings = Readings(tape, records, turn, scale)
         faults = self._structure.unflatten(origins.follow(tape, records, turn, self._names))
-        blame = Blame(tape, batch, self._program.spec.slots, list(readings.lookups()))
+        lookups = list(readings.lookups())
+        blame = Blame(tape, batch, self._program.spec.slots, lookups, readings.owners)
         phases = [phase.name for phase in self._phases]
         return Diagnosis(
             self._number,

@@ -161,7 +161,7 @@ class Sources(ModuleObserver):
         scopes = "/".join(str(x.source_info.name_stack) for x in calls)
         module, field = _last(_MODULE, scopes), _last(_FIELD, scopes)
         kind, function = calls[-1].primitive.name, _function(calls)
-        operation = function or "a custom derivative" if kind in _WHOLE else kind
+        operation = function or jaxprs.name_of(calls[-1]) if kind in _WHOLE else kind
         source = Source(
             len(self._all),
             self._phase,

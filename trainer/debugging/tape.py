@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -215,6 +215,23 @@ class Tape:
                 key = source.module, source.line, source.operation, operation.kind
                 kind = key, operation.place.is_backward, self.types[number].ndim
                 yield (kind, next(counts[kind])), operation, number
+
+
+def moved_axis(operation: Operation, rows: Mapping[int, Rows]) -> int | None:
+    """The axis of the rows, if an operation of the user's puts them in another order."""
+    source, equation = operation.place.source, operation.equation
+    own = rows.get(operation.inputs[0]) if operation.inputs else None
+    if not (source and equation and own and own.is_sure) or operation.place.is_backward:
+        return None
+    params, kind = equation.params, operation.kind
+    if kind == "gather" and operation.outputs[0] in rows:
+        axes = params["dimension_numbers"].start_index_map
+    elif kind in ("rev", "sort"):
+        axes = params["dimensions"] if kind == "rev" else [params["dimension"]]
+    else:  # A roll cuts them in two.
+        is_cut = source.function == "roll" and kind == "slice" and operation.outputs[0] not in rows
+        axes = [own.axis] if is_cut else []
+    return own.axis if own.axis in axes else None
 
 
 def bodies(node: Node) -> list[Body]:

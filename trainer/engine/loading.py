@@ -51,7 +51,7 @@ def as_it_was(
             del result.optimizer.options[name]
     if taken:
         values = ", ".join(f"{key}={value!r}" for key, (_, value) in taken.items())
-        notice(f"Taken from the checkpoint, in place of the config file's: {values}.")
+        notice(f"Taken from the run, in place of the config file's: {values}.")
     return result
 
 

@@ -34,7 +34,10 @@ def next_examples(engine: Engine, is_fed: bool) -> Examples:
         return Examples(rows.tolist(), "in row {} of the batch")
     source, positions = engine.splits["train"][0], engine.progress.position + rows
     names = example_names(source, engine.config, data_state(engine), positions)
-    return Examples(names, f"at {'position' if source.has_stream else 'index'} {{}} of 'train'")
+    if not source.has_stream:
+        return Examples(names, "at index {} of 'train'")
+    is_shuffled = source.is_stream and source.raw.shuffle > 1
+    return Examples(names, "at position {} of 'train'" + " after shuffling" * is_shuffled)
 
 
 def data_state(engine: Engine) -> Json:

@@ -91,7 +91,7 @@ class Stepper:
         self._span = functools.cache(
             lambda *ends: engine.program.replicate(np.array(ends, np.int32))
         )
-        self._is_warm = self._is_slow = False
+        self._is_warm = self._is_slow = self._prints = False
         self._compiled: set[Any] = set()
         self._activity = activity.own()
 
@@ -126,9 +126,13 @@ class Stepper:
         self._is_slow = is_new  # So that the next call is timed without its compile.
         self._note_wait(time.perf_counter() - sent)
         self._compiled.add(shapes)
+        if is_new:
+            self._prints = self.program.training_route(example_in(self._block)).prints
         # A call of several steps is long enough to hide the host's work, and delays a signal.
         most = MOST_IN_FLIGHT if self.per_call == 1 else 2
-        if len(self._in_flight) >= most:
+        if self._prints:  # Steps that were sent behind a bad one would print under its number.
+            self._read(1)
+        elif len(self._in_flight) >= most:
             self._read(most // 2)
         self.clock.steps += count
         if self._is_warm:  # The first call compiles.

@@ -29,6 +29,9 @@ class Window:
         self._rates: Any = ()
         # The largest gradient norm, and its step.
         self._largest: list[tuple[float, int] | None] = [None] * len(columns.phases)
+        self._overflow_step = (
+            0  # The last that float16's loss scale left out, whose norm is unknown.
+        )
         # The arrays' norms have counts of their own, since a resume may turn them on.
         self._norms = [np.zeros(len(names)) for names in columns.norms]
         self._norm_steps = np.zeros(len(columns.phases))
@@ -51,6 +54,8 @@ class Window:
     def note_largest(self, rows: Rows, first_step: int) -> None:
         """Takes note of the largest gradient norm in some steps, be it that of a skipped spike."""
         is_sound = rows.status.is_sound
+        if len(overflows := np.flatnonzero(rows.status.overflowed)):
+            self._overflow_step = first_step + int(overflows[-1])
         for phase, before in enumerate(self._largest):
             counts = (is_sound & (rows.ran[:, phase] > 0)) | (rows.status.spike == phase)
             norms = np.where(counts, rows.grad_norms[:, phase], -1)
@@ -64,7 +69,7 @@ class Window:
 
     @property
     def has_state(self) -> bool:
-        return not self.is_empty or any(self._largest)
+        return not self.is_empty or any(self._largest) or bool(self._overflow_step)
 
     def values(self) -> dict[str, Any]:
         """The values of a log line. A phase that has not run gives none."""
@@ -80,6 +85,8 @@ class Window:
                 values.setdefault(prefixed(phase, "grad_norm_max_step"), largest[1])
             for name, rate in known if self._steps[i] else ():
                 values.setdefault(prefixed(phase, name), float(rate))
+        if self._overflow_step:
+            values.setdefault("overflow_step", self._overflow_step)
         for i in np.flatnonzero(self._norm_steps).tolist():
             means = (self._norms[i] / self._norm_steps[i]).tolist()
             for name, mean in zip(self._columns.norms[i], means, strict=True):
@@ -102,6 +109,7 @@ class Window:
         }
         later = {
             "largest": self._largest,
+            "overflow": self._overflow_step,
             "norms": [self._norms_signature(), self._norm_steps, self._norms],
         }
         return [self._signature(), totals, self._steps, self._grad_norms, collected, later]
@@ -122,6 +130,7 @@ class Window:
                 metrics.add(own, jax.tree.map(_decode, collected))
         if later:
             self._largest = [pair and (pair[0], pair[1]) for pair in later["largest"]]
+            self._overflow_step = later["overflow"]
             names, counts, sums = later["norms"]
             if names == self._norms_signature():
                 self._norm_steps = np.array(counts, float)

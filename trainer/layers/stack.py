@@ -75,6 +75,11 @@ def _made(make_block: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> nnx.M
             f"Stack: make_block returned a {type(block).__name__}. Return an nnx.Module that can "
             "be called."
         )
+    if isinstance(block, Stacked):
+        raise UsageError(
+            "Stack: make_block returned a Stack. Hold the inner one in a module of your own, or "
+            "in nnx.Sequential."
+        )
     if taken := sorted(vars(block).keys() & Stacked.__annotations__):
         raise UsageError(
             f"Stack keeps the name {taken[0]!r} for itself, and {type(block).__name__} has such an "

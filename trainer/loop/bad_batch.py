@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import shlex
 import threading
@@ -43,14 +44,15 @@ def explain(
     weights += " They are saved, beside the older checkpoints." if is_saved else ""
     try:
         lead = f"{_replay(engine, block, examples, gives_up)} {weights} To skip such steps, {skip}."
-        more = "For each module's activations and gradients"
+        more, is_explained = "For each module's activations and gradients", True
     except _NoResultError as why:
         lead = (
             f"{error}. Lower optimizer.learning_rate, set optimizer.clip_norm, check the data, or "
             f"{skip} to skip such steps. {weights}"
         )
-        more = f"Its replay {why}. To find the layer and the line"
-    batch = [] if is_fed else [hosts.from_lead(lambda: _describe_batch(engine, examples))]
+        more, is_explained = f"Its replay {why}. To find the layer and the line", False
+    describe = functools.partial(_describe_batch, engine, examples, is_explained)
+    batch = [] if is_fed else [hosts.from_lead(describe)]
     return " ".join([lead, *batch, f"{more}, {_command(engine)}"])
 
 
@@ -99,7 +101,8 @@ def _command(engine: Engine) -> str:
     return f"run: meshfit debug --config {shlex.quote(str(engine.workdir.config))}"
 
 
-def _describe_batch(engine: Engine, examples: Examples) -> str:
+def _describe_batch(engine: Engine, examples: Examples, is_explained: bool) -> str:
+    """Names the batch's examples and, unless the fault `is_explained`, those that hold a NaN."""
     config, progress = with_changes(engine.config, {"loader.workers": 0}), engine.progress
     names = examples.names
     if engine.splits["train"][0].has_stream:  # Its examples have no indices.
@@ -110,6 +113,8 @@ def _describe_batch(engine: Engine, examples: Examples) -> str:
         with contextlib.suppress(OSError):
             workdir.store.write_whole(file, json.dumps(names).encode())
             text += f", all listed in {file.name}"
+    if is_explained:
+        return f"{text}."
     shards, stored = Shards(engine.program.strategy, config.batch_size), data_state(engine)
     with engine.splits.training_loader(shards, config, progress.position, stored) as loader:
         try:

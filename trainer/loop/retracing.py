@@ -9,19 +9,21 @@ from meshfit.checkpoints.lines import read_lines
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.checkpoints.workdir import Workdir
 from meshfit.cluster import hosts
+from meshfit.configs import roles
 from meshfit.console import notice
 from meshfit.data.shards import Shards
 from meshfit.engine import kept_batch, loading
 from meshfit.engine.engine import Engine
 from meshfit.engine.replaying import data_state
 from meshfit.engine.stepper import BadStepError, Stepper
-from meshfit.errors import UsageError
+from meshfit.errors import UsageError, some_of
 from meshfit.loop import starting
 from meshfit.loop.hooks.data_place import DataPlace
 from meshfit.trees import Json
 from meshfit.units import plural
 
 _ROUNDING = 1e-3
+_LENGTHS = ("steps", "epochs")  # They matter only to a schedule, and then the log shows it.
 
 
 class Past(NamedTuple):
@@ -50,6 +52,14 @@ def past_of(workdir: Workdir | None, step: int) -> Past:
         witnesses = [x for x in listed if x > began] or listed
         config = loading.config_at(workdir, witnesses[0]) if witnesses else None
     before = max((x for x in listed if x < step), default=None)
+    for start in (x for x in starts[1 : own + 1] if (before or 0) < x.get("step", 0) <= began):
+        keys = (line.partition(":")[0] for line in start.get("changes", ()))
+        if changed := [key for key in keys if roles.defines_a_step(key) and key not in _LENGTHS]:
+            raise UsageError(
+                f"Step {step} cannot be replayed: {some_of(changed)} changed at step "
+                f"{start['step']}, and no checkpoint from then to step {step - 1} is left. Choose "
+                f"a step after one of these: {some_of(listed, 20)}. checkpoint.keep keeps more."
+            )
     log = [line for line in lines if line.get("split") == "train"]
     return Past(before, config, log, bool(starts[own].get("own_loop")))
 

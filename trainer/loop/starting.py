@@ -26,7 +26,6 @@ from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
 from meshfit.metrics.totals import require_room
 from meshfit.reporting import summary
-from meshfit.step.forms import form_for
 from meshfit.trees import Example, Json
 
 
@@ -115,8 +114,8 @@ def _steps_per_call(
         config = with_changes(config, {"steps_per_call": last["steps_per_call"]})
     periods = [c.every for c in callbacks if type(c).on_step is not Callback.on_step]
     platform = engine.devices[0].platform
-    if not form_for(platform).counts_steps and engine.program.training_route(example).prints:
-        return 1  # There, a call takes steps whose results it drops, and those would print too.
+    if engine.program.training_route(example).prints:
+        return 1  # A longer call may take steps whose results it drops, and those would print too.
     return choose_steps_per_call(survey, config, source, example, platform, periods)
 
 

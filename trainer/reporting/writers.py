@@ -28,7 +28,7 @@ SPIKES = "skipped_spikes"
 
 def is_step_number(name: str) -> bool:
     """Whether a logged value names a step, and so would make no curve."""
-    return name.endswith("grad_norm_max_step")
+    return name.endswith(("grad_norm_max_step", "overflow_step"))
 
 
 def _tag(split: str, name: str) -> str:

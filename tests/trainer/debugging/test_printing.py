@@ -4,9 +4,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from support import configure, make, regression
+from support import Weight, configure, make, regression
 
 import meshfit
 
@@ -52,3 +53,16 @@ def test_it_prints_once_a_step_for_the_whole_batch(form, layout, capsys):
     expected = errors if form == "cpu" else [sum(errors) / 5]
     assert len(errors) == 5
     assert [line["loss"] for line in trainer.history] == pytest.approx(expected, 1e-5)
+
+
+def test_no_step_prints_after_a_bad_one(capsys):
+    def loss(model, batch, ctx):
+        jax.debug.print("seen {}", batch["x"][0])
+        return model.w * batch["x"]
+
+    data = {"x": np.float32([1, np.nan, 3, 4, 5])}
+    with pytest.raises(meshfit.RunError):
+        make(configure("jit", 1, batch_size=1, steps=5), lambda _: Weight(), data, loss).fit()
+    jax.effects_barrier()
+    # The replay takes the bad step again.
+    assert re.findall(r"(?m)^seen (.*)", capsys.readouterr().out) == ["1.0", "nan", "nan"]

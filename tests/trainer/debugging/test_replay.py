@@ -152,6 +152,15 @@ def test_a_mask_is_not_blamed_for_what_is_done_with_it():
     assert found.examples == np.flatnonzero((regression()["y"][:8] <= -0.9).any(1)).tolist()
 
 
+def test_a_metric_that_is_nan_is_not_blamed():
+    def loss(model, batch, ctx):
+        return {"other": jnp.log(-model.w * batch["x"]), "loss": jnp.sqrt(model.w * batch["x"])}
+
+    config, data = configure("pmap", 2, batch_size=4), {"x": np.float32([1, 1, -1, 1])}
+    found = meshfit.debug(make(config, lambda _: Weight(1.0), data, loss))
+    assert (found.operation, found.examples) == ("sqrt", [2])
+
+
 def test_two_views_of_an_example_have_its_index():
     def loss(model, batch, ctx):
         both = model(jnp.concatenate([batch["x"], batch["x"] + 1]))
@@ -161,6 +170,28 @@ def test_two_views_of_an_example_have_its_index():
     data = regression() | {"a": np.ones(96), "b": np.where(np.arange(96) == 2, -1e3, 1)}
     found = meshfit.debug(make(configure("jit", 2, batch_size=8), MLP, data, loss))
     assert (found.operation, found.examples) == ("log", [2])
+
+
+@pytest.mark.parametrize(
+    ("move", "expected"),
+    [
+        (lambda x, y: x[::-1], [1]),
+        (lambda x, y: x[jnp.argsort(y)], [1]),
+        (lambda x, y: x[jnp.arange(len(x)), :1], [1]),
+        (lambda x, y: x + x[::-1], [1, 6]),
+        (lambda x, y: jnp.roll(x, 1, 0), []),
+    ],
+    ids=["reversed", "sorted", "numbered", "mixup", "rolled"],
+)
+def test_rows_that_were_moved_keep_their_examples(move, expected):
+    def loss(model, batch, ctx):
+        return jnp.log(move(model.w * batch["x"], batch["y"])).mean()
+
+    data = {"x": np.where(np.arange(8) == 1, -9.0, 1)[:, None], "y": np.arange(8) * 3 % 8}
+    trainer = make(configure("jit", 2, batch_size=8), lambda _: Weight(1.0), data, loss)
+    found = meshfit.debug(trainer)
+    assert (found.operation, found.examples) == ("log", expected)
+    assert [name for name, x in found.example_losses.get("", []) if np.isnan(x)] == expected
 
 
 def test_a_later_phase_sees_the_update_of_an_earlier_one():

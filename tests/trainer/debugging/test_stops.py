@@ -100,6 +100,9 @@ def test_an_earlier_step_is_replayed_as_it_was_trained(program, tmp_path, cli):
     printed = cli("debug", *given, "--step", 8, "--eager", "--config.batch_size=4")
     assert "This is not the run in the log: at step 5" in printed
     assert "beyond the run's 12 steps" in cli("debug", *given, "--step", 99, status=2)
+    changes = "--config.batch_size=2", "--config.steps=16", "--config.checkpoint.keep=1"
+    cli("train", *given, *changes)
+    assert "batch_size changed at step 12" in cli("debug", *given, "--step", 14, status=2)
 
 
 def rooted(config, data=None):
@@ -140,8 +143,9 @@ def test_a_replay_that_fails_leaves_the_plain_message(monkeypatch):
 
     monkeypatch.setattr(Replay, "diagnose", fail)
     words = r"^Step 1: the loss .* Its replay failed .*Out of memory.* print\(meshfit.debug\("
-    with pytest.raises(meshfit.RunError, match=words):
-        rooted(configure("jit", 1, batch_size=4)).fit()
+    with pytest.raises(meshfit.RunError, match=words) as stop:
+        rooted(configure("jit", 1, batch_size=4), {"x": np.float32([1, np.nan, 1, 1])}).fit()
+    assert "These are not finite: 1 (field 'x')" in str(stop.value)
 
 
 def test_a_replay_that_takes_too_long_is_left_behind(monkeypatch):

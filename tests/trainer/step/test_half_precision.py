@@ -128,12 +128,19 @@ def test_an_overflow_in_one_phase_skips_them_all():
     assert_same(jax.device_get(trainer.state.params), before)
 
 
+def test_the_log_names_the_step_that_overflowed():
+    config = configure("jit", 1, precision="float16", batch_size=1, steps=6, log_every=3)
+    x = np.float32([0.1, 0.1, 0.1, 0.1, 100, 0.1])[:, None]
+    history = fit(config, one_layer, x, lambda model, x, ctx: model(x) * x).history
+    assert [line.get("overflow_step") for line in history] == [None, 5]
+
+
 @pytest.mark.parametrize(
     ("where", "step"), [(jnp.log, 1), (jnp.sqrt, 16)], ids=["loss", "gradient"]
 )
 def test_what_no_scale_can_mend_is_still_a_fault(where, step):
     config = configure("jit", 1, precision="float16", batch_size=1, steps=20)
-    with pytest.raises(meshfit.RunError, match=f"Step {step}: .*gradient of kernel"):
+    with pytest.raises(meshfit.RunError, match=f"Step {step}: .*{where.__name__} gave an infinity"):
         fit(config, one_layer, np.ones((1, 1)), lambda model, x, ctx: where(model(x)))
 
 

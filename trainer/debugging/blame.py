@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from meshfit import trees
 from meshfit.debugging import turns
 from meshfit.debugging.diagnosis import Examples, Fault, Name, describe_module, within
-from meshfit.debugging.origins import Faults, Origin, Origins
+from meshfit.debugging.origins import MOVING, Faults, Origin, Origins
 from meshfit.debugging.readings import Lookup
 from meshfit.debugging.reordering import Owners
 from meshfit.debugging.sources import Source
@@ -106,6 +106,8 @@ class Blame(NamedTuple):
         ):
             made = f"the field {maker.field!r}" if maker.field else maker.line or "a constant"
             advice = f" It was given infinities from {made}, as when a whole row is masked."
+        if origin.is_nan and operation.kind in MOVING:
+            return f"{name} took NaN from a constant", advice
         return f"{name} gave {value}", advice
 
     def _out_of_range(self, lookups: Sequence[Lookup]) -> str:

@@ -19,8 +19,8 @@ _EVERY_ROW = -1
 _MOST_ORIGINS = 16
 # A mask's infinities go through `exp` or `max`, and are never added up.
 _SUMS = ("reduce_sum", "dot_general", "conv_general_dilated", "cumsum")
-# A fault in another row of their result has only been moved there.
-_MOVING = ("slice", "dynamic_slice", "dynamic_update_slice", "gather", "select_n", "pad", "split")
+# They only move values about, perhaps to another row.
+MOVING = ("slice", "dynamic_slice", "dynamic_update_slice", "gather", "select_n", "pad", "split")
 
 
 class Origin(NamedTuple):
@@ -175,7 +175,7 @@ class _Cells(NamedTuple):
 
     def _new(self, rows: int, given: int) -> int:
         """Those of the faulty `rows` that were sound in the operands."""
-        is_by_row = self.has_rows and self.node.kind not in _MOVING
+        is_by_row = self.has_rows and self.node.kind not in MOVING
         return rows & ~given if is_by_row or not given else 0
 
     def _made(

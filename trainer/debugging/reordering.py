@@ -13,13 +13,14 @@ Owners = tuple[frozenset[int | None], ...]
 def owners_by_source(tape: Tape, records: Records, rows: int) -> dict[Source, Owners]:
     """The owners of the rows that each operation works on, where those are not in order."""
     in_order: Owners = tuple(frozenset([row]) for row in range(rows))
+    # Only what comes from the batch has owners. Weights of 1 for each row, or dropout, have none.
     known, found = dict[int, Owners](), dict[Source, Owners]()
 
     def joined(numbers: list[int]) -> Owners | None:
-        if not any(x in known for x in numbers):
-            return None
-        each = [known.get(x, in_order) for x in numbers if x in known or x in tape.rows]
-        return tuple(frozenset().union(*own) for own in zip(*each, strict=True))
+        each = {id(known[x]): known[x] for x in numbers if x in known}
+        if len(each) < 2:
+            return next(iter(each.values()), None)
+        return tuple(frozenset().union(*own) for own in zip(*each.values(), strict=True))
 
     def moved(operation: Operation) -> Owners:
         before, order = known.get(operation.inputs[0], in_order), None
@@ -45,8 +46,9 @@ def owners_by_source(tape: Tape, records: Records, rows: int) -> dict[Source, Ow
                 if node.place.is_backward or node.place.is_recomputed:
                     continue
                 is_moving = moved_axis(node, tape.rows) is not None
-                if owners := moved(node) if is_moving else joined(node.inputs):
-                    found[source] = owners
+                owners = moved(node) if is_moving else joined(node.inputs)
+                if owners := in_order if source.field is not None else owners:
+                    found.update({} if owners is in_order else {source: owners})
                     # A sum over the batch has no rows, and neither has a mean that it gives.
                     keeps_rows = is_moving or node.kind not in ("reduce_sum", "dot_general")
                     known.update((x, owners) for x in node.outputs if keeps_rows or x in tape.rows)

@@ -96,7 +96,7 @@ class Sources(ModuleObserver):
 
         def marked(name: str, field: jax.Array) -> jax.Array:
             with self._scope(_FIELD, name):
-                return map_floats(lambda x: x * 1, field)
+                return field & field if field.dtype == bool else field * 1
 
         def run(arrays: Arrays, batch: PyTree, step: jax.Array, key: jax.Array) -> Any:
             return loss(arrays, Inputs(trees.map_named(marked, batch), step, key, inputs.training))

@@ -5,6 +5,7 @@ import numpy as np
 
 from meshfit.checkpoints.record import DATA_KEY
 from meshfit.cluster import hosts
+from meshfit.console import notice
 from meshfit.data.feed import Feed
 from meshfit.data.loader import example_names
 from meshfit.data.shards import Shards
@@ -21,6 +22,8 @@ def debug(engine: Engine, eager: bool) -> Diagnosis:
     if eager and hosts.count() > 1:
         raise UsageError("An eager step needs every array on one host. Run it in one process.")
     block, examples = _next_batch(engine)
+    if engine.workdir and not engine.step:
+        notice(f"{engine.workdir.path} has no checkpoint, so this is the first step.")
     program, state = engine.program, engine.progress.state
     if eager:
         return eagerly.diagnose(program, state, block, examples)

@@ -43,7 +43,8 @@ def explain(
     weights = f"The weights are those of step {engine.step}."
     weights += " They are saved, beside the older checkpoints." if is_saved else ""
     try:
-        lead = f"{_replay(engine, block, examples, gives_up)} {weights} To skip such steps, {skip}."
+        result = _replay(engine, block, examples, gives_up)
+        lead = f"{result}\n{error} as a result. {weights} To skip such steps, {skip}."
         more, is_explained = "For each module's activations and gradients", True
     except _NoResultError as why:
         lead = (

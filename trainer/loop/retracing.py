@@ -19,6 +19,7 @@ from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.errors import UsageError, some_of
 from meshfit.loop import starting
 from meshfit.loop.hooks.data_place import DataPlace
+from meshfit.step.phases import prefixed
 from meshfit.trees import Json
 from meshfit.units import plural
 
@@ -94,7 +95,7 @@ def retrace(engine: Engine, step: int, past: Past) -> list[str]:
         )
         notes = []
         for line in (x for x in past.log if first < x["step"]):
-            engine.set_learning_rate_scale(line.get("learning_rate_scale", 1))
+            notes += _follow_the_rate(engine, line, step)
             _advance(engine, stepper, min(line["step"], step - 1))
             if line["step"] >= step:
                 break
@@ -102,6 +103,22 @@ def retrace(engine: Engine, step: int, past: Past) -> list[str]:
         _advance(engine, stepper, step - 1)
         engine.note_hooks(engine.progress.hooks | {DATA_KEY: place.get_state()})
     return notes[:1]
+
+
+def _follow_the_rate(engine: Engine, line: Json, step: int) -> list[str]:
+    """Sets `learning_rate_scale` for the steps of a line. The log has only its last value."""
+    before, scale = (
+        float(engine.progress.state.learning_rate_scale),
+        line.get("learning_rate_scale", 1),
+    )
+    engine.set_learning_rate_scale(scale)
+    # A line before `step` shows by its loss whether this was right.
+    if math.isclose(before, scale, rel_tol=1e-6) or not engine.step + 1 < step <= line["step"]:
+        return []
+    return [
+        f"This replay takes learning_rate_scale={scale:g} from step {engine.step + 1} on. If the "
+        f"run set it later, before step {line['step']}, its figures differ."
+    ]
 
 
 def _advance(engine: Engine, stepper: Stepper, until: int) -> None:
@@ -124,7 +141,7 @@ def _compare(stepper: Stepper, line: Json) -> list[str]:
         f"This is not the run in the log: at step {line['step']}, {name} is {value:.6g} and was "
         f"{line[name]:.6g}. The code, the data, the config or the layout has changed, or a "
         "callback changed the run."
-        for name, value in values.items()
-        if name.rpartition("/")[2] == "loss" and isinstance(line.get(name), float)
+        for name in (prefixed(phase.name, "loss") for phase in stepper.program.phases)
+        if isinstance(line.get(name), float) and (value := values.get(name)) is not None
         if not math.isclose(value, line[name], rel_tol=_ROUNDING, abs_tol=1e-6)
     ]

@@ -194,6 +194,12 @@ def test_rows_that_were_moved_keep_their_examples(move, expected):
     assert [name for name, x in found.example_losses.get("", []) if np.isnan(x)] == expected
 
 
+def test_a_reversed_batch_keeps_its_examples_losses():
+    data, config = {"x": np.arange(8.0)}, configure("jit", 2, batch_size=8)
+    trainer = make(config, lambda _: Weight(1.0), data, lambda m, b, _: m.w * b["x"][::-1])
+    assert dict(meshfit.debug(trainer).example_losses[""]) == dict(enumerate(range(8)))
+
+
 def test_a_later_phase_sees_the_update_of_an_earlier_one():
     def phases():
         return {

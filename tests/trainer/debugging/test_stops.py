@@ -105,6 +105,17 @@ def test_an_earlier_step_is_replayed_as_it_was_trained(program, tmp_path, cli):
     assert "batch_size changed at step 12" in cli("debug", *given, "--step", 14, status=2)
 
 
+def test_phases_are_compared_with_the_log_and_a_changed_rate_is_named(program, tmp_path, cli):
+    phases = (
+        "    def make_phases(self):\n        return {'a': meshfit.Phase(self.error, 'layers')}\n"
+    )
+    program.write_text(PROGRAM.replace("    def loss(", f"{phases}\n    def error("))
+    given = "--config", program, f"--config.workdir={tmp_path / 'run'}", "--config.log_every=7"
+    cli("train", *given, "--config.steps=8", "--config.checkpoint.every=8")
+    assert "at step 7, a_loss is" in cli("debug", *given, "--step", 8, "--eager")
+    assert "learning_rate_scale=0.125 from step 1" in cli("debug", *given, "--step", 3, "--eager")
+
+
 def rooted(config, data=None):
     def loss(model, batch, ctx):
         return jnp.sqrt(model.w + (batch["x"] if isinstance(batch, dict) else batch.x[0]))

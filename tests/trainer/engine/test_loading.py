@@ -30,9 +30,7 @@ def test_commands_take_the_model_from_the_checkpoint_and_say_so(tuned, cli, tmp_
     workdir, expected = tuned
     said = cli(*words("predict", workdir, "--split=train", "--out", out := tmp_path / "p.parquet"))
     assert_close(predictions(out), expected)
-    assert (
-        "Taken from the run" in said and "lora.alpha=8.0, lora.rank=2, model.scale=3" in said
-    )
+    assert "Taken from the run" in said and "lora.alpha=8.0, lora.rank=2, model.scale=3" in said
     for flags, factor in [((), 1), (["--config.model.scale=6"], 2)]:
         (line,) = (x for x in cli(*words("evaluate", workdir, *flags)).splitlines() if x[0] == "{")
         loss = ((factor * expected - rows()["y"]) ** 2).mean()

@@ -116,3 +116,9 @@ def test_a_transform_that_works_in_place_leaves_the_source_alone():
     trainer = fit(configure(steps=3), zero_weight, meshfit.data.transform(rows, halve), product)
     assert w(trainer) == -1.5
     assert_same(rows[0], {"x": 1})
+
+
+def test_a_split_without_a_field_that_the_loss_reads_is_named():
+    data = {"train": regression(), "new": {"x": regression()["x"]}}
+    with pytest.raises(meshfit.UsageError, match="The split 'new' has no field 'y'"):
+        mlp("jit", 1, data=data, eval_every=5).fit()

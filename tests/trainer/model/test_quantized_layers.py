@@ -170,14 +170,14 @@ def test_the_backward_pass_is_given_no_widened_kernels(model, shape):
 
 
 class Tied(nnx.Module):
-    """Reads one kernel itself, under a second name too."""
+    """Reads one kernel itself, as well as through its layer."""
 
     def __init__(self, rngs):
         self.first = nnx.Linear(16, 8, param_dtype=jnp.bfloat16, rngs=rngs)
-        self.last, self.same = nnx.Linear(16, 8, rngs=rngs), self.first.kernel
+        self.last = nnx.Linear(16, 8, rngs=rngs)
 
     def __call__(self, x):
-        return self.last(self.first(x) @ self.same.T)
+        return self.last(self.first(x) @ self.first.kernel.T)
 
 
 def test_a_drawn_kernel_reads_as_its_values_and_cannot_be_assigned():
@@ -194,7 +194,7 @@ def test_a_drawn_kernel_reads_as_its_values_and_cannot_be_assigned():
     kernel = model.first.kernel
     assert (kernel.shape, kernel.dtype, kernel.ndim, kernel.size) == ((16, 8), "bfloat16", 2, 128)
     pure = nnx.to_pure_dict(nnx.state(model))["first"]["kernel"]
-    for read in (kernel[...], kernel.T.T, jnp.asarray(kernel), model.same * 1, pure):
+    for read in (kernel[...], kernel.T.T, jnp.asarray(kernel), kernel * 1, pure):
         np.testing.assert_array_equal(np.asarray(read, "float32"), values)
     x = DATA["x"]
     assert_close(model(x), model.last(x @ values @ values.T))

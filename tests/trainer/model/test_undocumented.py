@@ -155,6 +155,6 @@ def test_a_linear_layer_multiplies_through_its_dot_general(cls):
         layer = cls(2).bind(cls(2).init(jax.random.key(0), X))
     else:
         layer = cls(2, 2, rngs=nnx.Rngs(0))
-    with lora.adapted(layer, jnp.ones((2, 1)), jnp.ones((1, 2)), 0.5):
+    with lora.adapted(layer, jnp.ones((2, 1)), jnp.ones((1, 2)), 0.5, None):
         adapted = layer(X)
     np.testing.assert_allclose(adapted, layer(X) + 1, 1e-6)

@@ -98,8 +98,8 @@ class Blame(NamedTuple):
         advice = ""
         if is_gradient:
             advice = (
-                " It is masked out of the loss, but a mask does not keep it out of the gradient. "
-                "Mask the operation's input too."
+                " It is kept out of the loss, as by a mask, but not out of the gradient. Mask or "
+                "clip the operation's input too."
             )
         elif (
             (mask := origin.infinity) and mask.operation and (maker := mask.operation.place.source)

@@ -80,7 +80,9 @@ def follow(tape: Tape, records: Records, turn: Turn, names: Sequence[str]) -> li
     codes = (records.get((Kind.FAULTS, x), np.zeros(1)).max() for x in tape.body.inputs)
     results = follower.run(tape.body, list(map(_given, names, codes)), turn)
     codes = (records.get((Kind.FAULTS, x), np.zeros(1)).max() for x in tape.body.outputs)
-    return [x if code else _SOUND for x, code in zip(results, codes, strict=True)]
+    # A result's own record decides whether it is faulty, even if the trail to it was lost.
+    pairs = zip(results, codes, strict=True)
+    return [x if code and x.blamed() else _given("", code) for x, code in pairs]
 
 
 def _given(name: str, code: int) -> Faults:

@@ -21,7 +21,7 @@ from meshfit.engine import beginning, inference
 from meshfit.engine.engine import Engine
 from meshfit.engine.replaying import data_state
 from meshfit.engine.stepper import Stepper
-from meshfit.errors import RunError, UsageError
+from meshfit.errors import RunError
 from meshfit.loop.changes import report_changes
 from meshfit.loop.run import Callback
 from meshfit.metrics.totals import require_room
@@ -84,7 +84,7 @@ def check_step(engine: Engine, example: Example) -> Survey:
     survey = engine.analysis.survey(example)
     for split in engine.data.any_splits.held_out if engine.config.eval_every else ():
         # Better to fail now than at the first evaluation.
-        _check_evaluation(engine, split, example)
+        _check_evaluation(engine, split)
     config = engine.config
     logged_steps = min(config.log_every or engine.total_steps(), engine.total_steps())
     require_room(survey.entries, logged_steps * config.batch_size, is_for_log=True)
@@ -99,20 +99,16 @@ def check_step(engine: Engine, example: Example) -> Survey:
     return survey
 
 
-def _check_evaluation(engine: Engine, split: str, trained: Example) -> None:
+def _check_evaluation(engine: Engine, split: str) -> None:
     try:
         inference.metrics_of(engine, engine.splits[split])
     except KeyError as error:
-        fields = (name.split("/") for name in trees.named(trained))
-        # A field of text, or with no values, has a message of its own.
-        is_left_out = any(key in error.args for key in engine.splits[split][1].left_out)
-        if is_left_out or not any(str(key) in field for field in fields for key in error.args):
-            raise
-        raise UsageError(
-            f"The split {split!r} has no field {error}, which loss reads, and every split is "
-            "evaluated. If it is only for predictions, set eval_every=0, or leave it out of "
-            "make_data and give it to trainer.predict."
-        ) from error
+        error.add_note(
+            f"This was in the split {split!r}: every split is evaluated with loss. If it is only "
+            "for predictions, set eval_every=0, or leave it out of make_data and give it to "
+            "trainer.predict."
+        )
+        raise
 
 
 def _call_basis(engine: Engine) -> list[Any]:

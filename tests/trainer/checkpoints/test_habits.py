@@ -84,7 +84,7 @@ def test_no_changed_key_prunes_a_step_that_was_meant_to_stay(tmp_path):
 
 def test_a_nan_stop_saves_the_last_good_step_and_names_the_batch(tmp_path):
     x = np.where(np.arange(64) == 43, np.nan, ONES["x"])
-    with pytest.raises(meshfit.RunError, match=r"index 43 of .* 40, 41, .*47 of 'train'"):
+    with pytest.raises(meshfit.RunError, match=r"(?s)index 43 of .* 40, 41, .*47 of 'train'"):
         falling(tmp_path, {"x": x}, steps=8)
     assert saved_steps(tmp_path) == [5]
     assert w(falling(tmp_path, steps=8)) == -8

@@ -44,7 +44,7 @@ def test_a_failing_callback_does_not_cost_the_steps_before_it(tmp_path):
 
 def test_a_split_that_cannot_be_evaluated_is_found_before_the_first_step():
     trainer = mlp(data={"train": regression(), "test": {"x": regression()["x"]}}, eval_every=5)
-    with pytest.raises(KeyError, match="'y'"):
+    with pytest.raises(KeyError, match="'y'\nThis was in the split 'test'"):
         trainer.fit()
     assert trainer.step == 0
 
@@ -116,9 +116,3 @@ def test_a_transform_that_works_in_place_leaves_the_source_alone():
     trainer = fit(configure(steps=3), zero_weight, meshfit.data.transform(rows, halve), product)
     assert w(trainer) == -1.5
     assert_same(rows[0], {"x": 1})
-
-
-def test_a_split_without_a_field_that_the_loss_reads_is_named():
-    data = {"train": regression(), "new": {"x": regression()["x"]}}
-    with pytest.raises(meshfit.UsageError, match="The split 'new' has no field 'y'"):
-        mlp("jit", 1, data=data, eval_every=5).fit()

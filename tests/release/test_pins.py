@@ -1,5 +1,6 @@
 """Today's code gives what the releases gave. Never rewrite the fixtures to make these pass."""
 
+import importlib.util
 import json
 import shutil
 
@@ -79,8 +80,9 @@ def test_classes_and_functions_that_a_stored_config_names_by_module_still_resolv
 
 
 def test_the_stored_run_of_format_2_opens_and_resumes_without_its_base(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    if importlib.util.find_spec("huggingface_hub"):  # Nor does the run need that to be installed.
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     run = shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "hub_lora")
     record = json.loads((run / "checkpoints/3/meshfit/metadata").read_text())
     assert record["format_version"] == 2 and "params/lm_head/kernel" in record["frozen"]

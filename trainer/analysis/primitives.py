@@ -253,6 +253,7 @@ ELEMENTWISE = (
     *("real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "sign"),
     *("sharding_constraint", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sin"),
     *("sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor"),
+    *("log2", "one_minus_square", "polynomial", "fma", "fmuladd", "zeta"),
 )
 _REDUCTIONS = ("reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor")
 _WINDOWS = ("reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add")

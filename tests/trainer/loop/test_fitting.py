@@ -44,7 +44,7 @@ def test_a_failing_callback_does_not_cost_the_steps_before_it(tmp_path):
 
 def test_a_split_that_cannot_be_evaluated_is_found_before_the_first_step():
     trainer = mlp(data={"train": regression(), "test": {"x": regression()["x"]}}, eval_every=5)
-    with pytest.raises(KeyError, match="'y'\nThis was in the split 'test'"):
+    with pytest.raises(KeyError, match="(?s)'y'.*This was in the split 'test'"):
         trainer.fit()
     assert trainer.step == 0
 

@@ -100,7 +100,7 @@ def alone_and_split(model, shape, key, topology):
         config = meshfit.default_config()
         config.update(batch_size=shape[0], strategy={key: width})
         trainer = Given(config)
-        planner = Planner(engine_of(trainer).subject(), 1)
+        planner = Planner(engine_of(trainer).subject(), 2**36)
         planner.devices = devices[:width]
         lowered = lower_step(planner.program(planner.own), planner.example, 1)
         yield compile_alone(lowered, devices[0].platform)

@@ -127,7 +127,7 @@ class Passes:
             operands = list(map(find, equation.invars))
             if equation.primitive is CALL:
                 results = self._add_call(equation.params["call"], operands)
-            elif equation.primitive.name == "jit" and not equation.effects:
+            elif _is_plain_call(equation):
                 results = self._read(jaxprs.bodies(equation)[0], operands)
             else:
                 results = self._add_equation(equation, operands)
@@ -287,6 +287,14 @@ class Passes:
         equation, along = value.maker.equation, primitives.Dimension((None,), (cut.axis,))
         params = primitives.resized(equation, along, self._rows, size)
         return jaxprs.bind(equation, [value.maker.operands[0].array], params)[0]
+
+
+def _is_plain_call(equation: JaxprEqn) -> bool:
+    """Whether a call's body may stand in for it, and so be cut as any other code."""
+    if equation.primitive.name == "custom_jvp_call":
+        # From jax 0.12 on, a cross-entropy has this one. Its rule is its body's own derivative.
+        return jaxprs.name_of(equation) == "_logsumexp_impl"
+    return equation.primitive.name == "jit" and not equation.effects
 
 
 def _is_spread_along(value: _Value, cut: RowAxis) -> bool:

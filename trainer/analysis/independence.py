@@ -77,7 +77,7 @@ class Fact:
 SHARED, ROWS, KEY = Fact(Kind.SHARED), Fact(Kind.ROWS), Fact(Kind.SHARED, is_random=True)
 # They give one result for each operand, unchanged.
 _PASSING = ("optimization_barrier", "device_put")
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_vmap_call")
+_CALLS = (*jaxprs.CALLS, "checkpoint", "custom_vmap_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Linear in all of their operands together, and in each operand by itself.
 _LINEAR = {

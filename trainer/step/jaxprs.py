@@ -24,7 +24,8 @@ AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal  # An operand of an equation.
 MATMULS = ("dot_general", "conv_general_dilated")
 PRINTS = ("debug_print", "debug_callback")
-CALLS = ("jit", "closed_call", "remat2")  # They run their body once, on their own operands.
+# They run their body once, on their own operands. In jax 0.12, "closed_call" is "eval_jaxpr".
+CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
 RECOMPUTED = "rematted_computation"  # The named scope of a checkpointed block's second pass.
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (jax, flax, optax, trees))
 

@@ -19,8 +19,9 @@ _EVERY_ROW = -1
 _MOST_ORIGINS = 16
 # A mask's infinities go through `exp` or `max`, and are never added up.
 _SUMS = ("reduce_sum", "dot_general", "conv_general_dilated", "cumsum")
-# They only move values about, perhaps to another row.
-MOVING = ("slice", "dynamic_slice", "dynamic_update_slice", "gather", "select_n", "pad", "split")
+# They move values about, perhaps to another row.
+_SHIFTING = ("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split")
+MOVING = (*_SHIFTING, "gather", "select_n")  # They compute no new value.
 
 
 class Origin(NamedTuple):
@@ -177,7 +178,7 @@ class _Cells(NamedTuple):
 
     def _new(self, rows: int, given: int) -> int:
         """Those of the faulty `rows` that were sound in the operands."""
-        is_by_row = self.has_rows and self.node.kind not in MOVING
+        is_by_row = self.has_rows and self.node.kind not in _SHIFTING
         return rows & ~given if is_by_row or not given else 0
 
     def _made(

@@ -14,8 +14,9 @@ from meshfit.step.microbatches import RowAxis
 SHAPE = (4, 3, 3)
 UNARY = """abs acos asin asinh atan atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma erf
 erf_inv erfc exp exp2 expm1 floor is_finite lgamma log log1p logistic neg round rsqrt sign sin sinh
-sqrt square stop_gradient tan tanh"""
+sqrt square stop_gradient tan tanh log2 one_minus_square"""
 BINARY = "add atan2 complex div eq ge gt igamma igammac le lt max min mul ne nextafter pow rem sub"
+ONLY_IN_THE_NEWER_JAX = ("fma", "fmuladd", "log2", "one_minus_square", "polynomial")
 BITWISE = "shift_left shift_right_arithmetic shift_right_logical"
 
 
@@ -54,6 +55,7 @@ USES = {
         for n in ("and", "or", "xor")
     },
     **{n: [lambda x, y, n=n: getattr(lax, n)(ints(x))] for n in ("clz", "population_count")},
+    **{n: [lambda x, y, n=n: getattr(lax, n)(x, y, y[:1])] for n in ("fma", "fmuladd")},
     **{n: [lambda x, y, n=n: getattr(lax, n)(x + 1j * y)] for n in ("conj", "imag", "real")},
     **{
         name: [lambda x, y, name=name: getattr(lax, name)(x, 1)]
@@ -106,6 +108,7 @@ USES = {
     "not": [lambda x, y: ~ints(x)],
     "pad": [lambda x, y: jnp.pad(x, ((0, 0), (1, 0), (0, 0)))],
     "polygamma": [lambda x, y: lax.polygamma(1.0, x)],
+    "polynomial": [lambda x, y: lax.polynomial(x, [1.0, y, y[:1]])],
     "random_bits": [lambda x, y: jax.vmap(lambda key: random.bits(key, (2,)))(keys(x)[:, 0])],
     "random_fold_in": [lambda x, y: jax.vmap(random.fold_in)(keys(x)[:, 0], ints(y[:, 0, 0]))],
     "random_seed": [lambda x, y: keys(x)],
@@ -131,6 +134,7 @@ USES = {
     "transpose": [lambda x, y: x.transpose(1, 2, 0)],
     "triangular_solve": [lambda x, y: lax.linalg.triangular_solve(definite(x), y)],
     "unstack": [lambda x, y: jnp.unstack(x, axis=1)],
+    "zeta": [lambda x, y: lax.zeta(2.0, x)],
 }
 
 
@@ -197,6 +201,8 @@ def check(equation, dimension):
 
 @pytest.mark.parametrize("name", USES)
 def test_a_rule_keeps_the_positions_of_its_dimensions_apart(name):
+    if name in ONLY_IN_THE_NEWER_JAX and not hasattr(lax, name):
+        pytest.skip(f"jax {jax.__version__} has no {name}")
     tried = 0
     for use in USES[name]:
         trace = jax.make_jaxpr(use)(*np.zeros((2, *SHAPE), "f"))

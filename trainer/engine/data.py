@@ -49,6 +49,12 @@ class Data:
         train = self.any_splits.sources.get("train")
         return (list(encoders_of(train)) if train else []) or self._first_encoder
 
+    @property
+    def all_encoders(self) -> list[texts.Encoder]:
+        """`encoders`, and those of the held-out splits."""
+        sources = self.any_splits.sources.values()
+        return [*self.encoders, *(each for source in sources for each in encoders_of(source))]
+
     def open(self, split: Any) -> tuple[Source, Fields]:
         """A split, given by name or as a source, that is the same on every host."""
         with self.reading():

@@ -17,7 +17,8 @@ from meshfit.data.loader import Loader
 from meshfit.data.prefetch import prefetched
 from meshfit.data.shards import Shards
 from meshfit.data.sources import Source
-from meshfit.data.splits import example_of
+from meshfit.data.splits import encoders_of, example_of
+from meshfit.engine import vocabularies
 from meshfit.engine.engine import Engine
 from meshfit.engine.stepper import MOST_IN_FLIGHT, SLOW_SECONDS
 from meshfit.errors import UsageError
@@ -106,6 +107,7 @@ def _results(
     """Each batch's result, on the host."""
     engine.snapshot.require_the_same_on_every_host()
     program, state = engine.program, engine.progress.state
+    vocabularies.refuse_another(engine.progress, encoders_of(split[0]))
     shards = Shards(program.strategy, _batch_size(method, engine, split))
     in_flight: collections.deque[_Result] = collections.deque()
     most = 1

@@ -15,6 +15,7 @@ from meshfit.cluster.roll_call import Answer
 from meshfit.configs import stored
 from meshfit.console import say
 from meshfit.data.shards import Shards
+from meshfit.engine import vocabularies
 from meshfit.engine.engine import UNKNOWN_STEPS, Engine
 from meshfit.engine.stepper import BadStepError, Stepper
 from meshfit.errors import NonFiniteError, RunError, UsageError
@@ -56,6 +57,7 @@ def fitting(
         if is_fed and engine.total_steps() == UNKNOWN_STEPS:
             raise UsageError("epochs needs a length in a loop of your own. Set steps.")
         changes.refuse_another_seed(engine)
+        vocabularies.refuse_another(engine.progress, engine.data.all_encoders)
         if first_step >= engine.total_steps():
             changes.refuse_another_experiment(engine)
         checkpointing.mend_frozen_weights(engine)

@@ -12,7 +12,7 @@ from meshfit.cluster import hosts
 from meshfit.configs import roles
 from meshfit.console import notice
 from meshfit.data.shards import Shards
-from meshfit.engine import kept_batch, loading
+from meshfit.engine import kept_batch, loading, vocabularies
 from meshfit.engine.engine import Engine
 from meshfit.engine.replaying import data_state
 from meshfit.engine.stepper import BadStepError, Stepper
@@ -68,6 +68,7 @@ def past_of(workdir: Workdir | None, step: int) -> Past:
 def retrace(engine: Engine, step: int, past: Past) -> list[str]:
     """Trains `engine` up to just before `step`. Returns what the user should know of that."""
     first = engine.step
+    vocabularies.refuse_another(engine.progress, engine.data.all_encoders)
     if first >= step:
         raise UsageError(
             f"--step {step} is before this run began, at step {first}. Debug its parent."

@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 from decoders import CHATML, tokenizer
-from support import ROOT, assert_same, configure, fit, zero_weight
+from support import ROOT, assert_same, configure, fit, make, zero_weight
 
 import meshfit
 from meshfit.data import chat, corpus, documents, pack, take
@@ -148,6 +148,41 @@ def test_a_resume_says_if_packed_rows_have_changed(tmp_path):
         train(2, TEXTS, tmp_path / "cache")
     with pytest.warns(UserWarning, match="rows of the split 'train' are not those"):
         train(3, [*TEXTS[:-1], "yet"])
+
+
+def reader_of(texts_by, steps, workdir, **changes):
+    config = configure(devices=1, steps=steps, batch_size=2, workdir=workdir, **changes)
+    rows = pack(documents(TEXTS, texts_by), 16, split=True)
+    return make(config, zero_weight, rows, lambda model, batch, ctx: model.w * batch["inputs"])
+
+
+def test_a_tokenizer_that_numbers_its_tokens_otherwise_is_refused(tmp_path):
+    # A merge that no text uses. It only moves the end token up by one.
+    other, run = tokenizer(merges=[("q", "q")]), tmp_path / "run"
+    trained = reader_of(tokenizer(), 1, run)
+    trained.fit()
+    for use in (
+        reader_of(other, 2, run).fit,
+        lambda: reader_of(other, 1, run).evaluate("train"),
+        lambda: trained.evaluate(pack(documents(TEXTS, other), 16, split=True)),
+    ):
+        with pytest.raises(meshfit.UsageError, match="given to documents does not number"):
+            use()
+    assert reader_of(tokenizer(), 2, run).step == 1
+
+    fork = reader_of(other, 2, tmp_path / "fork", resume_from=str(run))
+    with pytest.warns(UserWarning, match="rows of the split"):
+        fork.fit()
+    assert fork.evaluate("train")["examples"] == len(packed(documents(TEXTS, other)))
+
+
+def test_tokens_may_be_added_on_a_resume_but_not_taken_back(tmp_path):
+    grown = tokenizer()
+    grown.add_tokens(["<new>"])
+    reader_of(tokenizer(), 1, tmp_path).fit()
+    reader_of(grown, 2, tmp_path).fit()
+    with pytest.raises(meshfit.UsageError, match="the one that trained step 2"):
+        reader_of(tokenizer(), 3, tmp_path).fit()
 
 
 @pytest.mark.parametrize("weight", [0, 1])

@@ -62,6 +62,8 @@ def test_a_stored_run_resumes_to_the_same_weights(kind, tmp_path):
     assert_close(got, pinned("resumed", EARLIER)[kind])
 
 
+@pytest.mark.slow
+@pytest.mark.newer_jax
 @pytest.mark.parametrize("name", stored_runs.RUNS)
 def test_a_stored_run_of_each_feature_opens_and_resumes(name, tmp_path):
     got, expected = stored_runs.resume(name, RELEASE, tmp_path), pinned("resumed")[name]

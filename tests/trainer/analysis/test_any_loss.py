@@ -125,6 +125,8 @@ def model(rngs):
     return nnx.Dict(first=first, second=second, mixer=Mixer(rngs), centre=centre, calls=calls)
 
 
+@pytest.mark.slow
+@pytest.mark.newer_jax
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MESHFIT_TEST_LOSSES", 12))))
 def test_a_step_and_an_evaluation_are_those_of_a_plain_loop(seed):
     rng = np.random.default_rng(seed)

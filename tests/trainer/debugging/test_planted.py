@@ -143,6 +143,8 @@ def pytest_generate_tests(metafunc):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.newer_jax
 def test_a_planted_fault_is_found(seed):
     draw = random.Random(seed)
     model, layout = MODELS[seed % len(MODELS)], dict(LAYOUTS[seed % len(LAYOUTS)])

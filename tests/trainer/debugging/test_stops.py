@@ -87,6 +87,7 @@ def test_a_stop_leads_with_the_result_and_gives_a_command_that_repeats_it(progra
     assert contents(workdir) == before
 
 
+@pytest.mark.slow
 def test_an_earlier_step_is_replayed_as_it_was_trained(program, tmp_path, cli):
     given = "--config", program, f"--config.workdir={tmp_path / 'run'}"
     cli("train", *given, "--config.batch_size=6")

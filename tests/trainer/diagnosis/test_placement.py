@@ -76,6 +76,8 @@ def test_zero1_shards_the_optimizer_alone():
     assert not any(x.is_fully_replicated for x in jax.tree.leaves(state.opt_state[1]) if x.ndim)
 
 
+@pytest.mark.slow
+@pytest.mark.newer_jax
 def test_nothing_is_on_device_0_when_it_is_not_picked(strategy, tmp_path):
     def on_device_0():
         return {id(x) for x in jax.live_arrays() if jax.devices()[0] in x.devices()}

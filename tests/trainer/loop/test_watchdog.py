@@ -61,6 +61,7 @@ def test_a_stall_ends_the_run_with_a_save(tmp_path, unblocked):
     assert_close(trained(workdir=tmp_path).state.params, plain_mlp(6))
 
 
+@pytest.mark.filterwarnings("always:The run has stalled")  # The source waits for it.
 def test_without_stall_seconds_it_is_a_warning(monkeypatch, unblocked):
     monkeypatch.setattr(watchdog, "_WARNING_SECONDS", 0.5)
     said = []

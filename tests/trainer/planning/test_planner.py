@@ -35,6 +35,7 @@ def heavy(strategy="jit", **changes):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.every_strategy
 def test_planned_state_equals_measured_state_and_planning_allocates_none(strategy):
     before, trainer = live_bytes(), heavy(strategy)
@@ -114,6 +115,7 @@ def deep(rngs):
     return nnx.Sequential(*(Block(rngs) for _ in range(4)), nnx.Linear(16, 8, rngs=rngs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["pmap", "auto"])
 def test_auto_takes_the_fewest_microbatches_that_fit_and_learns_the_same(
     strategy, tmp_path, capsys

@@ -75,6 +75,7 @@ def alternated():
     return params
 
 
+@pytest.mark.slow
 def test_phases_alternate_under_every_strategy_with_padding_and_a_resume(
     strategy, alternated, tmp_path
 ):

@@ -324,6 +324,7 @@ def test_memory_and_matmuls_do_not_grow_with_microbatches():
     assert matmuls == plain
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(
     strategy=st.sampled_from(["pmap", "jit", "zero1", "fsdp"]),

@@ -6,6 +6,7 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen as nn
 from flax import nnx
 from support import configure, make

@@ -29,7 +29,7 @@ from meshfit.configs.defaults import default_config
 from meshfit.configs.validation import auto_keys, before_choosing, validate, with_changes
 from meshfit.console import notice
 from meshfit.data.splits import Splits
-from meshfit.engine import beginning
+from meshfit.engine import beginning, vocabularies
 from meshfit.engine import progress as progresses
 from meshfit.engine.data import Data
 from meshfit.engine.progress import Progress
@@ -546,6 +546,7 @@ class Engine:
             held.origins, self.spec, held.state, functools.partial(self.recipe, is_checked=True)
         )
         origins |= beginning.tokenizer(self.spec, origins, self.data.encoders)
+        data = data | vocabularies.recorded(self.data.all_encoders, held.hooks.get(DATA_KEY, {}))
         self._note(origins=origins, hooks={**held.hooks, DATA_KEY: data})
 
     def note_saved(self, record: Record) -> None:

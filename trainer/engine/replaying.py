@@ -12,7 +12,7 @@ from meshfit.data.shards import Shards
 from meshfit.debugging import eager as eagerly
 from meshfit.debugging.diagnosis import Diagnosis, Examples
 from meshfit.debugging.replay import Replay
-from meshfit.engine import kept_batch, vocabularies
+from meshfit.engine import kept_batch
 from meshfit.engine.engine import Engine
 from meshfit.errors import UsageError
 from meshfit.trees import Batch, Json
@@ -44,10 +44,9 @@ def next_examples(engine: Engine, is_fed: bool) -> Examples:
 
 
 def data_state(engine: Engine) -> Json:
-    """The `Splits.state` where the run stands, and the vocabularies of its tokenizers."""
-    last = engine.progress.hooks.get(DATA_KEY, {})
-    state = engine.data.any_splits.state(last, engine.progress.position)
-    return state | vocabularies.recorded(engine.data.all_encoders, last)
+    """The `Splits.state` where the run stands."""
+    progress = engine.progress
+    return engine.data.any_splits.state(progress.hooks.get(DATA_KEY, {}), progress.position)
 
 
 def _next_batch(engine: Engine) -> tuple[Batch, Examples]:

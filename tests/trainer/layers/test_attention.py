@@ -192,17 +192,21 @@ def test_what_no_kernel_takes_falls_back_and_says_why(card, changes, reason, mon
         (2**15, 128, {"segments": documents(2**15, 1)}),
     ],
 )
-def test_cudnns_kernels_lower_for_an_h100(length, depth, options, monkeypatch):
-    # Only these two ask the card, and they have no public names.
-    checks = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{checks}.check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(f"{checks}.check_compute_capability", lambda least: True)
+def test_on_an_h100_all_the_work_is_left_to_cudnn(length, depth, options, monkeypatch):
+    """`tests/compilers/test_cudnn.py` lowers the real kernels."""
+    calls = set()
+
+    def stand_in(q, k, v, implementation, **_):
+        calls.add((implementation, q.shape[3] % 8, q.shape[3] <= 256))
+        return q * (k * v).sum(2, keepdims=True)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(jax, "devices", lambda: [H100])
     q, kv = (jax.ShapeDtypeStruct((1, length, heads, depth), "bfloat16") for heads in (4, 2))
     gradient = jax.grad(lambda *x: attention(*x, causal=True, **options).sum(), (0, 1, 2))
     with sites.current(sites.Site(H100)):
         text = jax.jit(gradient).trace(q, kv, kv).lower(lowering_platforms=("cuda",)).as_text()
-    assert "SoftmaxBackward" in text and "dot_general" not in text
+    assert calls == {("cudnn", 0, True)} and "dot_general" not in text
     assert f"{2**15}x{2**15}" not in text
 
 
